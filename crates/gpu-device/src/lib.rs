@@ -1,0 +1,3 @@
+//! CUDA devices, streams and memory.
+
+pub use cudarc;
