@@ -1,0 +1,115 @@
+//! Starting the driver, and noticing a fork.
+
+use std::fmt;
+use std::sync::Once;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use cudarc::driver::{result, sys};
+
+use crate::failure::without_context;
+use crate::{Error, Library, Result};
+
+/// What enumeration calls. cudarc panics on a missing symbol, so each is looked up beforehand.
+const ENUMERATION_SYMBOLS: &str = "cuInit cuGetErrorName cuGetErrorString cuDeviceGetCount \
+    cuDeviceGet cuDeviceGetName cuDeviceGetAttribute cuDeviceTotalMem_v2";
+
+/// What an open device calls, here or through cudarc's contexts, streams, slices and modules.
+pub(crate) const CONTEXT_SYMBOLS: &str = "cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease_v2 \
+    cuCtxGetCurrent cuCtxSetCurrent cuCtxSynchronize cuStreamCreate cuStreamDestroy_v2 \
+    cuStreamQuery cuStreamSynchronize cuStreamWaitEvent cuEventCreate cuEventDestroy_v2 \
+    cuEventRecord cuEventQuery cuEventSynchronize cuEventElapsedTime cuMemGetInfo_v2 \
+    cuMemAlloc_v2 cuMemFree_v2 cuMemAllocAsync cuMemFreeAsync cuMemAllocFromPoolAsync \
+    cuMemPoolCreate cuMemPoolDestroy cuMemPoolTrimTo cuMemPoolGetAttribute cuMemPoolSetAttribute \
+    cuMemHostAlloc cuMemFreeHost cuMemsetD8Async cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 \
+    cuMemcpyDtoDAsync_v2 cuModuleLoadData cuModuleUnload cuModuleGetFunction cuLaunchKernel";
+
+static FORKED: AtomicBool = AtomicBool::new(false);
+
+/// A release of CUDA, such as 12.4.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct CudaVersion {
+    major: u32,
+    minor: u32,
+}
+
+impl CudaVersion {
+    /// The release `major.minor`.
+    pub const fn new(major: u32, minor: u32) -> Self {
+        Self { major, minor }
+    }
+
+    /// The 12 of 12.4.
+    pub const fn major(self) -> u32 {
+        self.major
+    }
+
+    /// The 4 of 12.4.
+    pub const fn minor(self) -> u32 {
+        self.minor
+    }
+}
+
+impl fmt::Display for CudaVersion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.major, self.minor)
+    }
+}
+
+/// The newest CUDA release that the driver supports. This does not start the driver.
+///
+/// # Errors
+///
+/// Those of [`Library::load`], if there is no driver.
+pub fn driver_version() -> Result<CudaVersion> {
+    Library::Driver.load()?.require([
+        "cuDriverGetVersion",
+        "cuGetErrorName",
+        "cuGetErrorString",
+    ])?;
+    let mut version = 0;
+    // SAFETY: the driver writes one integer.
+    unsafe { sys::cuDriverGetVersion(&mut version) }
+        .result()
+        .map_err(|error| without_context(error, "read the driver's version"))?;
+    let version = version.unsigned_abs();
+    Ok(CudaVersion::new(version / 1000, version % 1000 / 10))
+}
+
+/// Starts the driver and counts the GPUs that it shows to this process.
+pub(crate) fn device_count() -> Result<usize> {
+    const OPERATION: &str = "start the CUDA driver";
+    refuse_fork(OPERATION)?;
+    Library::Driver
+        .load()?
+        .require(ENUMERATION_SYMBOLS.split_whitespace())?;
+    watch_for_fork();
+    match result::init().and_then(|()| result::device::get_count()) {
+        Ok(count) => Ok(count.unsigned_abs() as usize),
+        Err(error) if error.0 == sys::CUresult::CUDA_ERROR_NO_DEVICE => Ok(0),
+        Err(error) => Err(without_context(error, OPERATION)),
+    }
+}
+
+fn watch_for_fork() {
+    extern "C" fn in_child() {
+        FORKED.store(true, Ordering::Relaxed);
+    }
+    static WATCH: Once = Once::new();
+    WATCH.call_once(|| {
+        // SAFETY: the handler only stores to an atomic, which is allowed after a fork.
+        unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+    });
+}
+
+pub(crate) fn is_forked() -> bool {
+    FORKED.load(Ordering::Relaxed)
+}
+
+pub(crate) fn refuse_fork(operation: &str) -> Result<()> {
+    if is_forked() {
+        return Err(Error::Forked {
+            operation: operation.into(),
+        });
+    }
+    Ok(())
+}

@@ -1,0 +1,182 @@
+//! Trying each place in turn.
+
+use std::ffi::{CStr, OsStr, c_int, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use libloading::os::unix::{Library as Handle, RTLD_LAZY};
+
+use super::search::{self, Place};
+use super::{Library, LoadedLibrary, alias};
+use crate::{Error, Result};
+
+const CUDA_ERROR_STUB_LIBRARY: c_int = 34;
+
+pub(super) fn find(library: Library) -> Result<LoadedLibrary> {
+    let names = library.names();
+    let bare = format!("lib{}.so", names.stem);
+    let [newer, older] = names.abi.map(|abi| format!("{bare}.{abi}"));
+    let mut attempts = Attempts {
+        library,
+        bare: &bare,
+        rejected: Vec::new(),
+        stub: None,
+    };
+
+    // The bare name comes first: if it is loaded, it is what cudarc calls.
+    for name in [&bare, &newer, &older] {
+        if let Some(loaded) = open(name.as_ref(), libc::RTLD_NOLOAD)
+            .ok()
+            .and_then(|handle| attempts.accept(handle))
+        {
+            return Ok(loaded);
+        }
+    }
+
+    let old_driver = library != Library::Driver
+        && crate::driver_version().is_ok_and(|version| version.major() < 13);
+    let mut searched = Vec::new();
+    let mut files = vec![&newer, &older];
+    files.dedup();
+    if library == Library::Driver {
+        // The driver's ABI has never changed, and the stub is installed under this name only.
+        files.push(&bare);
+    }
+    for place in search::places(library) {
+        for &file in &files {
+            let path = match &place {
+                Place::System => PathBuf::from(file),
+                Place::Folder(folder) if folder.join(file).exists() => folder.join(file),
+                Place::Folder(_) => continue,
+            };
+            let needs_13 = (*file == newer && newer != older)
+                || path.parent().is_some_and(|lib| lib.ends_with("cu13/lib"));
+            if old_driver && needs_13 {
+                attempts
+                    .rejected
+                    .push(format!("{}: CUDA 13 needs driver R580", path.display()));
+            } else if let Some(loaded) = attempts.try_file(&path) {
+                return Ok(loaded);
+            }
+        }
+        searched.push(match place {
+            Place::Folder(folder) => folder.display().to_string(),
+            Place::System => format!("the system's search path (for {older})"),
+        });
+    }
+    Err(match attempts.stub {
+        Some(path) => Error::StubDriver { path },
+        None => Error::LibraryNotFound {
+            library,
+            searched,
+            rejected: attempts.rejected,
+        },
+    })
+}
+
+/// One search, with the reasons why the files that it found would not do.
+struct Attempts<'a> {
+    library: Library,
+    bare: &'a str,
+    rejected: Vec<String>,
+    stub: Option<PathBuf>,
+}
+
+impl Attempts<'_> {
+    fn try_file(&mut self, path: &Path) -> Option<LoadedLibrary> {
+        match open(path, 0) {
+            Ok(handle) => self.accept(handle),
+            Err(why) => {
+                let absent =
+                    why.starts_with(&format!("{}: cannot open", path.display())) && !path.exists();
+                if !absent {
+                    self.rejected.push(format!("{}: {why}", path.display()));
+                }
+                None
+            }
+        }
+    }
+
+    fn accept(&mut self, handle: Handle) -> Option<LoadedLibrary> {
+        let landmark = self.library.names().landmark;
+        let Some(address) = address_of(&handle, landmark) else {
+            self.rejected
+                .push(format!("a {} that lacks {landmark}", self.bare));
+            return None;
+        };
+        let path = file_of(address);
+        if self.library == Library::Driver && is_stub(&handle) {
+            self.stub = Some(path);
+            return None;
+        }
+        if self.library == Library::Nvrtc {
+            load_nvrtc_builtins(&path);
+        }
+        let resolves = || {
+            open(self.bare.as_ref(), 0)
+                .is_ok_and(|bare| address_of(&bare, landmark) == Some(address))
+        };
+        if let Err(why) = alias::install(self.bare, &path)
+            && !resolves()
+        {
+            self.rejected.push(format!(
+                "{}: cannot load it as {}: {why}",
+                path.display(),
+                self.bare
+            ));
+            return None;
+        }
+        Some(LoadedLibrary {
+            library: self.library,
+            path,
+            handle: handle.into(),
+        })
+    }
+}
+
+pub(super) fn open(path: &Path, flags: c_int) -> Result<Handle, String> {
+    // SAFETY: this runs the initialisers of a library that the user installed or named, as linking
+    // to it would.
+    unsafe { Handle::open(Some(path.as_os_str()), RTLD_LAZY | flags) }.map_err(|error| {
+        std::error::Error::source(&error).map_or_else(|| error.to_string(), ToString::to_string)
+    })
+}
+
+fn address_of(handle: &Handle, symbol: &str) -> Option<*mut c_void> {
+    // SAFETY: any symbol has an address.
+    unsafe { handle.get::<*mut c_void>(symbol.as_bytes()) }
+        .ok()
+        .map(|symbol| *symbol)
+}
+
+/// The file that holds `address`, which must be in a loaded library.
+fn file_of(address: *mut c_void) -> PathBuf {
+    // SAFETY: `Dl_info` is plain data, and on success its name is a string that the library owns.
+    unsafe {
+        let mut info: libc::Dl_info = std::mem::zeroed();
+        if libc::dladdr(address, &mut info) == 0 {
+            return PathBuf::new();
+        }
+        OsStr::from_bytes(CStr::from_ptr(info.dli_fname).to_bytes()).into()
+    }
+}
+
+fn is_stub(driver: &Handle) -> bool {
+    // SAFETY: this is the call's signature, and it works before `cuInit`.
+    unsafe {
+        let version =
+            driver.get::<unsafe extern "C" fn(*mut c_int) -> c_int>(b"cuDriverGetVersion");
+        version.is_ok_and(|version| version(&mut 0) == CUDA_ERROR_STUB_LIBRARY)
+    }
+}
+
+/// NVRTC opens its other half by a bare name when it first compiles, which fails outside the
+/// system's search path unless that half is already loaded.
+fn load_nvrtc_builtins(nvrtc: &Path) {
+    let folder = nvrtc.parent().unwrap_or(nvrtc);
+    for builtins in search::entries_starting(folder, "libnvrtc-builtins.so.") {
+        if let Err(why) = open(&builtins, libc::RTLD_NODELETE) {
+            tracing::debug!("cannot load {}: {why}", builtins.display());
+        }
+    }
+}
