@@ -1,0 +1,102 @@
+//! Finds the headers that C++ text names, without running the preprocessor.
+
+use memchr::{memchr, memmem, memrchr};
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Include<'a> {
+    /// `"name"`, which is also sought beside the file that says so.
+    Quoted(&'a [u8]),
+    /// `<name>`.
+    Angled(&'a [u8]),
+    /// `#include MACRO`, `#include_next`, or anything else whose file is not plain from the line.
+    Computed,
+}
+
+/// Every `#include` and `__has_include`, whichever branch of an `#if` it is in.
+pub(super) fn includes(text: &[u8]) -> impl Iterator<Item = Include<'_>> {
+    memmem::find_iter(text, "include").filter_map(|at| {
+        let (before, after) = (&text[..at], &text[at + "include".len()..]);
+        if before.ends_with(b"__has_") {
+            let operand = after.trim_ascii_start().strip_prefix(b"(")?;
+            return header_name(operand);
+        }
+        opens_directive(before).then(|| header_name(after).unwrap_or(Include::Computed))
+    })
+}
+
+/// The header names that macros stand for, any of which a computed include may use.
+pub(super) fn names_in_macros(text: &[u8]) -> impl Iterator<Item = Include<'_>> {
+    memmem::find_iter(text, "define")
+        .filter(|&at| opens_directive(&text[..at]))
+        .filter_map(|at| {
+            let name = text[at + "define".len()..].trim_ascii_start();
+            header_name(&name[name.iter().position(u8::is_ascii_whitespace)?..])
+        })
+}
+
+pub(super) fn header_name(text: &[u8]) -> Option<Include<'_>> {
+    let (&open, rest) = text.trim_ascii_start().split_first()?;
+    let line = &rest[..memchr(b'\n', rest).unwrap_or(rest.len())];
+    match open {
+        b'"' => Some(Include::Quoted(&line[..memchr(b'"', line)?])),
+        b'<' => Some(Include::Angled(&line[..memchr(b'>', line)?])),
+        _ => None,
+    }
+}
+
+/// Whether `before` ends in a `#` that opens its line. Comments may stand on either side of it.
+fn opens_directive(before: &[u8]) -> bool {
+    let mut before = before.trim_ascii_end();
+    while let Some(shorter) = before
+        .strip_suffix(b"\\")
+        .or_else(|| without_comment(before))
+    {
+        before = shorter.trim_ascii_end();
+    }
+    let Some(before) = before.strip_suffix(b"#") else {
+        return false;
+    };
+    let line = before[memrchr(b'\n', before).map_or(0, |end| end + 1)..].trim_ascii();
+    line.is_empty() || line.ends_with(b"*/") || line == "\u{feff}".as_bytes()
+}
+
+fn without_comment(text: &[u8]) -> Option<&[u8]> {
+    let text = text.strip_suffix(b"*/")?;
+    Some(&text[..memmem::rfind(text, b"/*")?])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Include::{Angled, Computed, Quoted};
+    use super::*;
+
+    #[test]
+    fn every_spelling_of_an_include_is_found() {
+        let text = "\u{feff}#include \"a.h\"\r\n  #  include<b/c.h>\n/* x */ # /* y */ include \"d.h\"\n\
+                    #if __has_include( <e.h> )\n#include NAME\n#include \\\n\"f.h\"\n#include_next <g.h>";
+        let found: Vec<_> = includes(text.as_bytes()).collect();
+        let plain = [
+            Quoted(b"a.h"),
+            Angled(b"b/c.h"),
+            Quoted(b"d.h"),
+            Angled(b"e.h"),
+        ];
+        assert_eq!(found[..4], plain);
+        assert_eq!(found[4..], [Computed, Computed, Computed]);
+    }
+
+    #[test]
+    fn prose_and_line_comments_are_not_includes() {
+        let text = b"// #include \"a.h\"\n * #include <b.h>\nint include = 1; // we include <c.h>\n#ifdef __has_include\n";
+        assert_eq!(includes(text).count(), 0);
+    }
+
+    #[test]
+    fn macros_that_name_headers_are_found() {
+        let text = b"#define A \"a.h\"\n#define N 3\n# define B\t<b.h>\n#if defined(C)\n";
+        assert_eq!(
+            names_in_macros(text).collect::<Vec<_>>(),
+            [Quoted(b"a.h"), Angled(b"b.h")]
+        );
+    }
+}

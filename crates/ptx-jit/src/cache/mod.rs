@@ -1,0 +1,131 @@
+//! Keeps what NVRTC has compiled on disk.
+
+mod directives;
+mod entry;
+mod key;
+
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+use std::{env, fs};
+
+pub(crate) use self::key::Key;
+use crate::Compiled;
+
+const ENTRY_SUFFIX: &str = ".nvrtc";
+const PARTIAL_SUFFIX: &str = ".nvrtc-partial";
+const DEFAULT_MAX_BYTES: u64 = 512 << 20;
+
+/// A folder of compiled programs, which any number of processes may share.
+///
+/// An entry is found by the source, the headers that it includes, the options, the target and the
+/// compiler. A damaged entry is a miss, and a folder that cannot be written is no error. Entries
+/// are code that will run, so use a folder that only people you trust can write to.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Cache {
+    folder: PathBuf,
+    max_bytes: u64,
+}
+
+impl Cache {
+    /// A cache of up to 512 MiB in this folder, which is made when it is first needed.
+    pub fn new(folder: impl Into<PathBuf>) -> Self {
+        Self {
+            folder: folder.into(),
+            max_bytes: DEFAULT_MAX_BYTES,
+        }
+    }
+
+    /// The cache in `PTX_JIT_CACHE_DIR`, or else in `ptx-jit` under `XDG_CACHE_HOME` or `~/.cache`.
+    /// There is none if `PTX_JIT_CACHE_DIR` is set but empty, or the home folder does not exist.
+    pub fn user() -> Option<Self> {
+        if let Some(folder) = env::var_os("PTX_JIT_CACHE_DIR") {
+            return (!folder.is_empty()).then(|| Self::new(folder));
+        }
+        let caches = (env::var_os("XDG_CACHE_HOME").map(PathBuf::from))
+            .filter(|folder| folder.is_absolute())
+            .or_else(|| Some(env::home_dir().filter(|home| home.is_dir())?.join(".cache")))?;
+        Some(Self::new(caches.join("ptx-jit")))
+    }
+
+    /// Sets the size past which the entries that were used longest ago are removed.
+    #[must_use]
+    pub fn with_max_bytes(mut self, max_bytes: u64) -> Self {
+        self.max_bytes = max_bytes;
+        self
+    }
+
+    /// The folder.
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    pub(crate) fn get(&self, key: Key) -> Option<Compiled> {
+        let path = self.path(key);
+        let mut file = fs::File::open(&path).ok()?;
+        let mut bytes = Vec::new();
+        file.read_to_end(&mut bytes).ok()?;
+        let compiled = entry::decode(key, &bytes);
+        if compiled.is_none() {
+            tracing::warn!("ignoring the damaged cache entry {}", path.display());
+        }
+        // The date orders evictions. A cache that is read-only still serves.
+        let _ = file.set_modified(SystemTime::now());
+        compiled
+    }
+
+    pub(crate) fn put(&self, key: Key, compiled: &Compiled) {
+        if let Err(error) = self
+            .write(key, &entry::encode(key, compiled))
+            .and_then(|()| self.evict())
+        {
+            tracing::warn!(%error, "cannot write to the cache in {}", self.folder.display());
+        }
+    }
+
+    fn path(&self, key: Key) -> PathBuf {
+        self.folder.join(format!("{:032x}{ENTRY_SUFFIX}", key.0))
+    }
+
+    /// There is no `fsync`: after a crash, the checksum turns a torn entry into a miss.
+    fn write(&self, key: Key, bytes: &[u8]) -> io::Result<()> {
+        if bytes.len() as u64 > self.max_bytes {
+            return Ok(());
+        }
+        fs::create_dir_all(&self.folder)?;
+        let mut file = tempfile::Builder::new()
+            .suffix(PARTIAL_SUFFIX)
+            .tempfile_in(&self.folder)?;
+        file.write_all(bytes)?;
+        file.as_file().set_modified(SystemTime::now())?;
+        file.persist(self.path(key))?;
+        Ok(())
+    }
+
+    /// What a killed writer left behind ages out like any entry. Others' files are never touched.
+    fn evict(&self) -> io::Result<()> {
+        let mut files: Vec<_> = fs::read_dir(&self.folder)?
+            .flatten()
+            .filter(|entry| is_cache_file(&entry.path()))
+            .filter_map(|entry| {
+                let file = entry.metadata().ok()?;
+                Some((file.modified().ok()?, file.len(), entry.path()))
+            })
+            .collect();
+        files.sort_unstable();
+        let mut total = 0_u64;
+        for (_, size, path) in files.iter().rev() {
+            total = total.saturating_add(*size);
+            if total > self.max_bytes {
+                // Another process may have removed it first.
+                let _ = fs::remove_file(path);
+            }
+        }
+        Ok(())
+    }
+}
+
+fn is_cache_file(path: &Path) -> bool {
+    let path = path.as_os_str().as_encoded_bytes();
+    path.ends_with(ENTRY_SUFFIX.as_bytes()) || path.ends_with(PARTIAL_SUFFIX.as_bytes())
+}
