@@ -1,0 +1,147 @@
+//! `cargo xtask gpu-bundle`: a folder that runs the GPU tests and benchmarks without Rust.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+use walkdir::WalkDir;
+
+use crate::workspace::{self, Package, Target};
+use crate::{output, run as execute};
+
+const FOLDER: &str = "gpu-bundle";
+const SCRIPTS: &str = "scripts/gpu";
+const MAX_BYTES: u64 = 50_000_000;
+
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    /// Bundle only this package
+    #[arg(short, long = "package", value_name = "PACKAGE")]
+    packages: Vec<String>,
+    /// Bundle only these parts
+    #[arg(long, value_delimiter = ',')]
+    only: Vec<Part>,
+    /// Cargo's profile. `dev` builds sooner, and is enough for tests
+    #[arg(long, default_value = "release")]
+    profile: String,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Part {
+    Tests,
+    Benches,
+    Commands,
+    Scripts,
+}
+
+impl Options {
+    fn wants(&self, part: Part) -> bool {
+        self.only.is_empty() || self.only.contains(&part)
+    }
+
+    /// Where in the bundle a target of `package` goes, if anywhere.
+    fn place(&self, package: &str, target: &Target) -> Option<String> {
+        let name = &target.name;
+        if target.is("test") && name == "gpu" && self.wants(Part::Tests) {
+            Some(format!("tests/{package}"))
+        } else if target.is("bench") && name.starts_with("gpu_") && self.wants(Part::Benches) {
+            Some(format!("benches/{package}-{name}"))
+        } else if target.is("bin") && name != "xtask" && self.wants(Part::Commands) {
+            Some(format!("bin/{name}"))
+        } else {
+            None
+        }
+    }
+}
+
+pub(crate) fn run(options: &Options) -> Result<()> {
+    let binaries = build(options, &workspace::packages(&options.packages)?)?;
+    let folder = Path::new(FOLDER);
+    if folder.exists() {
+        fs::remove_dir_all(folder)?;
+    }
+    for part in ["tests", "benches", "bin", "scripts"] {
+        fs::create_dir_all(folder.join(part))?;
+    }
+    for (binary, place) in binaries {
+        execute(
+            Command::new("strip")
+                .arg("-o")
+                .arg(folder.join(place))
+                .arg(binary),
+        )?;
+    }
+    if options.wants(Part::Scripts) && Path::new(SCRIPTS).exists() {
+        for entry in fs::read_dir(SCRIPTS)? {
+            let entry = entry?;
+            if entry.path().extension() == Some("py".as_ref()) {
+                fs::copy(entry.path(), folder.join("scripts").join(entry.file_name()))?;
+            }
+        }
+    }
+    fs::write(folder.join("run.sh"), include_str!("run.sh"))?;
+    fs::set_permissions(folder.join("run.sh"), fs::Permissions::from_mode(0o755))?;
+
+    let mut total = 0;
+    for entry in WalkDir::new(folder).sort_by_file_name() {
+        let entry = entry?;
+        if entry.file_type().is_file() {
+            let bytes = entry.metadata()?.len();
+            println!("{:8} KB  {}", bytes.div_ceil(1000), entry.path().display());
+            total += bytes;
+        }
+    }
+    println!(
+        "{:8} KB  in all. Copy the folder to a GPU machine, and start its run.sh",
+        total / 1000
+    );
+    ensure!(
+        total <= MAX_BYTES,
+        "the bundle is over {} MB: choose less with --package or --only",
+        MAX_BYTES / 1_000_000
+    );
+    Ok(())
+}
+
+/// Builds the binaries, and gives each one's path and its place in the bundle.
+fn build(options: &Options, packages: &[Package]) -> Result<Vec<(PathBuf, String)>> {
+    #[derive(Deserialize)]
+    struct Artifact {
+        package_id: String,
+        target: Target,
+        executable: PathBuf,
+    }
+    let targets = workspace::select(packages, "gpu-features", |target| {
+        options.place("", target).is_some()
+    });
+    if targets.is_empty() {
+        return Ok(Vec::new());
+    }
+    let args = [
+        "build",
+        "--message-format=json-render-diagnostics",
+        "--profile",
+        &options.profile,
+    ];
+    let messages = output(Command::new("cargo").args(args).args(targets))?;
+    let mut binaries = Vec::new();
+    for artifact in messages
+        .lines()
+        .filter_map(|line| serde_json::from_str::<Artifact>(line).ok())
+    {
+        let package = packages
+            .iter()
+            .find(|package| package.id == artifact.package_id);
+        let package =
+            package.with_context(|| format!("{} was built unasked", artifact.package_id))?;
+        binaries.extend(
+            options
+                .place(&package.name, &artifact.target)
+                .map(|place| (artifact.executable, place)),
+        );
+    }
+    Ok(binaries)
+}

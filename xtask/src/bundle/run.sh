@@ -1,0 +1,125 @@
+#!/usr/bin/env bash
+# Runs the GPU tests and benchmarks in this folder. It goes on after a failure.
+set -u
+shopt -s nullglob
+cd "$(dirname "$0")" || exit 2
+
+usage() {
+    cat <<'END'
+usage: run.sh [tests|sanitize|bench|all] [FILTER]
+
+  tests     the GPU tests, and scripts/test_*.py under pytest
+  sanitize  the GPU tests under memcheck and racecheck, but for those named *unsanitized*
+  bench     the benchmarks, `gradwire bench`, and the other scripts that do not start with _
+  all       all three (the default)
+
+FILTER keeps what has it in its name: a package, a test, a benchmark or a script.
+PYTHON names the interpreter (python3), and JOB_SECONDS limits each job (900).
+END
+}
+
+mode=${1:-all}
+filter=${2:-}
+python=${PYTHON:-python3}
+export PATH="$PWD/bin:$PATH:${CUDA_HOME:-/usr/local/cuda}/bin"
+summary=()
+failures=0
+
+record() { # name, exit status, seconds
+    local verdict=ok
+    if [ "$2" -ne 0 ]; then
+        verdict="FAILED ($2)"
+        failures=$((failures + 1))
+    fi
+    summary+=("$(printf '%-13s %4d s  %s' "$verdict" "$3" "$1")")
+}
+
+job() { # name, command...
+    local name=$1 start=$SECONDS
+    shift
+    echo "== $name"
+    timeout --foreground --kill-after=5 "${JOB_SECONDS:-900}" "$@" </dev/null
+    record "$name" $? $((SECONDS - start))
+}
+
+named_job() {
+    if [[ $1 == *"$filter"* ]]; then job "$@"; fi
+}
+
+# Sorts the chosen tests of a binary into `ordinary` and `unsanitized`.
+list_tests() {
+    local listing line
+    ordinary=() unsanitized=()
+    listing=$("$1" --ignored --list --format terse) || record "list $1" $? 0
+    while IFS= read -r line; do
+        [[ $line == *": test" && "${1#tests/} ${line%: test}" == *"$filter"* ]] || continue
+        case $line in
+        *unsanitized*) unsanitized+=("${line%: test}") ;;
+        *) ordinary+=("${line%: test}") ;;
+        esac
+    done <<<"$listing"
+}
+
+run_tests() {
+    local binary test script
+    for binary in tests/*; do
+        list_tests "$binary"
+        if [ ${#ordinary[@]} -gt 0 ]; then
+            job "$binary" "$binary" --ignored --exact "${ordinary[@]}"
+        fi
+        # These may ruin their context or fill the GPU, so each has a process to itself.
+        for test in ${unsanitized[@]+"${unsanitized[@]}"}; do
+            job "$binary $test" "$binary" --ignored --exact "$test"
+        done
+    done
+    for script in scripts/test_*.py; do
+        named_job "$script" "$python" -m pytest -q -p no:cacheprovider "$script"
+    done
+}
+
+run_sanitizers() {
+    local binary tool
+    for binary in tests/*; do
+        list_tests "$binary"
+        [ ${#ordinary[@]} -gt 0 ] || continue
+        for tool in memcheck racecheck; do
+            # Tests make the driver refuse calls on purpose, and check that themselves.
+            job "$tool $binary" compute-sanitizer --tool "$tool" --error-exitcode 9 \
+                --report-api-errors no "$binary" --ignored --test-threads 1 --exact "${ordinary[@]}"
+        done
+    done
+}
+
+run_benchmarks() {
+    local binary script
+    for binary in benches/*; do
+        named_job "$binary" "$binary"
+    done
+    if [ -e bin/gradwire ]; then
+        named_job "gradwire bench" bin/gradwire bench --device gpu
+    fi
+    for script in scripts/[!_]*.py; do
+        case $script in
+        scripts/test_* | scripts/conftest.py) ;;
+        *) named_job "$script" "$python" "$script" ;;
+        esac
+    done
+}
+
+case $mode in
+tests) run_tests ;;
+sanitize) run_sanitizers ;;
+bench) run_benchmarks ;;
+all) run_tests; run_sanitizers; run_benchmarks ;;
+-h | --help) usage; exit 0 ;;
+*) usage >&2; exit 2 ;;
+esac
+
+if [ ${#summary[@]} -eq 0 ]; then
+    echo "nothing in this bundle matches: $mode $filter" >&2
+    exit 1
+fi
+printf '\n== summary\n'
+printf '%s\n' "${summary[@]}"
+echo "$failures of ${#summary[@]} jobs failed"
+[ "$failures" -eq 0 ]

@@ -1,0 +1,139 @@
+//! Fetches pinned tools into a Python virtual environment, and runs commands with them.
+//!
+//! To add a wheel, pin it in `xtask/requirements/`. To tell builds and tests where something in a
+//! wheel is, add a line to [`WHEEL_PATHS`].
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use anyhow::{Context, Result};
+
+use crate::{output, run};
+
+pub(crate) const NVRTC_12: &str = "nvidia/cuda_nvrtc/lib/libnvrtc.so.12";
+pub(crate) const PTXAS: &str = "nvidia/cuda_nvcc/bin/ptxas";
+
+/// Environment variables, each with the path under `site-packages` that it is set to.
+/// `gpu-device` needs none: it finds NVIDIA's wheels through `VIRTUAL_ENV`.
+const WHEEL_PATHS: &[(&str, &str)] = &[
+    ("TEST_NVRTC_12", NVRTC_12),
+    ("TEST_NVRTC_13", "nvidia/cu13/lib/libnvrtc.so.13"),
+];
+
+/// A file in `xtask/requirements/`. A task fetches only the groups that it needs.
+#[derive(Clone, Copy)]
+pub(crate) struct Group(&'static str);
+
+impl Group {
+    pub(crate) const PTX: Self = Self("ptx.txt");
+    pub(crate) const LINT: Self = Self("lint.txt");
+    pub(crate) const TEST: Self = Self("test.txt");
+    pub(crate) const ALL: &[Self] = &[Self::PTX, Self::LINT, Self::TEST];
+}
+
+pub(crate) struct Tools {
+    folder: PathBuf,
+    venv: PathBuf,
+    site_packages: PathBuf,
+}
+
+impl Tools {
+    /// Installs whatever has changed since the last call. Several checkouts may share the folder.
+    pub(crate) fn fetch(groups: &[Group]) -> Result<Self> {
+        let folder = env::var_os("GRADWIRE_TOOLS").filter(|folder| !folder.is_empty());
+        let folder = std::path::absolute(folder.unwrap_or("target/tools".into()))?;
+        fs::create_dir_all(&folder).with_context(|| format!("cannot make {}", folder.display()))?;
+        let lock = fs::File::create(folder.join("lock"))?;
+        if lock.try_lock().is_err() {
+            eprintln!(
+                "waiting for another xtask to finish with {}",
+                folder.display()
+            );
+            lock.lock()?;
+        }
+
+        let venv = folder.join("venv");
+        let python = venv.join("bin/python");
+        // A virtual environment holds its own path, so one that was moved is made again.
+        let place = venv.to_string_lossy();
+        if !python.exists() || !is_stamped(&venv.join("place"), &place) {
+            run(Command::new("python3")
+                .args(["-m", "venv", "--clear"])
+                .arg(&venv))
+            .context("the tools need Python 3 with its venv module")?;
+            fs::write(venv.join("place"), place.as_bytes())?;
+        }
+        for Group(name) in groups {
+            let requirements = Path::new("xtask/requirements").join(name);
+            let pins = fs::read_to_string(&requirements)
+                .with_context(|| format!("cannot read {}", requirements.display()))?;
+            if !is_stamped(&venv.join(name), &pins) {
+                eprintln!(
+                    "fetching {} into {}",
+                    requirements.display(),
+                    folder.display()
+                );
+                let pip = [
+                    "-m",
+                    "pip",
+                    "install",
+                    "--quiet",
+                    "--disable-pip-version-check",
+                    "-r",
+                ];
+                run(Command::new(&python).args(pip).arg(&requirements))?;
+                fs::write(venv.join(name), pins)?;
+            }
+        }
+        let query = "import sysconfig; print(sysconfig.get_path('purelib'), end='')";
+        let site_packages = output(Command::new(&python).args(["-c", query]))?.into();
+        Ok(Self {
+            folder,
+            venv,
+            site_packages,
+        })
+    }
+
+    /// A place for what is kept between runs.
+    pub(crate) fn cache(&self, name: &str) -> PathBuf {
+        self.folder.join("cache").join(name)
+    }
+
+    pub(crate) fn wheel_path(&self, path: &str) -> PathBuf {
+        self.site_packages.join(path)
+    }
+
+    /// A command that runs inside the virtual environment.
+    pub(crate) fn command(&self, program: impl AsRef<OsStr>) -> Result<Command> {
+        let path = env::var_os("PATH").unwrap_or_default();
+        let path = env::join_paths(
+            [self.venv.join("bin")]
+                .into_iter()
+                .chain(env::split_paths(&path)),
+        )?;
+        let mut command = Command::new(program);
+        command
+            .env("PATH", path)
+            .env("VIRTUAL_ENV", &self.venv)
+            .env("PTX_JIT_CACHE_DIR", self.cache("nvrtc"))
+            .envs(
+                WHEEL_PATHS
+                    .iter()
+                    .map(|(name, path)| (name, self.wheel_path(path))),
+            );
+        // `cargo run` set these for the xtask. Build scripts that watch them would run again.
+        for (name, _) in env::vars_os() {
+            let text = name.to_string_lossy();
+            if text.starts_with("CARGO_PKG_") || text.starts_with("CARGO_MANIFEST_") {
+                command.env_remove(&name);
+            }
+        }
+        Ok(command)
+    }
+}
+
+fn is_stamped(stamp: &Path, text: &str) -> bool {
+    fs::read_to_string(stamp).is_ok_and(|stamped| stamped == text)
+}

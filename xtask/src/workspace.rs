@@ -1,0 +1,97 @@
+//! The workspace's packages and their targets, as Cargo reports them.
+//!
+//! A package turns features on for its `libs` or `gpu` tests and benchmarks like this:
+//!
+//! ```toml
+//! [package.metadata.xtask]
+//! libs-features = ["mpi"]
+//! gpu-features = ["nccl"]
+//! ```
+
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use serde::Deserialize;
+
+use crate::output;
+
+#[derive(Deserialize)]
+pub(crate) struct Package {
+    pub(crate) id: String,
+    pub(crate) name: String,
+    pub(crate) targets: Vec<Target>,
+    #[serde(default)]
+    metadata: serde_json::Value,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct Target {
+    pub(crate) name: String,
+    pub(crate) kind: Vec<String>,
+    #[serde(default, rename = "required-features")]
+    required_features: Vec<String>,
+}
+
+impl Target {
+    pub(crate) fn is(&self, kind: &str) -> bool {
+        self.kind.iter().any(|own| own == kind)
+    }
+}
+
+/// The packages with these names, or all of them if there are no names.
+pub(crate) fn packages(names: &[String]) -> Result<Vec<Package>> {
+    #[derive(Deserialize)]
+    struct Metadata {
+        packages: Vec<Package>,
+    }
+    let json = output(Command::new("cargo").args(["metadata", "--no-deps", "--format-version=1"]))?;
+    let mut packages = serde_json::from_str::<Metadata>(&json)?.packages;
+    let known: Vec<_> = packages
+        .iter()
+        .map(|package| package.name.as_str())
+        .collect();
+    for name in names {
+        ensure!(
+            known.contains(&name.as_str()),
+            "there is no package {name:?}, only {}",
+            known.join(", ")
+        );
+    }
+    packages.retain(|package| names.is_empty() || names.contains(&package.name));
+    Ok(packages)
+}
+
+/// Cargo's arguments for the targets that `wanted` picks, with the features that they require and
+/// those under `features_key`. Empty if it picks none.
+pub(crate) fn select(
+    packages: &[Package],
+    features_key: &str,
+    wanted: impl Fn(&Target) -> bool,
+) -> Vec<String> {
+    let mut args = Vec::new();
+    for package in packages {
+        let listed = package.metadata["xtask"][features_key]
+            .as_array()
+            .into_iter()
+            .flatten();
+        let listed: Vec<_> = listed.filter_map(serde_json::Value::as_str).collect();
+        for target in package.targets.iter().filter(|target| wanted(target)) {
+            args.push(format!("--package={}", package.name));
+            args.extend(
+                target
+                    .kind
+                    .iter()
+                    .map(|kind| format!("--{kind}={}", target.name)),
+            );
+            let features = target
+                .required_features
+                .iter()
+                .map(String::as_str)
+                .chain(listed.iter().copied());
+            args.extend(features.map(|feature| format!("--features={}/{feature}", package.name)));
+        }
+    }
+    args.sort();
+    args.dedup();
+    args
+}
