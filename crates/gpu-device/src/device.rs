@@ -1,79 +1,18 @@
 //! An open GPU.
 
-use std::fmt;
-use std::str::FromStr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use cudarc::driver::sys::CUresult;
 use cudarc::driver::{CudaContext, CudaStream};
 
 use crate::failure::without_context;
+use crate::handle::OwnedHandle;
 use crate::per_thread::PerThread;
-use crate::{ComputeMode, DeviceInfo, During, Error, Library, Result, Uuid, driver};
-
-/// Which GPU to open. It converts from an index or a [`Uuid`], and parses from either.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum DeviceId {
-    /// CUDA's index in this process.
-    Index(usize),
-    /// The GPU's own identity.
-    Uuid(Uuid),
-}
-
-impl From<usize> for DeviceId {
-    fn from(index: usize) -> Self {
-        Self::Index(index)
-    }
-}
-
-impl From<Uuid> for DeviceId {
-    fn from(uuid: Uuid) -> Self {
-        Self::Uuid(uuid)
-    }
-}
-
-impl FromStr for DeviceId {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let index = text.trim().parse().map(Self::Index);
-        index
-            .or_else(|_| text.parse().map(Self::Uuid))
-            .map_err(|_| Error::InvalidId {
-                text: text.into(),
-                expected: "a GPU's index or UUID, as `nvidia-smi -L` shows it",
-            })
-    }
-}
-
-impl fmt::Display for DeviceId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Index(index) => index.fmt(f),
-            Self::Uuid(uuid) => uuid.fmt(f),
-        }
-    }
-}
-
-impl DeviceId {
-    fn find(self) -> Result<DeviceInfo> {
-        let visible = driver::device_count()?;
-        let missing = Error::NoSuchDevice {
-            wanted: self,
-            visible,
-        };
-        match self {
-            Self::Index(index) if index < visible => DeviceInfo::query(index),
-            Self::Index(_) => Err(missing),
-            // A broken GPU must not hide a sound one.
-            Self::Uuid(uuid) => (0..visible)
-                .filter_map(|ordinal| DeviceInfo::query(ordinal).ok())
-                .find(|info| info.uuid() == uuid)
-                .ok_or(missing),
-        }
-    }
-}
+use crate::{
+    Allocator, ComputeMode, DeviceId, DeviceInfo, DeviceOptions, During, Error, Handle, Library,
+    Profiler, Result, driver,
+};
 
 /// A GPU, opened on its primary context: the one that PyTorch, candle and the CUDA runtime use.
 ///
@@ -82,10 +21,20 @@ impl DeviceId {
 #[derive(Clone, Debug)]
 pub struct Device(Arc<Shared>);
 
+type Handles = PerThread<Arc<OwnedHandle>>;
+
 #[derive(Debug)]
 struct Shared {
     info: DeviceInfo,
+    options: DeviceOptions,
+    cublas: Handles,
+    cusparse: Handles,
+    cusolver: Handles,
+    curand: Handles,
+    generators_made: AtomicU64,
     streams: PerThread<Arc<CudaStream>>,
+    profiler: Profiler,
+    allocator: Allocator,
     context: Arc<CudaContext>,
 }
 
@@ -97,15 +46,36 @@ impl Device {
     /// [`Error::NoSuchDevice`]; [`Error::Unavailable`] if another process holds the GPU in
     /// exclusive mode; those of [`Library::load`] if there is no driver.
     pub fn open(id: impl Into<DeviceId>) -> Result<Self> {
-        let info = id.into().find()?;
+        Self::options().open(id)
+    }
+
+    /// The default options, to change and then open a GPU with.
+    pub fn options() -> DeviceOptions {
+        DeviceOptions::default()
+    }
+
+    pub(crate) fn open_with(id: DeviceId, options: &DeviceOptions) -> Result<Self> {
+        let info = id.find()?;
         Library::Driver
             .load()?
             .require(driver::CONTEXT_SYMBOLS.split_whitespace())?;
         let context = open_context(&info)?;
+        if options.abort_on_context_loss {
+            crate::abort_on_context_loss(&context, true);
+        }
+        let allocator = Allocator::new(&context, options.caching, options.memory_cap)?;
         tracing::info!("opened {info}");
         Ok(Self(Arc::new(Shared {
             info,
+            options: options.clone(),
+            cublas: Handles::default(),
+            cusparse: Handles::default(),
+            cusolver: Handles::default(),
+            curand: Handles::default(),
+            generators_made: AtomicU64::new(0),
             streams: PerThread::default(),
+            profiler: Profiler::new(&context, &allocator, options.profile),
+            allocator,
             context,
         })))
     }
@@ -132,6 +102,92 @@ impl Device {
                 .new_stream()
                 .during("create a stream", self.context())
         })
+    }
+
+    /// The caching allocator.
+    pub fn allocator(&self) -> &Allocator {
+        &self.0.allocator
+    }
+
+    /// The profiler.
+    #[inline]
+    pub fn profiler(&self) -> &Profiler {
+        &self.0.profiler
+    }
+
+    /// This thread's cuBLAS handle, made on first use. Asking for it makes the context current.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::LibraryNotFound`], or the library's or driver's error.
+    pub fn cublas(&self) -> Result<Handle> {
+        self.handle(&self.0.cublas, |stream| {
+            OwnedHandle::cublas(stream, self.0.options.tensor_cores)
+        })
+        .map(Handle::new)
+    }
+
+    /// This thread's cuSPARSE handle.
+    ///
+    /// # Errors
+    ///
+    /// As for [`cublas`](Self::cublas).
+    pub fn cusparse(&self) -> Result<Handle> {
+        self.handle(&self.0.cusparse, OwnedHandle::cusparse)
+            .map(Handle::new)
+    }
+
+    /// This thread's handle for cuSOLVER's dense routines.
+    ///
+    /// # Errors
+    ///
+    /// As for [`cublas`](Self::cublas).
+    pub fn cusolver(&self) -> Result<Handle> {
+        self.handle(&self.0.cusolver, OwnedHandle::cusolver)
+            .map(Handle::new)
+    }
+
+    /// This thread's cuRAND generator, seeded as [`DeviceOptions::seed`] says.
+    ///
+    /// # Errors
+    ///
+    /// As for [`cublas`](Self::cublas).
+    pub fn curand(&self) -> Result<Handle> {
+        self.generator().map(Handle::new)
+    }
+
+    /// Restarts this thread's cuRAND generator from `seed`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`cublas`](Self::cublas).
+    pub fn seed_curand(&self, seed: u64) -> Result<()> {
+        self.generator()?.seed(seed)
+    }
+
+    fn generator(&self) -> Result<Arc<OwnedHandle>> {
+        // A large odd step keeps one rank's threads off the seeds of ranks seeded 1, 2, 3...
+        const STEP: u64 = 0x9E37_79B9_7F4A_7C15;
+        self.handle(&self.0.curand, |stream| {
+            let earlier = self.0.generators_made.fetch_add(1, Ordering::Relaxed);
+            OwnedHandle::curand(
+                stream,
+                self.0.options.seed.wrapping_add(earlier.wrapping_mul(STEP)),
+            )
+        })
+    }
+
+    fn handle(
+        &self,
+        handles: &Handles,
+        make: impl FnOnce(Arc<CudaStream>) -> Result<OwnedHandle>,
+    ) -> Result<Arc<OwnedHandle>> {
+        const OPERATION: &str = "use a library handle";
+        driver::refuse_fork(OPERATION)?;
+        self.context()
+            .bind_to_thread()
+            .during(OPERATION, self.context())?;
+        handles.get_or_make(|| make(self.stream()?).map(Arc::new))
     }
 
     /// Waits for all work on the context, from every thread and library.

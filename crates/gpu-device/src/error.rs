@@ -3,7 +3,7 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use crate::{DeviceId, Library};
+use crate::{Capability, ComputeMode, CudaVersion, DeviceId, Library, MemoryUsage};
 
 /// The result of a call in this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -62,7 +62,7 @@ pub enum Error {
     #[non_exhaustive]
     Unavailable {
         ordinal: usize,
-        mode: crate::ComputeMode,
+        mode: ComputeMode,
         failure: DriverFailure,
     },
 
@@ -88,6 +88,48 @@ pub enum Error {
         operation: String,
         cause: DriverFailure,
     },
+
+    /// A call of cuBLAS, cuSPARSE, cuRAND or cuSOLVER failed, and the context is still usable.
+    #[error("{library} failed to {operation}: status {status} ({name})")]
+    #[non_exhaustive]
+    LibraryCall {
+        library: Library,
+        operation: String,
+        status: u32,
+        name: &'static str,
+    },
+
+    /// The card or its driver is too old for this project's kernels.
+    #[error(
+        "this GPU has capability {capability} and its driver supports CUDA {driver}, but \
+        capability 7.0 and CUDA 12.0 (driver R525) are needed"
+    )]
+    #[non_exhaustive]
+    Unsupported {
+        capability: Capability,
+        driver: CudaVersion,
+    },
+
+    /// The GPU got the health check's matrix product wrong.
+    #[error(
+        "GPU {ordinal} multiplies wrongly: it gave {mismatch}; use another GPU, and look for \
+        Xid errors in the kernel's log"
+    )]
+    #[non_exhaustive]
+    Unhealthy { ordinal: usize, mismatch: String },
+
+    /// The allocator's cap, or the GPU, has no room for `asked` bytes.
+    #[error("out of GPU memory: asked for {} with {usage}", crate::memory::mib(*asked))]
+    #[non_exhaustive]
+    OutOfMemory { asked: u64, usage: MemoryUsage },
+
+    /// A stream cannot be allocated on.
+    #[error(
+        "the allocator of GPU {ordinal} needs a stream of its own context, and not CUDA's \
+        per-thread default stream; use `Device::stream`"
+    )]
+    #[non_exhaustive]
+    WrongStream { ordinal: usize },
 
     /// A buffer would be larger than the address space.
     #[error("{len} elements of {element_size} bytes are more than can be addressed")]

@@ -1,0 +1,95 @@
+use gpu_device::{Device, Error, PinnedBuffer};
+
+use crate::fake_driver;
+use crate::process::isolated;
+
+const MIB: usize = 1 << 20;
+
+#[test]
+fn the_cap_counts_live_buffers() {
+    isolated(fake_driver("well"), || {
+        for caching in [true, false] {
+            let device = Device::options()
+                .caching(caching)
+                .memory_cap(4 << 20)
+                .open(0)
+                .unwrap();
+            let (allocator, stream) = (device.allocator(), device.stream().unwrap());
+            let held = allocator.zeroed::<u8>(&stream, 3 * MIB).unwrap();
+            assert_eq!(
+                allocator
+                    .zeroed::<u8>(&stream, 2 * MIB)
+                    .unwrap_err()
+                    .to_string(),
+                "out of GPU memory: asked for 2.0 MiB with 3.0 MiB in use under a cap of 4.0 MiB \
+                 (peak 3.0 MiB), 0.0 MiB cached, 32.0 MiB free of 64.0 MiB on the GPU"
+            );
+            drop(held);
+            allocator.zeroed::<u8>(&stream, 4 * MIB).unwrap();
+            assert_eq!(
+                allocator
+                    .usage()
+                    .map(|usage| (usage.in_use(), usage.peak())),
+                Ok((0, 4 << 20))
+            );
+            allocator.reset_peak();
+            assert_eq!(allocator.usage().unwrap().peak(), 0);
+        }
+    });
+}
+
+#[test]
+fn refused_requests_leave_no_trace() {
+    isolated(fake_driver("well"), || {
+        let device = Device::open(0).unwrap();
+        let (allocator, stream) = (device.allocator(), device.stream().unwrap());
+        assert!(matches!(
+            allocator.zeroed::<u8>(&stream, 65 * MIB),
+            Err(Error::OutOfMemory { .. })
+        ));
+        assert!(matches!(
+            allocator.zeroed::<f32>(&stream, usize::MAX / 4 + 2),
+            Err(Error::TooLarge { .. })
+        ));
+        for wrong in [
+            Device::open(2).unwrap().stream().unwrap(),
+            device.context().per_thread_stream(),
+        ] {
+            assert!(matches!(
+                allocator.zeroed::<u8>(&wrong, 1),
+                Err(Error::WrongStream { .. })
+            ));
+        }
+        assert_eq!(
+            allocator
+                .usage()
+                .map(|usage| (usage.in_use(), usage.peak())),
+            Ok((0, 0))
+        );
+    });
+}
+
+#[test]
+fn pinned_copies_check_their_lengths() {
+    isolated(fake_driver("well"), || {
+        let device = Device::open(0).unwrap();
+        let stream = device.stream().unwrap();
+        let mut three = device.allocator().copy_of(&stream, &[1u32, 2, 3]).unwrap();
+        let [mut short, mut long] =
+            [2, 4].map(|len| PinnedBuffer::zeroed(device.context(), len).unwrap());
+        assert!(matches!(
+            short.copy_from_device(&stream, &three),
+            Err(Error::TooShort { .. })
+        ));
+        assert!(matches!(
+            short.copy_to_device(&stream, &mut three),
+            Err(Error::TooShort { .. })
+        ));
+        long.copy_from_device(&stream, &three).unwrap();
+        assert_eq!(long.as_slice().unwrap(), [1, 2, 3, 0]);
+        assert!(matches!(
+            PinnedBuffer::<u32>::zeroed(device.context(), usize::MAX),
+            Err(Error::TooLarge { .. })
+        ));
+    });
+}
