@@ -1,0 +1,18 @@
+//! Shows how each GPU scores, then locks the best.
+
+use gpu_select::{Preference, Selector};
+
+fn main() -> anyhow::Result<()> {
+    let selector = Selector::new().prefer(Preference::NoSharing);
+    for candidate in selector.survey()?.candidates() {
+        let gpu = candidate.gpu();
+        if let Some(rejection) = candidate.rejection() {
+            println!("{} {}: {rejection}", gpu.id(), gpu.name());
+        } else if let Some(score) = candidate.score() {
+            println!("{} {}: {:.2}", gpu.id(), gpu.name(), score.value());
+        }
+    }
+    let selection = selector.select()?;
+    println!("locked {}: {}", selection.gpu().uuid(), selection.reason());
+    Ok(())
+}

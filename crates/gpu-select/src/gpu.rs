@@ -1,0 +1,196 @@
+//! What is known about one GPU.
+
+use crate::GpuId;
+
+/// A display server alone stays under this load, in percent, and under this much memory.
+const IDLE_LOAD: f64 = 10.0;
+const IDLE_MEMORY: u64 = 1 << 30;
+
+/// One GPU or MIG instance. A figure that the card does not report is `None`, never zero.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Gpu {
+    pub(crate) index: u32,
+    pub(crate) mig: Option<MigInstance>,
+    pub(crate) uuid: String,
+    pub(crate) name: String,
+    pub(crate) pci_address: Option<(u32, u32, u32)>,
+    /// CUDA's number for it under `CUDA_DEVICE_ORDER=PCI_BUS_ID`, where that is certain.
+    pub(crate) pci_ordinal: Option<usize>,
+    pub(crate) total_memory: Option<u64>,
+    pub(crate) free_memory: Option<u64>,
+    pub(crate) used_memory: Option<u64>,
+    pub(crate) load: Option<Load>,
+    pub(crate) cores: Option<u32>,
+    pub(crate) clock_mhz: Option<u32>,
+    pub(crate) capability: Option<(u32, u32)>,
+    pub(crate) processes: Option<u32>,
+    pub(crate) condition: Condition,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub(crate) struct MigInstance {
+    pub(crate) slot: u32,
+    pub(crate) parent_uuid: String,
+    /// `GPU-INSTANCE/COMPUTE-INSTANCE`, the end of the older form of its name.
+    pub(crate) path: Option<String>,
+}
+
+/// Whether a process can open the card.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub(crate) enum Condition {
+    #[default]
+    Shared,
+    Exclusive,
+    Prohibited,
+    /// MIG is on and the card has no instance.
+    Unpartitioned,
+    /// Kept from this process, as by a device cgroup. CUDA does not number such a card.
+    Forbidden,
+    Faulty(String),
+}
+
+/// Percentages of time in which the cores and the memory were at work.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct Load {
+    mean_gpu: f64,
+    mean_memory: f64,
+    latest_gpu: f64,
+    samples: u32,
+}
+
+impl Load {
+    /// The most samples that the past may count for, so that a long average still follows a change.
+    const LONGEST_PAST: u32 = 16;
+
+    /// `earlier` with one more sample, which counts double, as in CNTK.
+    pub(crate) fn averaged(earlier: Option<Self>, gpu: u32, memory: u32) -> Self {
+        let (gpu, memory) = (f64::from(gpu.min(100)), f64::from(memory.min(100)));
+        let Some(past) = earlier else {
+            return Self {
+                mean_gpu: gpu,
+                mean_memory: memory,
+                latest_gpu: gpu,
+                samples: 1,
+            };
+        };
+        let share = 2.0 / f64::from(past.samples + 2);
+        Self {
+            mean_gpu: past.mean_gpu + share * (gpu - past.mean_gpu),
+            mean_memory: past.mean_memory + share * (memory - past.mean_memory),
+            latest_gpu: gpu,
+            samples: Self::LONGEST_PAST.min(past.samples + 1),
+        }
+    }
+}
+
+impl Gpu {
+    /// Its number as `nvidia-smi` shows it: `2`, or `2:1` for a MIG instance.
+    pub fn id(&self) -> GpuId {
+        match &self.mig {
+            Some(mig) => GpuId::Mig(self.index, mig.slot),
+            None => GpuId::Index(self.index),
+        }
+    }
+
+    /// `GPU-…` or `MIG-…`, by which to open it. Empty only for a rejected card that does not answer.
+    pub fn uuid(&self) -> &str {
+        &self.uuid
+    }
+
+    /// The product name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// All its memory, in bytes.
+    pub fn total_memory(&self) -> Option<u64> {
+        self.total_memory
+    }
+
+    /// The memory that nobody has allocated, in bytes.
+    pub fn free_memory(&self) -> Option<u64> {
+        self.free_memory
+    }
+
+    /// The percentage of time in which a kernel ran, averaged over the queries so far.
+    pub fn load(&self) -> Option<f64> {
+        self.load.map(|load| load.mean_gpu)
+    }
+
+    /// The percentage of time in which memory was read or written, averaged like [`Gpu::load`].
+    pub fn memory_load(&self) -> Option<f64> {
+        self.load.map(|load| load.mean_memory)
+    }
+
+    /// The f32 operations a second of all cores at the highest clock.
+    pub fn peak_flops(&self) -> Option<f64> {
+        Some(2e6 * f64::from(self.cores?) * f64::from(self.clock_mhz?))
+    }
+
+    /// The compute capability, major and minor.
+    pub fn capability(&self) -> Option<(u32, u32)> {
+        self.capability
+    }
+
+    /// How many compute processes other than this one the driver lists on it.
+    pub fn processes(&self) -> Option<u32> {
+        self.processes
+    }
+
+    /// Like [`Gpu::processes`], but a card that shows use has a job even if none is listed,
+    /// as happens in a container.
+    pub(crate) fn other_jobs(&self) -> Option<u32> {
+        let working = self.load.is_some_and(|load| load.latest_gpu > IDLE_LOAD);
+        let filled = self.used_memory.is_some_and(|used| used > IDLE_MEMORY);
+        self.processes.max((working || filled).then_some(1))
+    }
+
+    /// Whether a CUDA driver would count it among its devices.
+    pub(crate) fn answers(&self) -> bool {
+        !matches!(self.condition, Condition::Forbidden | Condition::Faulty(_))
+    }
+
+    pub(crate) fn is_in_mig_mode(&self) -> bool {
+        self.mig.is_some() || self.condition == Condition::Unpartitioned
+    }
+}
+
+#[cfg(test)]
+impl Gpu {
+    /// An idle, empty card with a UUID that starts with its index.
+    pub(crate) fn idle(index: u32, gib: u64, cores: u32) -> Self {
+        Self {
+            index,
+            uuid: format!("GPU-{index:02x}abcdef-0000-0000-0000-000000000000"),
+            total_memory: Some(gib << 30),
+            free_memory: Some(gib << 30),
+            used_memory: Some(0),
+            load: Some(Load::averaged(None, 0, 0)),
+            cores: Some(cores),
+            clock_mhz: Some(1500),
+            processes: Some(0),
+            ..Self::default()
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_new_sample_counts_double() {
+        let load = Load::averaged(Some(Load::averaged(None, 90, 30)), 0, 60);
+        assert_eq!(
+            (load.mean_gpu, load.mean_memory, load.latest_gpu),
+            (30.0, 50.0, 0.0)
+        );
+    }
+
+    #[test]
+    fn a_long_average_follows_a_change() {
+        let samples = std::iter::repeat_n(100, 10_000).chain(std::iter::repeat_n(0, 40));
+        let load = samples.fold(None, |past, gpu| Some(Load::averaged(past, gpu, 0)));
+        assert!(load.unwrap().mean_gpu < 1.0);
+    }
+}

@@ -1,0 +1,30 @@
+#![doc = include_str!("../README.md")]
+
+mod acquire;
+mod error;
+#[cfg(any(test, feature = "fuzzing"))]
+#[doc(hidden)]
+pub mod fuzzing;
+mod gpu;
+mod group;
+mod id;
+mod judge;
+mod lock;
+mod machine;
+mod rejection;
+mod score;
+mod selection;
+mod selector;
+mod survey;
+mod text;
+mod visible;
+
+pub use error::{Error, ErrorKind, Shortage};
+pub use gpu::Gpu;
+pub use id::GpuId;
+pub use lock::{Holder, LockDirStatus, Waiter};
+pub use rejection::Rejection;
+pub use score::{Policy, Preference, Score, Term};
+pub use selection::{Export, Selection};
+pub use selector::{Count, Selector, Wait};
+pub use survey::{Candidate, Survey};

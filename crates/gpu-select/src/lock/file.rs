@@ -1,0 +1,142 @@
+//! One file of the lock folder: a lock, and a record of who has it.
+
+use std::fs::{File, Metadata};
+use std::io;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::time::{Duration, SystemTime};
+
+use rustix::fs::{AtFlags, Mode, OFlags, Timespec, Timestamps, UTIME_NOW};
+use rustix::io::Errno;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::folder::{Folder, publish};
+use super::range::Range;
+use super::record;
+
+/// Whatever sits under the name, opening it follows no link, does not block and gains no terminal.
+const CAUTIOUS: OFlags = OFlags::NOFOLLOW
+    .union(OFlags::NONBLOCK)
+    .union(OFlags::NOCTTY)
+    .union(OFlags::CLOEXEC);
+
+#[derive(Debug)]
+pub(super) struct LockFile {
+    file: File,
+    /// As of the opening.
+    metadata: Metadata,
+    /// The process that took the lock through this opening.
+    locked_by: Option<u32>,
+}
+
+impl LockFile {
+    /// Opens the file if it exists. This never passes `O_CREAT`, which `fs.protected_regular`
+    /// refuses on another user's file in a sticky folder.
+    pub(super) fn open(folder: &Folder, name: &str) -> io::Result<Option<Self>> {
+        let not_plain =
+            || io::Error::other("it is a link or a special file, which its owner must remove");
+        let flags = OFlags::RDWR | CAUTIOUS;
+        let file = match rustix::fs::openat(folder.handle(), name, flags, Mode::empty()) {
+            Ok(descriptor) => File::from(descriptor),
+            Err(Errno::NOENT) => return Ok(None),
+            Err(Errno::LOOP | Errno::NXIO | Errno::ISDIR) => return Err(not_plain()),
+            Err(error) => return Err(error.into()),
+        };
+        let metadata = file.metadata()?;
+        // A second hard link could be to a file of ours that a record would overwrite.
+        if !metadata.is_file() || metadata.nlink() > 1 {
+            return Err(not_plain());
+        }
+        Ok(Some(Self {
+            file,
+            metadata,
+            locked_by: None,
+        }))
+    }
+
+    /// Opens the file, which is first made for all users if it is missing.
+    pub(super) fn create(folder: &Folder, name: &str) -> io::Result<Self> {
+        if let Some(file) = Self::open(folder, name)? {
+            return Ok(file);
+        }
+        publish(folder.handle(), name.as_ref(), AtFlags::empty(), |draft| {
+            let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | CAUTIOUS;
+            let file = rustix::fs::openat(folder.handle(), draft, flags, Mode::empty())?;
+            rustix::fs::fchmod(file, Mode::from_raw_mode(0o666))
+        })?;
+        Self::open(folder, name)?.ok_or_else(|| io::ErrorKind::NotFound.into())
+    }
+
+    pub(super) fn handle(&self) -> &File {
+        &self.file
+    }
+
+    pub(super) fn is_locked(&self) -> io::Result<bool> {
+        Range::Whole.is_locked(&self.file)
+    }
+
+    pub(super) fn try_lock(&mut self) -> io::Result<bool> {
+        let locked = Range::Whole.try_lock(&self.file)?;
+        self.locked_by = locked.then(std::process::id);
+        Ok(locked)
+    }
+
+    /// Whether `name` still leads to this file. A lock on a deleted file excludes nobody.
+    pub(super) fn is_at(&self, folder: &Folder, name: &str) -> bool {
+        is_same_file(&folder.path().join(name), &self.metadata)
+    }
+
+    pub(super) fn read<T: DeserializeOwned>(&self) -> Option<T> {
+        // Some room to spare, for a record that has grown since the opening.
+        let mut bytes =
+            vec![0; self.metadata.len().saturating_add(4096).min(record::LIMIT) as usize];
+        let length = self.file.read_at(&mut bytes, 0).ok()?;
+        record::parse(&bytes[..length])
+    }
+
+    /// Overwrites before it truncates, so that a reader never finds the file empty.
+    pub(super) fn write(&self, record: &impl Serialize) -> io::Result<()> {
+        let mut line = serde_json::to_vec(record)?;
+        line.push(b'\n');
+        self.file.write_all_at(&line, 0)?;
+        self.file.set_len(line.len() as u64)
+    }
+
+    /// Only "now" for both times is allowed on another user's file.
+    pub(super) fn touch(&self) -> io::Result<()> {
+        let now = Timespec {
+            tv_sec: 0,
+            tv_nsec: UTIME_NOW,
+        };
+        Ok(rustix::fs::futimens(
+            &self.file,
+            &Timestamps {
+                last_access: now,
+                last_modification: now,
+            },
+        )?)
+    }
+
+    /// How far from now it was last written or touched, in either direction, since clocks get set.
+    pub(super) fn age(&self) -> Duration {
+        let modified = self.metadata.modified().unwrap_or(SystemTime::UNIX_EPOCH);
+        modified
+            .elapsed()
+            .unwrap_or_else(|future| future.duration())
+    }
+}
+
+pub(super) fn is_same_file(path: &std::path::Path, opened: &Metadata) -> bool {
+    let identity = |metadata: &Metadata| (metadata.dev(), metadata.ino());
+    path.symlink_metadata()
+        .is_ok_and(|found| identity(&found) == identity(opened))
+}
+
+impl Drop for LockFile {
+    /// Closing would leave the lock to any forked child. A child's own drop must leave it alone.
+    fn drop(&mut self) {
+        if self.locked_by.is_some_and(|pid| pid == std::process::id()) {
+            let _ = Range::Whole.unlock(&self.file);
+        }
+    }
+}

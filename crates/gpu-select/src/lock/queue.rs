@@ -1,0 +1,172 @@
+//! The queue: each waiter locks a numbered file, writes its ticket there and keeps touching it.
+//! Files are reused and never deleted, since in a sticky folder only their maker could do that.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use super::file::LockFile;
+use super::folder::Folder;
+use super::record::{Holder, Ticket};
+use crate::Error;
+
+const SLOTS: usize = 4096;
+const HEARTBEAT: Duration = Duration::from_millis(500);
+/// A waiter that has been silent this long is passed over until it speaks again.
+const SILENCE: Duration = Duration::from_secs(3);
+
+fn slot_name(slot: usize) -> String {
+    format!("waiter-{slot}.lock")
+}
+
+fn slot_of(name: &str) -> Option<usize> {
+    let slot = name
+        .strip_prefix("waiter-")?
+        .strip_suffix(".lock")?
+        .parse()
+        .ok()?;
+    (slot < SLOTS && name == slot_name(slot)).then_some(slot)
+}
+
+/// Somebody in the queue.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Waiter {
+    holder: Holder,
+    ticket: Ticket,
+    stopped: bool,
+}
+
+impl Waiter {
+    pub(crate) fn new(ticket: Ticket, stopped: bool) -> Self {
+        Self {
+            holder: Holder::from(&ticket.owner),
+            ticket,
+            stopped,
+        }
+    }
+
+    fn read(folder: &Folder, slot: usize) -> Option<Self> {
+        let file = LockFile::open(folder, &slot_name(slot)).ok()??;
+        if !file.is_locked().ok()? {
+            return None;
+        }
+        // The first read may have met a write halfway.
+        let ticket = file.read().or_else(|| file.read())?;
+        Some(Self::new(ticket, file.age() > SILENCE))
+    }
+
+    /// Who it is, and since when it waits.
+    pub fn holder(&self) -> &Holder {
+        &self.holder
+    }
+
+    /// How many GPUs it wants.
+    pub fn wanted(&self) -> usize {
+        self.ticket.wanted
+    }
+
+    /// Whether it has stopped responding, as after Ctrl-Z. It keeps its place, and others pass it.
+    pub fn is_stopped(&self) -> bool {
+        self.stopped
+    }
+
+    /// The cards that later comers must leave to it. None while even all of them would not do,
+    /// since it then waits for a process outside the queue, which may never end.
+    pub(crate) fn claims(&self) -> &[String] {
+        let cards = &self.ticket.cards;
+        if self.stopped || cards.len() < self.ticket.wanted {
+            &[]
+        } else {
+            cards
+        }
+    }
+}
+
+/// The arrival times and slots of waiters, in order. Nobody can get ahead of a waiter later on,
+/// so one scan serves many looks.
+#[derive(Debug, Default)]
+pub(crate) struct Queue(Vec<(u64, usize)>);
+
+impl Queue {
+    /// Finds the waiters, or only those who arrived `before` a time.
+    pub(crate) fn scan(folder: &Folder, before: Option<u64>) -> Result<Self, Error> {
+        let mut waiters: Vec<_> = (folder.names()?.filter_map(|name| slot_of(&name)))
+            .filter_map(|slot| Some((Waiter::read(folder, slot)?.ticket.arrival, slot)))
+            .filter(|&(arrival, _)| before.is_none_or(|own| arrival < own))
+            .collect();
+        waiters.sort_unstable();
+        Ok(Self(waiters))
+    }
+
+    /// Those who still wait, each read afresh when the iterator gets to it. The others are forgotten.
+    pub(crate) fn waiters(&mut self, folder: &Folder) -> impl Iterator<Item = Waiter> {
+        let mut next = 0;
+        std::iter::from_fn(move || {
+            while let Some(&(arrival, slot)) = self.0.get(next) {
+                match Waiter::read(folder, slot) {
+                    Some(waiter) if waiter.ticket.arrival == arrival => {
+                        next += 1;
+                        return Some(waiter);
+                    }
+                    _ => self.0.remove(next),
+                };
+            }
+            None
+        })
+    }
+}
+
+/// This process's place in the queue, which it leaves on drop or death.
+#[derive(Debug)]
+pub(crate) struct Place {
+    file: LockFile,
+    name: String,
+    last_beat: Instant,
+}
+
+impl Place {
+    pub(crate) fn join(folder: &Folder, ticket: &Ticket) -> Result<Self, Error> {
+        for name in (0..SLOTS).map(slot_name) {
+            let failed = |cause| folder.file_error(&name, cause);
+            let mut file = match LockFile::open(folder, &name) {
+                Ok(Some(file)) => file,
+                Ok(None) => LockFile::create(folder, &name).map_err(failed)?,
+                // Another slot serves as well as a spoilt one.
+                Err(_) => continue,
+            };
+            if file.try_lock().map_err(failed)? {
+                file.write(ticket).map_err(failed)?;
+                return Ok(Self {
+                    file,
+                    name,
+                    last_beat: Instant::now(),
+                });
+            }
+        }
+        Err(folder.error(io::Error::other(format!(
+            "all {SLOTS} places in the queue are taken"
+        ))))
+    }
+
+    /// Rewrites the ticket if it has `changed`, and shows a sign of life when one is due.
+    pub(crate) fn renew(
+        &mut self,
+        folder: &Folder,
+        ticket: &Ticket,
+        changed: bool,
+    ) -> Result<(), Error> {
+        if !changed && self.last_beat.elapsed() < HEARTBEAT {
+            return Ok(());
+        }
+        if !self.file.is_at(folder, &self.name) {
+            *self = Self::join(folder, ticket)?;
+            return Ok(());
+        }
+        self.last_beat = Instant::now();
+        let renewed = if changed {
+            self.file.write(ticket)
+        } else {
+            self.file.touch()
+        };
+        renewed.map_err(|cause| folder.file_error(&self.name, cause))
+    }
+}

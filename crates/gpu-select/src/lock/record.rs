@@ -1,0 +1,199 @@
+//! What the lock files hold: one line of JSON, which anybody may have written.
+
+use std::fmt;
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::text::printable;
+
+/// The most bytes of a file that are read.
+pub(crate) const LIMIT: u64 = 32 << 10;
+/// The most characters of a name or label that are kept.
+const TEXT_LIMIT: usize = 80;
+
+/// The record in the first line of `bytes`. Unknown fields are left for later versions.
+pub(crate) fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
+    serde_json::from_slice(bytes.split(|&byte| byte == b'\n').next()?).ok()
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Owner {
+    user: String,
+    pub(super) pid: u32,
+    label: String,
+    /// Seconds since 1970.
+    since: u64,
+}
+
+/// The record in a card's file.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct CardRecord {
+    pub(crate) owner: Owner,
+    /// The token of a job that was started with the lock.
+    pub(super) job: Option<String>,
+    /// The fingerprint of that job's process.
+    pub(super) process: Option<String>,
+}
+
+/// The record in a waiter's file.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Ticket {
+    pub(crate) owner: Owner,
+    /// Nanoseconds on the host's monotonic clock.
+    pub(crate) arrival: u64,
+    pub(crate) wanted: usize,
+    /// The UUIDs of the cards that it could use once they are unlocked, best first.
+    pub(crate) cards: Vec<String>,
+}
+
+impl Owner {
+    pub(crate) fn this_process(label: Option<&str>) -> Self {
+        let program = std::env::args_os().next().unwrap_or_default();
+        let program = Path::new(&program)
+            .file_name()
+            .unwrap_or_default()
+            .to_string_lossy();
+        // The user database is not asked, since it may be across a network.
+        let user = std::env::var("USER")
+            .unwrap_or_else(|_| format!("uid {}", rustix::process::getuid().as_raw()));
+        let short = |text: &str| text.chars().take(TEXT_LIMIT).collect();
+        let label = short(label.unwrap_or(&program));
+        Self {
+            user: short(&user),
+            pid: std::process::id(),
+            label,
+            since: 0,
+        }
+        .as_of_now()
+    }
+
+    pub(super) fn as_of_now(&self) -> Self {
+        let since = SystemTime::UNIX_EPOCH
+            .elapsed()
+            .unwrap_or_default()
+            .as_secs();
+        Self {
+            since,
+            ..self.clone()
+        }
+    }
+}
+
+impl Ticket {
+    pub(crate) fn new(owner: Owner) -> Self {
+        let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+        let arrival = Duration::try_from(now).unwrap_or_default().as_nanos() as u64;
+        Self {
+            owner,
+            arrival,
+            ..Self::default()
+        }
+    }
+}
+
+/// Who holds a lock or waits for one, by their own account. The text is short and safe to print.
+/// All of it is `None` for a holder that left no readable record.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Holder(Option<Box<Account>>);
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+struct Account {
+    user: String,
+    pid: u32,
+    label: String,
+    since: Option<SystemTime>,
+}
+
+impl From<&Owner> for Holder {
+    fn from(owner: &Owner) -> Self {
+        Self(Some(Box::new(Account {
+            user: printable(&owner.user, TEXT_LIMIT),
+            pid: owner.pid,
+            label: printable(&owner.label, TEXT_LIMIT),
+            since: SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(owner.since)),
+        })))
+    }
+}
+
+impl Holder {
+    /// The user's name.
+    pub fn user(&self) -> Option<&str> {
+        Some(&self.0.as_ref()?.user)
+    }
+
+    /// The process id, in the holder's own namespace.
+    pub fn pid(&self) -> Option<u32> {
+        Some(self.0.as_ref()?.pid)
+    }
+
+    /// The program, or the [label](crate::Selector::label) that it gave.
+    pub fn label(&self) -> Option<&str> {
+        Some(&self.0.as_ref()?.label)
+    }
+
+    /// When it took the lock or began to wait.
+    pub fn since(&self) -> Option<SystemTime> {
+        self.0.as_ref()?.since
+    }
+}
+
+impl fmt::Display for Holder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Some(account) => write!(
+                f,
+                "{} (pid {}, {})",
+                account.user, account.pid, account.label
+            ),
+            None => f.write_str("an unknown process"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::fuzzing::{self, seeded};
+
+    #[test]
+    fn the_stored_formats_are_read_with_fields_from_later_versions() {
+        let owner = r#""owner":{"user":"ann","pid":7,"label":"train","since":60,"new":1}"#;
+        let card: CardRecord =
+            parse(format!("{{{owner},\"job\":\"j\"}}\nold tail").as_bytes()).unwrap();
+        assert_eq!(Holder::from(&card.owner).to_string(), "ann (pid 7, train)");
+        assert_eq!((card.job.as_deref(), card.process), (Some("j"), None));
+        let line = format!(r#"{{{owner},"arrival":5,"wanted":2,"cards":["GPU-a"]}}"#);
+        let ticket: Ticket = parse(line.as_bytes()).unwrap();
+        assert_eq!(
+            (ticket.arrival, ticket.wanted, ticket.cards),
+            (5, 2, vec!["GPU-a".into()])
+        );
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn any_record_reads_back_and_prints_as_text(
+            user in r"(?s).{0,200}",
+            label in r"[\x00-\x20\x7f-\x9f\u{202e}a]{0,200}",
+            pid: u32,
+            since: u64,
+            cut: proptest::sample::Index,
+        ) {
+            let owner = Owner { user, pid, label, since };
+            let record = CardRecord { owner, job: None, process: None };
+            let bytes = serde_json::to_vec(&record).unwrap();
+            fuzzing::lock_record(&bytes);
+            let reorders_text = Holder::from(&record.owner).to_string().contains('\u{202e}');
+            prop_assert!(!reorders_text);
+            prop_assert_eq!(parse::<CardRecord>(&bytes[..cut.index(bytes.len())]), None);
+            prop_assert_eq!(parse(&bytes), Some(record));
+        }
+    }
+}

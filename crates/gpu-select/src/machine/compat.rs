@@ -1,0 +1,93 @@
+//! NVML queries that nvml-wrapper lacks, or makes only through the newest symbols.
+
+use nvml_wrapper::Device;
+use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
+use nvml_wrapper_sys::bindings::{nvmlDevice_t, nvmlMemory_t, nvmlProcessInfo_v1_t, nvmlReturn_t};
+
+/// How often to ask again for a process list that grew between being counted and being read.
+const LIST_ATTEMPTS: usize = 4;
+
+fn is_missing<T>(result: &Result<T, NvmlError>) -> bool {
+    matches!(
+        result,
+        Err(NvmlError::FailedToLoadSymbol(_) | NvmlError::FunctionNotFound)
+    )
+}
+
+pub(super) fn memory(device: &Device<'_>) -> Result<nvmlMemory_t, NvmlError> {
+    let newest = device.memory_info();
+    if !is_missing(&newest) {
+        return newest.map(|m| nvmlMemory_t {
+            total: m.total,
+            free: m.free,
+            used: m.used,
+        });
+    }
+    let query = nvml_sym(device.nvml().lib().nvmlDeviceGetMemoryInfo.as_ref())?;
+    let mut memory = nvmlMemory_t {
+        total: 0,
+        free: 0,
+        used: 0,
+    };
+    // SAFETY: the handle is valid while `device` borrows NVML, and the call fills one `nvmlMemory_t`.
+    nvml_try(unsafe { query(device.handle(), &mut memory) })?;
+    Ok(memory)
+}
+
+pub(super) fn process_ids(device: &Device<'_>) -> Result<Vec<u32>, NvmlError> {
+    for _ in 0..LIST_ATTEMPTS {
+        match list_processes(device) {
+            Err(NvmlError::InsufficientSize(_)) => {}
+            result => return result,
+        }
+    }
+    // A list that keeps outgrowing its buffer is not empty. No process has the id 0.
+    Ok(vec![0])
+}
+
+fn list_processes(device: &Device<'_>) -> Result<Vec<u32>, NvmlError> {
+    let mut listed = device.running_compute_processes();
+    if is_missing(&listed) {
+        listed = device.running_compute_processes_v2();
+    }
+    if !is_missing(&listed) {
+        return Ok(listed?.iter().map(|process| process.pid).collect());
+    }
+    let query = nvml_sym(
+        device
+            .nvml()
+            .lib()
+            .nvmlDeviceGetComputeRunningProcesses
+            .as_ref(),
+    )?;
+    let mut processes = vec![
+        nvmlProcessInfo_v1_t {
+            pid: 0,
+            usedGpuMemory: 0
+        };
+        1024
+    ];
+    let mut count = processes.len() as u32;
+    // SAFETY: the handle is valid as above, and the call writes at most `count` entries.
+    nvml_try(unsafe { query(device.handle(), &mut count, processes.as_mut_ptr()) })?;
+    Ok(processes
+        .iter()
+        .take(count as usize)
+        .map(|process| process.pid)
+        .collect())
+}
+
+/// `GPU-INSTANCE/COMPUTE-INSTANCE` of a MIG device.
+pub(super) fn mig_path(device: &Device<'_>) -> Option<String> {
+    let id = |query: &unsafe extern "C" fn(nvmlDevice_t, *mut u32) -> nvmlReturn_t| {
+        let mut id = 0;
+        // SAFETY: the handle is valid as above, and both queries write one integer.
+        nvml_try(unsafe { query(device.handle(), &mut id) })
+            .ok()
+            .map(|()| id)
+    };
+    let library = device.nvml().lib();
+    let gpu_instance = id(library.nvmlDeviceGetGpuInstanceId.as_ref().ok()?)?;
+    let compute_instance = id(library.nvmlDeviceGetComputeInstanceId.as_ref().ok()?)?;
+    Some(format!("{gpu_instance}/{compute_instance}"))
+}

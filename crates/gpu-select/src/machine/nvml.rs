@@ -1,0 +1,186 @@
+//! Asks NVML about the cards, which makes no CUDA context.
+
+use gpu_device::Capability;
+use nvml_wrapper::enum_wrappers::device::{
+    Clock, ComputeMode, P2pCapabilitiesIndex, P2pStatus, TopologyLevel,
+};
+use nvml_wrapper::error::NvmlError;
+use nvml_wrapper::{Device, Nvml};
+
+use super::compat;
+use crate::gpu::{Condition, Load, MigInstance};
+use crate::{Error, Gpu};
+
+/// Starts NVML, or gives `None` where it or the kernel module that it talks to is absent.
+pub(super) fn open() -> Result<Option<Nvml>, Error> {
+    use NvmlError::{
+        DriverNotLoaded, FailedToLoadSymbol, LibRmVersionMismatch, LibloadingError,
+        LibraryNotFound, NotSupported,
+    };
+    match Nvml::init() {
+        Ok(nvml) => Ok(Some(nvml)),
+        Err(
+            error @ (LibloadingError(_)
+            | FailedToLoadSymbol(_)
+            | LibraryNotFound
+            | DriverNotLoaded
+            | NotSupported),
+        ) => {
+            tracing::debug!("no NVML: {error}");
+            Ok(None)
+        }
+        Err(LibRmVersionMismatch) => Err(Error::driver(
+            "start NVML",
+            "driver/library version mismatch: NVIDIA's kernel module and libraries are of different \
+             versions, as after an upgrade; reboot, or reload the module",
+        )),
+        Err(error) => Err(Error::driver("start NVML", error)),
+    }
+}
+
+/// Every card, with its instances in the place of a card in MIG mode.
+pub(super) fn enumerate(nvml: &Nvml) -> Result<Vec<Gpu>, Error> {
+    let count = nvml
+        .device_count()
+        .map_err(|error| Error::driver("count the GPUs", error))?;
+    let mut gpus = Vec::new();
+    for index in 0..count {
+        let mut card = Gpu {
+            index,
+            ..Gpu::default()
+        };
+        match describe(nvml, &mut card) {
+            Ok(instances) if !instances.is_empty() => gpus.extend(instances),
+            Ok(_) => gpus.push(card),
+            Err(error) => gpus.push(Gpu {
+                condition: failure(&error),
+                ..card
+            }),
+        }
+    }
+    Ok(gpus)
+}
+
+/// Fills in `card` as far as it answers, and returns its MIG instances.
+fn describe(nvml: &Nvml, card: &mut Gpu) -> Result<Vec<Gpu>, NvmlError> {
+    let device = nvml.device_by_index(card.index)?;
+    card.uuid = device.uuid()?;
+    card.name = known(device.name())?.unwrap_or_default();
+    card.pci_address = known(device.pci_info())?.map(|pci| (pci.domain, pci.bus, pci.device));
+    card.capability = known(device.cuda_compute_capability())?.and_then(|version| {
+        Some((
+            version.major.try_into().ok()?,
+            version.minor.try_into().ok()?,
+        ))
+    });
+    card.clock_mhz = known(device.max_clock_info(Clock::SM))?.filter(|&mhz| mhz > 0);
+    card.condition = match known(device.compute_mode())? {
+        None | Some(ComputeMode::Default) => Condition::Shared,
+        Some(ComputeMode::Prohibited) => Condition::Prohibited,
+        Some(ComputeMode::ExclusiveProcess | ComputeMode::ExclusiveThread) => Condition::Exclusive,
+    };
+    if known(device.mig_mode())?.is_some_and(|mode| mode.current == 1) {
+        // The count is of slots, and any of them may be empty.
+        let slots = 0..known(device.mig_device_count())?.unwrap_or(0);
+        let instances = slots
+            .filter_map(|slot| instance(&device, card, slot).ok())
+            .collect();
+        card.condition = Condition::Unpartitioned;
+        return Ok(instances);
+    }
+    card.cores = known(device.num_cores())?.filter(|&cores| cores > 0);
+    read_use(&device, card)?;
+    Ok(Vec::new())
+}
+
+fn instance(parent: &Device<'_>, card: &Gpu, slot: u32) -> Result<Gpu, NvmlError> {
+    let device = parent.mig_device_by_index(slot)?;
+    let cores_each = (card.capability)
+        .and_then(|(major, minor)| Capability::new(major, minor).cores_per_multiprocessor());
+    let mut gpu = Gpu {
+        uuid: device.uuid()?,
+        name: known(device.name())?.unwrap_or_else(|| card.name.clone()),
+        cores: known(device.attributes())?
+            .and_then(|a| a.multiprocessor_count.checked_mul(cores_each?)),
+        mig: Some(MigInstance {
+            slot,
+            parent_uuid: card.uuid.clone(),
+            path: compat::mig_path(&device),
+        }),
+        ..card.clone()
+    };
+    read_use(&device, &mut gpu)?;
+    Ok(gpu)
+}
+
+/// Updates the figures that change.
+pub(super) fn requery(nvml: &Nvml, gpu: &mut Gpu) {
+    if !gpu.answers() || gpu.condition == Condition::Unpartitioned {
+        return;
+    }
+    let result = nvml.device_by_index(gpu.index).and_then(|card| {
+        let Some(mig) = &gpu.mig else {
+            return read_use(&card, gpu);
+        };
+        let device = card.mig_device_by_index(mig.slot)?;
+        // The card may have been partitioned anew.
+        if device.uuid()? == gpu.uuid {
+            read_use(&device, gpu)
+        } else {
+            Err(NvmlError::NotFound)
+        }
+    });
+    if let Err(error) = result {
+        gpu.condition = failure(&error);
+    }
+}
+
+fn read_use(device: &Device<'_>, gpu: &mut Gpu) -> Result<(), NvmlError> {
+    let memory = known(compat::memory(device))?.filter(|memory| memory.total > 0);
+    gpu.total_memory = memory.map(|memory| memory.total);
+    gpu.free_memory = memory.map(|memory| memory.free);
+    gpu.used_memory = memory.map(|memory| memory.used);
+    gpu.load =
+        known(device.utilization_rates())?.map(|now| Load::averaged(gpu.load, now.gpu, now.memory));
+    let own = std::process::id();
+    gpu.processes = known(compat::process_ids(device))?
+        .map(|pids| pids.iter().filter(|&&pid| pid != own).count() as u32);
+    Ok(())
+}
+
+/// How well two cards are joined, from 1 for NVLink to 0 for different CPU sockets or unknown.
+pub(super) fn closeness(nvml: &Nvml, a: &Gpu, b: &Gpu) -> f64 {
+    let (Ok(a), Ok(b)) = (nvml.device_by_index(a.index), nvml.device_by_index(b.index)) else {
+        return 0.0;
+    };
+    if matches!(
+        a.p2p_status(&b, P2pCapabilitiesIndex::NvLink),
+        Ok(P2pStatus::Ok)
+    ) {
+        return 1.0;
+    }
+    match a.topology_common_ancestor(b) {
+        Ok(TopologyLevel::Internal) => 0.5,
+        Ok(TopologyLevel::Single) => 0.4,
+        Ok(TopologyLevel::Multiple) => 0.3,
+        Ok(TopologyLevel::HostBridge) => 0.2,
+        Ok(TopologyLevel::Node) => 0.1,
+        Ok(TopologyLevel::System) | Err(_) => 0.0,
+    }
+}
+
+/// A query that fails leaves its figure unknown, unless it says that the card itself has failed.
+fn known<T>(result: Result<T, NvmlError>) -> Result<Option<T>, NvmlError> {
+    match result {
+        Err(error @ (NvmlError::GpuLost | NvmlError::ResetRequired)) => Err(error),
+        result => Ok(result.ok()),
+    }
+}
+
+fn failure(error: &NvmlError) -> Condition {
+    match error {
+        NvmlError::NoPermission => Condition::Forbidden,
+        NvmlError::GpuLost => Condition::Faulty("it has fallen off the bus".into()),
+        _ => Condition::Faulty(error.to_string()),
+    }
+}

@@ -1,0 +1,151 @@
+//! The GPUs that were chosen, and handing them to a command.
+
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use crate::lock::{self, Lease};
+use crate::text::size;
+use crate::{Candidate, Error, Gpu};
+
+/// How `CUDA_VISIBLE_DEVICES` names the chosen GPUs.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Export {
+    /// By UUID, which means the same card in every order.
+    #[default]
+    Uuid,
+    /// By index, with `CUDA_DEVICE_ORDER=PCI_BUS_ID`, for programs that parse the list as integers.
+    Index,
+}
+
+/// One GPU or more, best first. Their locks last until this is dropped or the process ends.
+#[derive(Debug)]
+#[must_use = "dropping a selection releases its GPUs"]
+pub struct Selection {
+    gpus: Vec<Gpu>,
+    reason: String,
+    lease: Option<Lease>,
+    inherited: bool,
+}
+
+impl Selection {
+    /// `chosen` holds at least one position in `candidates`.
+    pub(crate) fn new(
+        candidates: &[Candidate],
+        chosen: &[usize],
+        lease: Option<Lease>,
+        inherited: bool,
+    ) -> Self {
+        let available = candidates
+            .iter()
+            .filter(|c| c.rejection().is_none())
+            .count();
+        let mut reason = match (inherited, chosen.len()) {
+            (true, _) => "held by the enclosing job".to_owned(),
+            (_, 1) if candidates.len() == 1 => "the only GPU".to_owned(),
+            (_, 1) if available == 1 => format!("the only one available of {}", candidates.len()),
+            (_, 1) => format!("the best of {available} available"),
+            (_, count) => format!("the best {count} of {available} available"),
+        };
+        for &at in chosen {
+            reason += &format!("; {}", merits(&candidates[at]));
+        }
+        let gpus = chosen
+            .iter()
+            .map(|&at| candidates[at].gpu().clone())
+            .collect();
+        Self {
+            gpus,
+            reason,
+            lease,
+            inherited,
+        }
+    }
+
+    /// The best of the chosen GPUs.
+    pub fn gpu(&self) -> &Gpu {
+        &self.gpus[0]
+    }
+
+    /// All of them.
+    pub fn gpus(&self) -> &[Gpu] {
+        &self.gpus
+    }
+
+    /// One line on why these were chosen, such as
+    /// `the best of 4 available; GPU 2: score 0.98, 79.1 GiB free, 0% load`.
+    pub fn reason(&self) -> &str {
+        &self.reason
+    }
+
+    /// Whether the GPUs are locked, by this selection or by the `gpu-select run` job around it.
+    pub fn is_locked(&self) -> bool {
+        self.lease.is_some() || self.inherited
+    }
+
+    /// The environment variables that confine a child process to these GPUs.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] for [`Export::Index`] where an index could mean another card: under MIG,
+    /// behind a card that has failed, or without NVML in a process that sees only some cards.
+    pub fn environment(&self, export: Export) -> Result<Vec<(&'static str, String)>, Error> {
+        let name = |gpu: &Gpu| match export {
+            Export::Uuid => Ok(gpu.uuid.clone()),
+            Export::Index => gpu.pci_ordinal.map(|n| n.to_string()).ok_or_else(|| {
+                Error::invalid(format!(
+                    "CUDA's index for GPU {} is not certain (MIG is on, a card has failed, or \
+                     NVML is missing): export UUIDs instead",
+                    gpu.id()
+                ))
+            }),
+        };
+        let names = self.gpus.iter().map(name).collect::<Result<Vec<_>, _>>()?;
+        let mut variables = vec![("CUDA_VISIBLE_DEVICES", names.join(","))];
+        if export == Export::Index {
+            variables.push(("CUDA_DEVICE_ORDER", "PCI_BUS_ID".to_owned()));
+        }
+        Ok(variables)
+    }
+
+    /// Replaces this process with `command`, confined to these GPUs. The locks last while the command
+    /// or a descendant that inherited them lives, and selections inside it get these GPUs.
+    ///
+    /// # Errors
+    ///
+    /// It returns only on failure: [`Error::Exec`], or as [`Selection::environment`] does.
+    pub fn exec(
+        self,
+        command: &mut Command,
+        export: Export,
+    ) -> Result<std::convert::Infallible, Error> {
+        command.envs(self.environment(export)?);
+        let mut inheritable = Vec::new();
+        if let Some(lease) = &self.lease {
+            command.env(lock::JOB_VARIABLE, lease.become_job()?);
+            command.env(lock::FOLDER_VARIABLE, lease.folder_path());
+            inheritable = lease.inheritable_descriptors()?;
+        }
+        let cause = command.exec();
+        drop(inheritable);
+        Err(Error::Exec {
+            program: command.get_program().into(),
+            cause,
+        })
+    }
+}
+
+fn merits(candidate: &Candidate) -> String {
+    let gpu = candidate.gpu();
+    let free = gpu
+        .free_memory
+        .map_or("memory unknown".to_owned(), |b| format!("{} free", size(b)));
+    let load = gpu
+        .load()
+        .map_or("load unknown".to_owned(), |load| format!("{load:.0}% load"));
+    format!(
+        "GPU {}: score {:.2}, {free}, {load}",
+        gpu.id(),
+        candidate.score_value()
+    )
+}

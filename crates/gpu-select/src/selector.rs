@@ -1,0 +1,232 @@
+//! The builder that every use starts from.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::judge::{Needs, Request};
+use crate::lock::{self, Folder};
+use crate::machine::Machine;
+use crate::{Error, GpuId, LockDirStatus, Policy, Preference, Selection, Shortage, Survey};
+
+/// How many GPUs to take.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Count {
+    /// This many or none.
+    Exactly(usize),
+    /// Every suitable GPU, or none while one of them is busy.
+    All,
+}
+
+impl Default for Count {
+    fn default() -> Self {
+        Self::Exactly(1)
+    }
+}
+
+impl From<usize> for Count {
+    fn from(count: usize) -> Self {
+        Self::Exactly(count)
+    }
+}
+
+/// What to do while too few GPUs are free.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Wait {
+    /// Fail with [`Error::Busy`].
+    #[default]
+    Never,
+    /// Queue for at most this long, then fail with [`Error::TimedOut`].
+    For(Duration),
+    /// Queue until they are free.
+    Forever,
+}
+
+/// A request for GPUs. By default it locks the best one, and does not wait.
+///
+/// ```no_run
+/// use gpu_select::{Selector, Wait};
+///
+/// let selection = Selector::new().count(2).min_free(20 << 30).wait(Wait::Forever).select()?;
+/// for gpu in selection.gpus() {
+///     println!("{}", gpu.uuid());
+/// }
+/// # Ok::<(), gpu_select::Error>(())
+/// ```
+#[derive(Debug, Clone, Default)]
+#[must_use]
+pub struct Selector {
+    count: Count,
+    allowed: Option<Vec<GpuId>>,
+    excluded: Vec<GpuId>,
+    needs: Needs,
+    pub(crate) policy: Policy,
+    pub(crate) preferences: Vec<Preference>,
+    pub(crate) sample: Duration,
+    pub(crate) unlocked: bool,
+    pub(crate) wait: Wait,
+    pub(crate) label: Option<String>,
+    lock_dir: Option<PathBuf>,
+}
+
+impl Selector {
+    /// The default request.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// How many GPUs to take: a number, or [`Count::All`].
+    pub fn count(mut self, count: impl Into<Count>) -> Self {
+        self.count = count.into();
+        self
+    }
+
+    /// Chooses only among the devices given in calls of this method. One call asks for an
+    /// explicit device, which is locked and waited for like any other.
+    pub fn allow(mut self, gpu: impl Into<GpuId>) -> Self {
+        self.allowed.get_or_insert_default().push(gpu.into());
+        self
+    }
+
+    /// Never chooses this device. Pass a [`&Gpu`](crate::Gpu) that would not open, to choose again.
+    pub fn exclude(mut self, gpu: impl Into<GpuId>) -> Self {
+        self.excluded.push(gpu.into());
+        self
+    }
+
+    /// Rejects GPUs that are known to have fewer bytes free.
+    pub fn min_free(mut self, bytes: u64) -> Self {
+        self.needs.free_memory = bytes;
+        self
+    }
+
+    /// Rejects GPUs that are known to have a lower compute capability.
+    pub fn min_capability(mut self, major: u32, minor: u32) -> Self {
+        self.needs.capability = (major, minor);
+        self
+    }
+
+    /// Takes only GPUs with no other compute process, at most 10% load and at most 1 GiB in use.
+    pub fn idle_only(mut self, idle_only: bool) -> Self {
+        self.needs.idle = idle_only;
+        self
+    }
+
+    /// How to rank the GPUs.
+    pub fn policy(mut self, policy: Policy) -> Self {
+        self.policy = policy;
+        self
+    }
+
+    /// Adds a preference to [`Policy::Balanced`].
+    pub fn prefer(mut self, preference: Preference) -> Self {
+        self.preferences.push(preference);
+        self
+    }
+
+    /// Watches the GPUs for this long first, and ranks them by their average load.
+    pub fn sample_for(mut self, duration: Duration) -> Self {
+        self.sample = duration;
+        self
+    }
+
+    /// Whether to lock the chosen GPUs. A caller that takes no lock still avoids locked ones.
+    pub fn lock(mut self, lock: bool) -> Self {
+        self.unlocked = !lock;
+        self
+    }
+
+    /// Whether to queue when too few GPUs are free.
+    pub fn wait(mut self, wait: Wait) -> Self {
+        self.wait = wait;
+        self
+    }
+
+    /// What other users see beside the lock. The default is this program's name.
+    pub fn label(mut self, label: impl Into<String>) -> Self {
+        self.label = Some(label.into());
+        self
+    }
+
+    /// The lock folder, in place of `GPU_SELECT_LOCK_DIR` or else `/tmp/gpu-select`.
+    /// Only callers with the same folder exclude each other.
+    pub fn lock_dir(mut self, path: impl Into<PathBuf>) -> Self {
+        self.lock_dir = Some(path.into());
+        self
+    }
+
+    /// Chooses the GPUs and locks them, all or none.
+    ///
+    /// # Errors
+    ///
+    /// Any [`ErrorKind`](crate::ErrorKind). A request that can never be met fails without waiting.
+    pub fn select(&self) -> Result<Selection, Error> {
+        self.select_with_progress(|shortage| tracing::info!("waiting: {shortage}"))
+    }
+
+    /// Like [`Selector::select`], and calls `waiting` when the wait starts and when its cause changes.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Selector::select`].
+    pub fn select_with_progress(
+        &self,
+        mut waiting: impl FnMut(&Shortage),
+    ) -> Result<Selection, Error> {
+        crate::acquire::acquire(self, &mut waiting)
+    }
+
+    /// Scores or rejects every GPU for this request and reads the queue, without taking anything.
+    ///
+    /// # Errors
+    ///
+    /// If there is no GPU, the driver is broken, the lock folder cannot be read, or the request is invalid.
+    pub fn survey(&self) -> Result<Survey, Error> {
+        Survey::take(self.clone())
+    }
+
+    /// Checks that this user can lock and queue in the lock folder, and makes it if it is missing.
+    /// It needs no GPU.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::LockDir`] if locks cannot be taken there.
+    pub fn check_lock_dir(&self) -> Result<LockDirStatus, Error> {
+        lock::check(&Folder::create(self.lock_path())?)
+    }
+
+    pub(crate) fn lock_path(&self) -> PathBuf {
+        lock::folder_path(self.lock_dir.as_deref())
+    }
+
+    /// Opens the machine, and turns names of GPUs into positions in its list.
+    pub(crate) fn open(&self) -> Result<(Machine, Request), Error> {
+        if self.count == Count::Exactly(0) {
+            return Err(Error::invalid("0 GPUs were asked for: the least is 1"));
+        }
+        let mut machine = Machine::open()?;
+        let find = |id: &GpuId| match machine.find(id)? {
+            found if found.is_empty() => Err(Error::invalid(format!(
+                "{id} names no single GPU of this machine: `gpu-select list` shows them"
+            ))),
+            found => Ok(found),
+        };
+        let find_all = |ids: &[GpuId]| {
+            ids.iter()
+                .map(find)
+                .collect::<Result<Vec<_>, _>>()
+                .map(|found| found.concat())
+        };
+        let request = Request {
+            count: self.count,
+            visible: machine.visible()?,
+            allowed: self.allowed.as_deref().map(find_all).transpose()?,
+            excluded: find_all(&self.excluded)?,
+            needs: self.needs,
+            job: std::env::var(lock::JOB_VARIABLE).ok(),
+        };
+        machine.sample_for(self.sample);
+        Ok((machine, request))
+    }
+}

@@ -1,0 +1,175 @@
+//! What is learnt from cards and drivers of all kinds.
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+use crate::{BROKEN, BUSY, NEVER};
+
+#[test]
+fn s7_processes_that_do_not_resolve_still_count() {
+    let machine = Machine::new(&[
+        Card {
+            processes: 2,
+            ..H100
+        },
+        H100,
+    ]);
+    assert_eq!(machine.column("processes"), json!([2, 0]));
+    assert_eq!(machine.choice(""), uuid(1));
+    machine.run("--idle --device 0").fails(BUSY, "not idle");
+}
+
+#[test]
+fn s7_a_card_in_use_is_busy_even_if_no_process_is_listed() {
+    let machine = Machine::new(&[
+        Card { load: 60, ..H100 },
+        Card {
+            free_gib: 70,
+            ..H100
+        },
+    ]);
+    machine
+        .run("--idle")
+        .fails(BUSY, "GPU 0: not idle; GPU 1: not idle");
+}
+
+#[test]
+fn a_process_list_that_grows_while_it_is_read_is_read_again() {
+    let machine = Machine::new(&[Card {
+        processes: 1,
+        list_grows: true,
+        ..H100
+    }]);
+    assert_eq!(machine.column("processes"), json!([21]));
+}
+
+#[test]
+fn s8_unified_memory_is_usable_and_unknown() {
+    let machine = Machine::new(&[Card {
+        total_gib: UNKNOWN,
+        ..H100
+    }]);
+    assert_eq!(machine.choice("--min-free 20GiB"), uuid(0));
+    assert_eq!(machine.column("free_memory"), json!([null]));
+    assert!(machine.table("").contains("NVIDIA H100  unknown"));
+}
+
+#[test]
+fn s9_a_lost_card_is_left_out_with_the_reason() {
+    for lost in [
+        Card {
+            handle_status: GPU_IS_LOST,
+            ..H100
+        },
+        Card {
+            query_status: GPU_IS_LOST,
+            ..H100
+        },
+    ] {
+        let machine = Machine::new(&[H100, lost, H100, H100]);
+        assert_eq!(machine.choice("--gpus 3"), uuids([0, 2, 3]));
+        assert!(
+            machine.column("rejection")[1]
+                .as_str()
+                .unwrap()
+                .contains("fallen off the bus")
+        );
+        machine
+            .run("--gpus 4 --wait")
+            .fails(BROKEN, "GPU 1: faulty");
+    }
+}
+
+#[test]
+fn s9_a_card_that_is_lost_during_the_wait_is_not_handed_out() {
+    let machine = Machine::new(&[H100]);
+    let holder = machine.hold("");
+    let waiter = machine.enqueue("");
+    machine.set_cards(&[Card {
+        query_status: GPU_IS_LOST,
+        ..H100
+    }]);
+    holder.end();
+    assert_eq!(waiter.end().code(), Some(BROKEN));
+}
+
+#[test]
+fn s10_a_version_mismatch_is_named() {
+    let machine = Machine::new(&[]);
+    machine.run("--wait").fails(NEVER, "no GPU");
+    write_cards(machine.path(), 18, &[H100]);
+    machine
+        .run("--wait")
+        .fails(BROKEN, "driver/library version mismatch");
+}
+
+#[test]
+fn s11_an_old_driver_is_never_read_as_having_no_processes() {
+    let machine = Machine::new(&[Card {
+        processes: 3,
+        ..H100
+    }]);
+    for version in [2, 1] {
+        machine.set_process_api(version);
+        assert_eq!(machine.column("processes"), json!([3]));
+        assert_eq!(machine.column("free_memory"), json!([80u64 << 30]));
+    }
+    machine.set_process_api(0);
+    assert_eq!(machine.column("processes"), json!([null]));
+    machine
+        .run("--idle --wait")
+        .fails(NEVER, "cannot list processes");
+    assert_eq!(machine.choice(""), uuid(0));
+}
+
+#[test]
+fn s19_eight_cards_at_full_load_all_read_full() {
+    let listed = Machine::new(&[BUSY_H100; 8]).list("--sample 400ms");
+    let loads: Vec<_> = listed["gpus"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|gpu| &gpu["load"])
+        .collect();
+    assert_eq!(loads, [&json!(100.0); 8]);
+}
+
+#[test]
+fn s21_forty_cards_with_odd_ones_among_them() {
+    let mut cards = [H100; 40];
+    cards[33].major = 99;
+    cards[34].major = UNKNOWN;
+    cards[39].mode = 2;
+    let machine = Machine::new(&cards);
+    assert_eq!(
+        machine.choice("--gpus all --min-capability 9.0"),
+        uuids(0..39)
+    );
+    assert_eq!(machine.choice("--device 37,38 --exclude 37"), uuid(38));
+    assert_eq!(machine.choice("--gpus 20"), uuids(0..20));
+    assert_eq!(machine.column("capability")[34], Value::Null);
+    assert_eq!(
+        machine.column("rejection")[39],
+        "its compute mode is prohibited"
+    );
+}
+
+#[test]
+fn without_nvml_the_driver_reports_and_the_locks_are_the_same() {
+    let mut machine = Machine::new(&[RTX_3090, H100, Card { mode: 2, ..H100 }]);
+    let holder = machine.hold("--device 1");
+    machine.remove_nvml();
+    assert_eq!(machine.column("uuid"), json!([uuid(1), uuid(2), uuid(0)]));
+    assert_eq!(machine.column("free_memory"), json!([null, null, null]));
+    assert_eq!(machine.choice(""), uuid(0));
+    holder.end();
+    assert_eq!(machine.choice(""), uuid(1));
+    assert_eq!(machine.choice("--export index"), "1");
+    machine
+        .run("--min-free 30GiB --gpus 2")
+        .fails(NEVER, "24.0 GiB in all");
+    machine.see("2");
+    assert_eq!(machine.choice(""), uuid(0));
+    machine.see("");
+    machine.run("--wait").fails(NEVER, "leaves none visible");
+}

@@ -1,0 +1,99 @@
+//! Locks between users. A test that needs to switch users shows as ignored where it cannot.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitCode};
+
+use libtest_mimic::{Arguments, Trial};
+use support::*;
+
+const ANN: u32 = 65533;
+const BOB: u32 = 65534;
+
+fn main() -> ExitCode {
+    let can_switch = [ANN, BOB].map(|id| {
+        Command::new("/bin/sh")
+            .args(["-c", ""])
+            .uid(id)
+            .gid(id)
+            .status()
+    });
+    let can_switch = can_switch.iter().all(Result::is_ok);
+    let is_root = rustix::process::geteuid().is_root();
+    let trial = |name: &str, possible: bool, test: fn()| {
+        let run = move || {
+            test();
+            Ok(())
+        };
+        Trial::test(name, run).with_ignored_flag(!possible)
+    };
+    let trials = vec![
+        trial(
+            "s12_a_folder_that_is_not_writable_is_an_error",
+            can_switch || !is_root,
+            s12,
+        ),
+        trial(
+            "s13_two_users_lock_and_queue_under_umask_077",
+            can_switch,
+            s13,
+        ),
+    ];
+    libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
+}
+
+/// A machine with a copy of the command, since others may be unable to reach the build folder.
+fn shared_machine() -> Machine {
+    let machine = Machine::new(&[H100]);
+    let mut install = machine.command("install");
+    Outcome::of(install.args(["-m", "755", GPU_SELECT, "gpu-select"])).success();
+    machine
+}
+
+/// `gpu-select run` under umask 077.
+fn run_as(machine: &Machine, user: Option<u32>, options: &str) -> Command {
+    let mut command = machine.command("/bin/sh");
+    let script = format!(
+        "umask 077; exec ./gpu-select run {options} -- sh -c '{}'",
+        Job::SCRIPT
+    );
+    command.args(["-c", &script]).env_remove("USER");
+    if let Some(id) = user {
+        command.uid(id).gid(id);
+    }
+    command
+}
+
+fn s12() {
+    let machine = shared_machine();
+    std::fs::create_dir(machine.locks()).unwrap();
+    set_mode(&machine.locks(), 0o555);
+    // Root may write anywhere.
+    let user = rustix::process::geteuid().is_root().then_some(BOB);
+    Outcome::of(&mut run_as(&machine, user, "--wait"))
+        .fails(125, machine.locks().to_str().unwrap())
+        .fails(125, "Permission denied")
+        .fails(125, "GPU_SELECT_LOCK_DIR");
+}
+
+fn s13() {
+    let machine = shared_machine();
+    let start = |user, options| Job::start(&mut run_as(&machine, Some(user), options));
+    let mut holder = start(ANN, "");
+    assert_eq!(holder.line(), uuid(0));
+    // Each user in turn waits in, and locks, files that the other made.
+    for (user, other) in [(BOB, ANN), (ANN, BOB)] {
+        Outcome::of(&mut run_as(&machine, Some(user), "")).fails(75, &format!("by uid {other}"));
+        let mut waiter = start(user, "--wait");
+        waiter.message();
+        let slot = machine.locks().join("waiter-0.lock");
+        let touched = || slot.metadata().unwrap().modified().unwrap();
+        let joined = touched();
+        eventually(|| touched() > joined);
+        holder.end();
+        assert_eq!(waiter.line(), uuid(0));
+        holder = waiter;
+    }
+}
