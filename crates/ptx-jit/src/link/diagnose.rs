@@ -80,3 +80,67 @@ fn supported_ptx(log: &str) -> Option<Version> {
     let (_, rest) = log.split_once("current version is '")?;
     Version::parse(rest.split_once('\'')?.0)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn explain(input: &Input<'_>, code: CUresult, log: &str) -> Error {
+        let (target, driver) = (Arch::sm(90), CudaVersion::new(12, 2));
+        Refusal {
+            input: Some(input),
+            code,
+            log: log.into(),
+            target,
+            driver,
+        }
+        .explain()
+    }
+
+    #[test]
+    fn d1_newer_ptx_gets_both_versions_and_the_remedy() {
+        let input = Input::ptx(".version 9.0 .target sm_75").named("new.ptx");
+        let log =
+            "ptxas new.ptx, line 1; fatal   : Unsupported .version 9.0; current version is '8.2'";
+        let message =
+            explain(&input, CUresult::CUDA_ERROR_UNSUPPORTED_PTX_VERSION, log).to_string();
+        let expected = "new.ptx is PTX 9.0, but the driver is for CUDA 12.2 and reads PTX up to 8.2; \
+                        update the driver, or compile with CUDA 12.2 or older";
+        assert_eq!(message, format!("{expected}:\n{log}"));
+    }
+
+    #[test]
+    fn d1_code_for_another_card_gets_both_architectures() {
+        let inputs = [
+            (
+                Input::bytes(
+                    Format::Cubin,
+                    include_bytes!("../../tests/data/twice_sm70.cubin"),
+                ),
+                "sm_70",
+            ),
+            (
+                Input::bytes(
+                    Format::Cubin,
+                    include_bytes!("../../tests/data/twice_sm100.cubin"),
+                ),
+                "sm_100",
+            ),
+            (Input::ptx(".version 8.0 .target sm_100"), "sm_100"),
+            (Input::ptx(".version 8.0 .target sm_89a"), "sm_89a"),
+        ];
+        for (input, arch) in inputs {
+            let message = explain(&input, CUresult::CUDA_ERROR_INVALID_IMAGE, "").to_string();
+            let expected = format!("built for {arch}, but the GPU is sm_90; compile it for sm_90");
+            assert!(message.contains(&expected), "{message}");
+        }
+    }
+
+    #[test]
+    fn d2_a_fault_in_suitable_ptx_is_not_blamed_on_versions() {
+        let input = Input::ptx(".version 8.0 .target sm_70 .entry {");
+        let error = explain(&input, CUresult::CUDA_ERROR_INVALID_PTX, "syntax error");
+        assert!(matches!(error, Error::Link { .. }), "{error}");
+        assert_eq!(error.log(), Some("syntax error"));
+    }
+}

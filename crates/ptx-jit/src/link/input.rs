@@ -152,3 +152,77 @@ impl std::fmt::Debug for Input<'_> {
         )
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ptx_as_editors_save_it_becomes_terminated_ascii() {
+        let saved = b"\xef\xbb\xbf.version 8.0 // caf\xc3\xa9\r\n\0";
+        assert_eq!(
+            *Input::bytes(Format::Ptx, saved).image().unwrap(),
+            *b".version 8.0 // caf??\r\n\0"
+        );
+        let utf16 = Input::bytes(Format::Ptx, b"\xff\xfe.\0v\0")
+            .image()
+            .unwrap_err()
+            .to_string();
+        assert!(utf16.contains("UTF-8"), "{utf16}");
+    }
+
+    #[test]
+    fn no_truncated_binary_reaches_the_driver() {
+        let files: [(_, &[u8]); 3] = [
+            (
+                Format::Fatbin,
+                include_bytes!("../../tests/data/twice.fatbin"),
+            ),
+            (
+                Format::Cubin,
+                include_bytes!("../../tests/data/twice_sm70.cubin"),
+            ),
+            (
+                Format::Cubin,
+                include_bytes!("../../tests/data/twice_sm100.cubin"),
+            ),
+        ];
+        for (format, bytes) in files {
+            assert_eq!(Input::bytes(format, bytes).image().unwrap(), bytes);
+            for length in 0..bytes.len() {
+                assert!(
+                    Input::bytes(format, &bytes[..length]).image().is_err(),
+                    "{format:?} of {length}"
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn a_host_object_is_not_a_cubin() {
+        let object = include_bytes!("../../tests/data/twice.o");
+        let message = Input::bytes(Format::Cubin, object)
+            .image()
+            .unwrap_err()
+            .to_string();
+        assert!(message.contains("another processor"), "{message}");
+    }
+
+    #[test]
+    fn d3_length_never_decides_between_text_and_path() {
+        let text = format!("{:200}", ".version 8.0 .target sm_70");
+        assert_eq!(Input::ptx(&text).text().unwrap(), text);
+
+        let root = tempfile::tempdir().unwrap();
+        let folder = root.path().join("d".repeat(150));
+        let path = folder.join("f".repeat(150));
+        std::fs::create_dir(folder).unwrap();
+        let missing = Input::file(Format::Ptx, &path).unwrap_err().to_string();
+        assert!(missing.contains(path.to_str().unwrap()), "{missing}");
+        std::fs::write(&path, &text).unwrap();
+        assert_eq!(
+            Input::file(Format::Ptx, &path).unwrap().text().unwrap(),
+            text
+        );
+    }
+}

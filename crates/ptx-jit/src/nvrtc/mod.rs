@@ -200,6 +200,22 @@ impl Compiler {
                 is_cached: false,
             })
         };
-        build().map_err(|status| failed(status, unit.log().unwrap_or_default()))
+        build().map_err(|status| {
+            let log = unit.log().unwrap_or_default();
+            match marked_header(&log) {
+                Some(path) => failed(
+                    format!("{path} starts with a byte order mark: save it without one"),
+                    log,
+                ),
+                None => failed(status, log),
+            }
+        })
     }
+}
+
+/// NVRTC reads headers on disk by itself, and its complaint about this invisible mark does not name it.
+fn marked_header(log: &str) -> Option<&str> {
+    log.lines()
+        .filter_map(|line| line.strip_suffix("(1): error: unrecognized token"))
+        .find(|path| std::fs::read(path).is_ok_and(|text| text.starts_with("\u{feff}".as_bytes())))
 }

@@ -155,7 +155,7 @@ impl Program {
     }
 }
 
-/// NVRTC takes a byte order mark in a file, but not in text from memory.
+/// NVRTC refuses a byte order mark.
 fn without_mark(text: String) -> String {
     text.strip_prefix('\u{feff}')
         .map(str::to_owned)

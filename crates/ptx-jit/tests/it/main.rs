@@ -1,0 +1,16 @@
+//! Tests that need neither a GPU nor NVRTC.
+
+mod checks;
+mod properties;
+#[path = "../data/sample.rs"]
+mod sample;
+mod signatures;
+
+#[test]
+fn shared_types_cross_threads() {
+    fn shared<T: Clone + Send + Sync>() {}
+    shared::<ptx_jit::Module>();
+    shared::<ptx_jit::Kernel>();
+    shared::<ptx_jit::Global>();
+    shared::<ptx_jit::Compiler>();
+}
