@@ -3,17 +3,17 @@
 use memchr::{memchr, memmem, memrchr};
 
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum Include<'a> {
+pub(super) enum Include {
     /// `"name"`, which is also sought beside the file that says so.
-    Quoted(&'a [u8]),
+    Quoted(String),
     /// `<name>`.
-    Angled(&'a [u8]),
+    Angled(String),
     /// `#include MACRO`, `#include_next`, or anything else whose file is not plain from the line.
     Computed,
 }
 
 /// Every `#include` and `__has_include`, whichever branch of an `#if` it is in.
-pub(super) fn includes(text: &[u8]) -> impl Iterator<Item = Include<'_>> {
+pub(super) fn includes(text: &[u8]) -> impl Iterator<Item = Include> {
     memmem::find_iter(text, "include").filter_map(|at| {
         let (before, after) = (&text[..at], &text[at + "include".len()..]);
         if before.ends_with(b"__has_") {
@@ -25,7 +25,7 @@ pub(super) fn includes(text: &[u8]) -> impl Iterator<Item = Include<'_>> {
 }
 
 /// The header names that macros stand for, any of which a computed include may use.
-pub(super) fn names_in_macros(text: &[u8]) -> impl Iterator<Item = Include<'_>> {
+pub(super) fn names_in_macros(text: &[u8]) -> impl Iterator<Item = Include> {
     memmem::find_iter(text, "define")
         .filter(|&at| opens_directive(&text[..at]))
         .filter_map(|at| {
@@ -34,12 +34,13 @@ pub(super) fn names_in_macros(text: &[u8]) -> impl Iterator<Item = Include<'_>> 
         })
 }
 
-pub(super) fn header_name(text: &[u8]) -> Option<Include<'_>> {
+pub(super) fn header_name(text: &[u8]) -> Option<Include> {
     let (&open, rest) = text.trim_ascii_start().split_first()?;
     let line = &rest[..memchr(b'\n', rest).unwrap_or(rest.len())];
+    let until = |close| Some(String::from_utf8_lossy(&line[..memchr(close, line)?]).into_owned());
     match open {
-        b'"' => Some(Include::Quoted(&line[..memchr(b'"', line)?])),
-        b'<' => Some(Include::Angled(&line[..memchr(b'>', line)?])),
+        b'"' => until(b'"').map(Include::Quoted),
+        b'<' => until(b'>').map(Include::Angled),
         _ => None,
     }
 }
@@ -76,10 +77,10 @@ mod tests {
                     #if __has_include( <e.h> )\n#include NAME\n#include \\\n\"f.h\"\n#include_next <g.h>";
         let found: Vec<_> = includes(text.as_bytes()).collect();
         let plain = [
-            Quoted(b"a.h"),
-            Angled(b"b/c.h"),
-            Quoted(b"d.h"),
-            Angled(b"e.h"),
+            Quoted("a.h".into()),
+            Angled("b/c.h".into()),
+            Quoted("d.h".into()),
+            Angled("e.h".into()),
         ];
         assert_eq!(found[..4], plain);
         assert_eq!(found[4..], [Computed, Computed, Computed]);
@@ -96,7 +97,7 @@ mod tests {
         let text = b"#define A \"a.h\"\n#define N 3\n# define B\t<b.h>\n#if defined(C)\n";
         assert_eq!(
             names_in_macros(text).collect::<Vec<_>>(),
-            [Quoted(b"a.h"), Angled(b"b.h")]
+            [Quoted("a.h".into()), Angled("b.h".into())]
         );
     }
 }

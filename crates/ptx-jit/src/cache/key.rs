@@ -5,12 +5,15 @@
 
 use std::collections::HashSet;
 use std::ffi::OsString;
+use std::fs::Metadata;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use walkdir::WalkDir;
 use xxhash_rust::xxh3::Xxh3Default;
 
-use super::directives::{Include, header_name, includes, names_in_macros};
+use super::directives::{Include, header_name};
+use super::scan::{FileId, Scan, Scans, id, stamp};
 use crate::Program;
 
 /// Changes with the layout of an entry, or with what is hashed.
@@ -23,7 +26,12 @@ pub(crate) struct Key(pub(super) u128);
 
 impl Key {
     /// `None` if the result depends on something that cannot be hashed.
-    pub(crate) fn new(compiler: &str, program: &Program, options: &[OsString]) -> Option<Self> {
+    pub(crate) fn new(
+        compiler: &str,
+        program: &Program,
+        options: &[OsString],
+        scans: &Scans,
+    ) -> Option<Self> {
         let options: Vec<&str> = options
             .iter()
             .map(|option| option.to_str())
@@ -38,13 +46,7 @@ impl Key {
         if options.iter().any(is_pch) {
             return None;
         }
-        let mut search = Search::new(program, &options, false);
-        if search.run(&options) {
-            search = Search::new(program, &options, true);
-            search.run(&options);
-            search.list_folders()?;
-        }
-        let mut digest = search.digest;
+        let mut digest = Search::new(program, &options, scans).run(&options)?;
         let counts = format!("{} {}", options.len(), program.instances.len());
         let instances = program.instances.iter().map(String::as_str);
         for field in [FORMAT, compiler, &program.name, &counts]
@@ -69,108 +71,122 @@ impl Digest {
 
 struct Search<'a> {
     program: &'a Program,
+    scans: &'a Scans,
     include_paths: Vec<PathBuf>,
     searches_beside: bool,
-    /// Set once a computed include is known of: then macros may name headers too.
-    follows_macros: bool,
     digest: Digest,
-    /// The text and the folder of each file that is yet to be read.
-    pending: Vec<(Vec<u8>, PathBuf)>,
+    /// The source and each header found so far, with its folder.
+    files: Vec<(Arc<Scan>, PathBuf)>,
     sought: HashSet<(Option<PathBuf>, String)>,
     seen_in_memory: HashSet<&'a str>,
-    seen_files: HashSet<(PathBuf, OsString)>,
+    /// A file with its folder: one that is linked into two folders may include different files.
+    seen_on_disk: HashSet<(FileId, Option<FileId>)>,
     /// The folders of the files that have a computed include.
     computing_folders: Vec<PathBuf>,
 }
 
 impl<'a> Search<'a> {
-    fn new(program: &'a Program, options: &[&str], follows_macros: bool) -> Self {
+    fn new(program: &'a Program, options: &[&str], scans: &'a Scans) -> Self {
         Self {
             program,
+            scans,
             include_paths: values(options, ["--include-path", "-I"])
                 .map(PathBuf::from)
                 .collect(),
             searches_beside: !options
                 .iter()
                 .any(|option| option.ends_with("-no-source-include")),
-            follows_macros,
             digest: Digest(Xxh3Default::new()),
-            pending: vec![(program.text().into(), folder(program.name.as_ref()))],
+            files: vec![(
+                Scan::of(program.text().as_bytes()),
+                folder(program.name.as_ref()),
+            )],
             sought: HashSet::new(),
             seen_in_memory: HashSet::new(),
-            seen_files: HashSet::new(),
+            seen_on_disk: HashSet::new(),
             computing_folders: Vec::new(),
         }
     }
 
-    /// Hashes the source and all that it includes, and tells whether any include was computed.
-    fn run(&mut self, options: &[&str]) -> bool {
+    /// Hashes the source and all that it includes.
+    fn run(mut self, options: &[&str]) -> Option<Digest> {
         let home = folder(self.program.name.as_ref());
         for name in values(options, ["--pre-include", "-include"]) {
-            self.follow(Include::Quoted(name.as_bytes()), &home);
-            self.file(name.as_ref());
+            self.follow(&Include::Quoted(name.into()), &home);
+            self.visit(name.as_ref());
         }
-        if self.follows_macros {
+        self.follow_all(false);
+        if !self.computing_folders.is_empty() {
             let definitions =
                 values(options, ["--define-macro", "-D"]).filter_map(|text| text.split_once('='));
             for include in definitions.filter_map(|(_, value)| header_name(value.as_bytes())) {
-                self.follow(include, &home);
+                self.follow(&include, &home);
             }
+            self.follow_all(true);
+            self.list_folders()?;
         }
-        while let Some((text, folder)) = self.pending.pop() {
-            self.digest.add(&text);
-            includes(&text).for_each(|include| self.follow(include, &folder));
-            if self.follows_macros {
-                names_in_macros(&text).for_each(|include| self.follow(include, &folder));
-            }
+        for (scan, _) in &self.files {
+            self.digest.add(&scan.hash.to_le_bytes());
         }
-        !self.computing_folders.is_empty()
+        Some(self.digest)
     }
 
-    fn follow(&mut self, include: Include<'_>, folder: &Path) {
+    fn follow_all(&mut self, with_macros: bool) {
+        let mut next = 0;
+        while let Some((scan, folder)) = self.files.get(next).cloned() {
+            let macros = scan.names_in_macros.iter().filter(|_| with_macros);
+            scan.includes
+                .iter()
+                .chain(macros)
+                .for_each(|include| self.follow(include, &folder));
+            next += 1;
+        }
+    }
+
+    fn follow(&mut self, include: &Include, folder: &Path) {
         let (name, beside) = match include {
             Include::Quoted(name) => (name, self.searches_beside.then(|| folder.to_owned())),
             Include::Angled(name) => (name, None),
             Include::Computed => return self.computing_folders.push(folder.to_owned()),
         };
-        let name = String::from_utf8_lossy(name).into_owned();
         if !self.sought.insert((beside.clone(), name.clone())) {
             return;
         }
         // A header in memory may also answer to another path with the same last part.
         for (known, text) in &self.program.headers {
-            if Path::new(known).file_name() == Path::new(&name).file_name()
+            if Path::new(known).file_name() == Path::new(name).file_name()
                 && self.seen_in_memory.insert(known)
             {
                 self.digest.add(known.as_bytes());
-                self.pending
-                    .push((text.clone().into(), self::folder(known.as_ref())));
+                self.files
+                    .push((Scan::of(text.as_bytes()), self::folder(known.as_ref())));
             }
         }
-        if !self.program.headers.contains_key(&name) {
-            let absolute = Path::new(&name).is_absolute().then(PathBuf::new);
+        if !self.program.headers.contains_key(name) {
+            let absolute = Path::new(name).is_absolute().then(PathBuf::new);
             let folders = absolute.iter().chain(&beside).chain(&self.include_paths);
-            if let Some(path) = folders
-                .map(|folder| folder.join(&name))
-                .find(|path| path.is_file())
-            {
-                self.file(&path);
-            }
+            let paths: Vec<_> = folders.map(|folder| folder.join(name)).collect();
+            paths.iter().find(|path| self.visit(path));
         }
     }
 
-    fn file(&mut self, path: &Path) {
+    /// Adds the file, unless it is known, and tells whether there is one.
+    fn visit(&mut self, path: &Path) -> bool {
+        let Some(file) = path.metadata().ok().filter(Metadata::is_file) else {
+            return false;
+        };
         self.digest.add(path.as_os_str().as_encoded_bytes());
-        // Headers that include each other through `..` have ever longer paths.
-        if let (true, Ok(place), Some(name)) = (
-            path.is_file(),
-            folder(path).canonicalize(),
-            path.file_name(),
-        ) && self.seen_files.insert((place, name.to_owned()))
-            && let Ok(text) = std::fs::read(path)
+        let folder = folder(path);
+        if self
+            .seen_on_disk
+            .insert((id(&file), folder.metadata().as_ref().ok().map(id)))
         {
-            self.pending.push((text, folder(path)));
+            let Some(scan) = self.scans.read(path, &file) else {
+                return false;
+            };
+            self.files.push((scan, folder));
         }
+        true
     }
 
     /// A computed include may be any header in reach, so this hashes the size and date of each.
@@ -191,16 +207,9 @@ impl<'a> Search<'a> {
             }
             let is_ours = || super::is_cache_file(entry.path());
             if entry.file_type().is_file() && !is_ours() {
-                let file = entry.metadata().ok()?;
-                self.digest.add(
-                    format!(
-                        "{:?} {} {:?}",
-                        entry.path(),
-                        file.len(),
-                        file.modified().ok()?
-                    )
-                    .as_bytes(),
-                );
+                let stamp = stamp(&entry.path().metadata().ok()?);
+                self.digest
+                    .add(format!("{:?} {stamp:?}", entry.path()).as_bytes());
             }
         }
         Some(())

@@ -3,6 +3,7 @@
 mod directives;
 mod entry;
 mod key;
+mod scan;
 
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
@@ -10,6 +11,7 @@ use std::time::SystemTime;
 use std::{env, fs};
 
 pub(crate) use self::key::Key;
+pub(crate) use self::scan::Scans;
 use crate::Compiled;
 
 const ENTRY_SUFFIX: &str = ".nvrtc";

@@ -13,7 +13,7 @@ use gpu_device::{CudaContext, Library};
 use self::api::{Api, Status};
 pub use self::compiled::Compiled;
 pub use self::program::{Program, Target};
-use crate::cache::Key;
+use crate::cache::{Key, Scans};
 use crate::{Arch, Cache, Error, Module, Result, Version};
 
 /// NVRTC, with a cache of what it has compiled. It needs no GPU, and threads may share one.
@@ -26,6 +26,7 @@ pub struct Compiler {
     /// Tells builds apart, for the cache. NVRTC's version leaves out the patch level.
     identity: String,
     cache: Option<Cache>,
+    headers: Arc<Scans>,
 }
 
 impl Compiler {
@@ -82,6 +83,7 @@ impl Compiler {
             version,
             identity: format!("{version} {file:?}"),
             cache: Cache::user(),
+            headers: Arc::default(),
         })
     }
 
@@ -137,7 +139,7 @@ impl Compiler {
     pub fn compile(&self, program: &Program, target: Target) -> Result<Compiled> {
         program.check_defines()?;
         let options = program.options(target);
-        let key = || Key::new(&self.identity, program, &options);
+        let key = || Key::new(&self.identity, program, &options, &self.headers);
         let Some((cache, before)) = self.cache.as_ref().and_then(|cache| Some((cache, key()?)))
         else {
             return self.run(program, &options);

@@ -150,3 +150,27 @@ fn a_header_that_is_not_read_does_not_count() {
     project.write("first/a.h", "#define VALUE 222\n");
     assert!(project.hits(&program.header("spare.h", "int y;"), 222));
 }
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn d7_a_remembered_header_changing_is_a_miss_though_its_date_is_set_back() {
+    let project = Project::new();
+    let header = project.write("first/a.h", "#define VALUE 111\n");
+    let date = header.metadata().unwrap().modified().unwrap();
+    // A compiler remembers only the headers that have not changed for two seconds.
+    std::thread::sleep(std::time::Duration::from_millis(2100));
+    let compiler = nvrtc(12).with_cache(Cache::new(project.0.path().join("cache")));
+    let compile = || {
+        compiler
+            .compile(&project.program("#include <a.h>"), PTX)
+            .unwrap()
+    };
+    assert_eq!(
+        [compile().is_cached(), compile().is_cached()],
+        [false, true]
+    );
+
+    project.write("first/a.h", "#define VALUE 222\n");
+    fs::File::open(header).unwrap().set_modified(date).unwrap();
+    assert!(compile().ptx().contains(" 222;"));
+}
