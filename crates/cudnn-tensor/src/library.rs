@@ -1,0 +1,149 @@
+//! Loading cuDNN, and reading its errors.
+
+use std::ffi::CStr;
+use std::fmt;
+use std::sync::OnceLock;
+
+use gpu_device::{Capability, CudaVersion, Library};
+
+use crate::sys::{self, cudnnStatus_t};
+use crate::{Error, Result};
+
+/// What this crate calls. cudarc panics on a missing symbol, so each is looked up beforehand.
+const SYMBOLS: &str = "cudnnGetVersion cudnnGetCudartVersion cudnnGetErrorString \
+    cudnnGetLastErrorString cudnnCreate cudnnDestroy cudnnSetStream cudnnCreateTensorDescriptor \
+    cudnnDestroyTensorDescriptor cudnnSetTensorNdDescriptor cudnnGetTensorNdDescriptor \
+    cudnnGetTensorSizeInBytes cudnnBackendCreateDescriptor cudnnBackendDestroyDescriptor \
+    cudnnBackendSetAttribute cudnnBackendGetAttribute cudnnBackendFinalize";
+
+/// A release of cuDNN, such as 9.10.2.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Version {
+    number: u32,
+    cuda: CudaVersion,
+}
+
+impl Version {
+    /// The 9 of 9.10.2.
+    pub fn major(self) -> u32 {
+        self.number / 10000
+    }
+
+    /// The 10 of 9.10.2.
+    pub fn minor(self) -> u32 {
+        self.number / 100 % 100
+    }
+
+    /// The 2 of 9.10.2.
+    pub fn patch(self) -> u32 {
+        self.number % 100
+    }
+
+    /// The CUDA release that it was built for.
+    pub fn cuda(self) -> CudaVersion {
+        self.cuda
+    }
+
+    /// 9.11 dropped the cards before Turing, which CUDA 13 never had.
+    pub(crate) fn check_capability(self, capability: Capability) -> Result<()> {
+        let recent = self.number >= 91100 || self.cuda.major() >= 13;
+        let needed = if recent {
+            Capability::new(7, 5)
+        } else {
+            Capability::new(5, 0)
+        };
+        if capability < needed {
+            return Err(Error::OldGpu {
+                version: self,
+                capability,
+                needed,
+            });
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}.{}", self.major(), self.minor(), self.patch())
+    }
+}
+
+/// Loads cuDNN if need be, and gives its version. This needs no GPU.
+///
+/// # Errors
+///
+/// [`Error::Device`] if cuDNN 9 is not installed, which says where it looked and how to install it.
+pub fn version() -> Result<Version> {
+    static VERSION: OnceLock<Version> = OnceLock::new();
+    if let Some(version) = VERSION.get() {
+        return Ok(*version);
+    }
+    Library::Cudnn.load()?.require(SYMBOLS.split_whitespace())?;
+    // SAFETY: neither call has a precondition.
+    let (number, cuda) = unsafe {
+        (
+            sys::cudnnGetVersion() as u32,
+            sys::cudnnGetCudartVersion() as u32,
+        )
+    };
+    Ok(*VERSION.get_or_init(|| Version {
+        number,
+        cuda: CudaVersion::new(cuda / 1000, cuda % 1000 / 10),
+    }))
+}
+
+/// Maps the status of the cuDNN call that this thread has just made.
+///
+/// `operation` is a verb phrase that follows "failed to". For a call that takes a handle,
+/// [`Handle::call`](crate::Handle::call) does this and more.
+///
+/// # Errors
+///
+/// [`Error::Cudnn`], with cuDNN's own explanation.
+pub fn check(status: cudnnStatus_t, operation: &str) -> Result<()> {
+    if status == cudnnStatus_t::CUDNN_STATUS_SUCCESS {
+        return Ok(());
+    }
+    version()?;
+    let mut explanation = [0u8; 4096];
+    // SAFETY: cuDNN writes within the given size, and names every status with a static string.
+    let name = unsafe {
+        sys::cudnnGetLastErrorString(explanation.as_mut_ptr().cast(), explanation.len());
+        CStr::from_ptr(sys::cudnnGetErrorString(status))
+    };
+    let explanation = CStr::from_bytes_until_nul(&explanation).unwrap_or_default();
+    Err(Error::Cudnn {
+        operation: operation.into(),
+        status: status as u32,
+        name: name.to_string_lossy().into(),
+        explanation: explanation.to_string_lossy().trim().into(),
+    })
+}
+
+/// For `Drop`, which has nobody to return an error to.
+pub(crate) fn log_failure(status: cudnnStatus_t, operation: &str) {
+    if let Err(error) = check(status, operation) {
+        tracing::debug!("{error}");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn old_cards_need_an_old_cudnn() {
+        let takes = |number, cuda, major, minor| {
+            let version = Version {
+                number,
+                cuda: CudaVersion::new(cuda, 0),
+            };
+            version
+                .check_capability(Capability::new(major, minor))
+                .is_ok()
+        };
+        assert!(takes(91002, 12, 7, 0) && takes(91002, 12, 5, 0) && takes(92900, 13, 7, 5));
+        assert!(!takes(91002, 12, 3, 7) && !takes(91100, 12, 7, 0) && !takes(91002, 13, 7, 0));
+    }
+}
