@@ -106,6 +106,23 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     Ok(())
 }
 
+/// A folder with a `libcuda.so` to link against, which the test of `cuda-driver-sys` needs.
+fn stand_in_toolkit() -> Result<PathBuf> {
+    let toolkit = std::path::absolute("target/stand-in-toolkit")?;
+    fs::create_dir_all(toolkit.join("lib64"))?;
+    execute(
+        Command::new("rustc")
+            .args([
+                "--edition=2021",
+                "--crate-type=cdylib",
+                "-Clink-arg=-Wl,-soname,libcuda.so.1",
+            ])
+            .args(["crates/gpu-device/tests/support/fake_driver.rs", "-o"])
+            .arg(toolkit.join("lib64/libcuda.so")),
+    )?;
+    Ok(toolkit)
+}
+
 /// Builds the binaries, and gives each one's path and its place in the bundle.
 fn build(options: &Options, packages: &[Package]) -> Result<Vec<(PathBuf, String)>> {
     #[derive(Deserialize)]
@@ -126,7 +143,12 @@ fn build(options: &Options, packages: &[Package]) -> Result<Vec<(PathBuf, String
         "--profile",
         &options.profile,
     ];
-    let messages = output(Command::new("cargo").args(args).args(targets))?;
+    let messages = output(
+        Command::new("cargo")
+            .args(args)
+            .args(targets)
+            .env("CUDA_LIBRARY_PATH", stand_in_toolkit()?),
+    )?;
     let mut binaries = Vec::new();
     for artifact in messages
         .lines()
