@@ -88,13 +88,16 @@ struct Fate {
     abort: bool,
 }
 
-fn fates() -> MutexGuard<'static, BTreeMap<usize, Fate>> {
-    static FATES: Mutex<BTreeMap<usize, Fate>> = Mutex::new(BTreeMap::new());
+fn fates() -> MutexGuard<'static, BTreeMap<Key, Fate>> {
+    static FATES: Mutex<BTreeMap<Key, Fate>> = Mutex::new(BTreeMap::new());
     FATES.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-fn key(context: &CudaContext) -> usize {
-    context.cu_ctx().addr()
+/// The ordinal keeps a closed context's fate from another GPU's that gets the same address.
+type Key = (usize, usize);
+
+fn key(context: &CudaContext) -> Key {
+    (context.ordinal(), context.cu_ctx().addr())
 }
 
 /// The codes after which, by `cuda.h`, no further work on the context can succeed: uncorrectable
