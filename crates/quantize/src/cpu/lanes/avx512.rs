@@ -1,0 +1,59 @@
+//! Sixteen lanes in one AVX-512 register.
+
+use std::arch::x86_64::*;
+
+use super::{Kernel, Lanes, per_register};
+
+#[derive(Clone, Copy, Debug)]
+pub(in crate::cpu) struct Avx512(());
+
+impl Avx512 {
+    pub(super) fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl");
+        present.then_some(Self(()))
+    }
+
+    #[inline]
+    pub(super) fn run<K: Kernel>(self, kernel: K) -> K::Output {
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
+        fn enabled<K: Kernel>(lanes: Avx512, kernel: K) -> K::Output {
+            kernel.run(lanes)
+        }
+        // SAFETY: `self` proves that the processor has these features.
+        unsafe { enabled(self, kernel) }
+    }
+}
+
+impl Lanes for Avx512 {
+    type Vector = [__m512; 1];
+
+    per_register! { 1
+        add(a, b) = _mm512_add_ps;
+        sub(a, b) = _mm512_sub_ps;
+        min(a, b) = _mm512_min_ps;
+        max(a, b) = _mm512_max_ps;
+        mul_add(a, b, c) = _mm512_fmadd_ps;
+        and(a, b) = _mm512_and_si512;
+        xor(a, b) = _mm512_xor_si512;
+        add_bits(a, b) = _mm512_add_epi32;
+        mul_bits(a, b) = _mm512_mullo_epi32;
+        shift_left(a, by) = _mm512_sllv_epi32;
+        shift_right(a, by) = _mm512_srlv_epi32;
+    }
+
+    #[inline(always)]
+    fn swap<const DISTANCE: usize>(self, [a]: Self::Vector) -> Self::Vector {
+        // SAFETY: `self` proves that the processor has AVX-512.
+        [unsafe {
+            match DISTANCE {
+                1 => _mm512_permute_ps::<0b10_11_00_01>(a),
+                2 => _mm512_permute_ps::<0b01_00_11_10>(a),
+                4 => _mm512_shuffle_f32x4::<0b10_11_00_01>(a, a),
+                _ => _mm512_shuffle_f32x4::<0b01_00_11_10>(a, a),
+            }
+        }]
+    }
+}

@@ -1,0 +1,212 @@
+//! Where values come from, a chunk at a time: a caller's tensors, or a sum of packed inputs.
+
+use std::ops::Range;
+
+use super::cntk;
+use super::lanes::Simd;
+use super::memory::{Ahead, Lines, Scratch};
+use super::rot::{Block, DecodeBlock};
+use crate::codec::{BLOCK, Family};
+use crate::layout::Part;
+use crate::reference::rot::block_key;
+use crate::{Decode, Element, Wide};
+
+/// A caller's tensors: all in one buffer, or each in its own.
+pub(super) enum Tensors<'a, B> {
+    Flat(B),
+    List(&'a [B]),
+}
+
+impl<B> Tensors<'_, B> {
+    /// The buffer that holds a tensor, and a range of the tensor as a range of the buffer.
+    pub(super) fn find(
+        &self,
+        tensor: usize,
+        part: &Part,
+        range: Range<usize>,
+    ) -> (&B, Range<usize>) {
+        match self {
+            Self::Flat(all) => (all, part.offset + range.start..part.offset + range.end),
+            Self::List(each) => (&each[tensor], range),
+        }
+    }
+}
+
+/// Space that a [`Source`] works in.
+pub(super) struct Workspace<F> {
+    /// Where a chunk is put.
+    pub(super) values: Scratch<F>,
+    term: Scratch<F>,
+    block: Block,
+}
+
+impl<F: Wide> Workspace<F> {
+    pub(super) fn new() -> Self {
+        Self {
+            values: Scratch::new(),
+            term: Scratch::new(),
+            block: Block([0.0; BLOCK]),
+        }
+    }
+}
+
+pub(super) trait Source<F>: Sync {
+    /// Gives a range of a tensor, which is at most a chunk, or one block. `None` says that it was
+    /// put into `space.values`.
+    fn read(&self, tensor: usize, range: Range<usize>, space: &mut Workspace<F>) -> Option<&[F]>;
+
+    /// The memory that a read of this range would wait for.
+    fn lines(&self, _tensor: usize, _range: Range<usize>) -> Lines {
+        Lines::default()
+    }
+}
+
+pub(super) struct Values<'a, T> {
+    pub(super) simd: Simd,
+    pub(super) parts: &'a [Part],
+    pub(super) tensors: Tensors<'a, &'a [T]>,
+}
+
+impl<T: Element> Source<T::Wide> for Values<'_, T> {
+    fn read(
+        &self,
+        tensor: usize,
+        range: Range<usize>,
+        space: &mut Workspace<T::Wide>,
+    ) -> Option<&[T::Wide]> {
+        let (buffer, range) = self.tensors.find(tensor, &self.parts[tensor], range);
+        let values = &buffer[range];
+        if size_of::<T>() == size_of::<T::Wide>() {
+            return Some(bytemuck::cast_slice(values));
+        }
+        let wide = &mut space.values.0[..values.len()];
+        self.simd.run(
+            #[inline(always)]
+            || T::widen_all(values, wide),
+        );
+        None
+    }
+
+    fn lines(&self, tensor: usize, range: Range<usize>) -> Lines {
+        let (buffer, range) = self.tensors.find(tensor, &self.parts[tensor], range);
+        Lines::of(buffer, range)
+    }
+}
+
+/// The scaled sum of packed inputs.
+pub(super) struct Sum<'a> {
+    pub(super) simd: Simd,
+    pub(super) how: Decode<'a>,
+    pub(super) packed: &'a [u8],
+}
+
+impl Sum<'_> {
+    /// Puts a range of a tensor into `space.values`.
+    pub(super) fn fill<F: Wide>(
+        &self,
+        part: &Part,
+        range: Range<usize>,
+        space: &mut Workspace<F>,
+        mut ahead: Ahead,
+    ) {
+        let Workspace {
+            values: Scratch(sum),
+            term: Scratch(term),
+            block,
+        } = space;
+        let len = range.len();
+        self.input(0, part, range.clone(), sum, block, &mut ahead);
+        for input in 1..self.how.inputs {
+            self.input(input, part, range.clone(), term, block, &mut ahead);
+            add(self.simd, &mut sum[..len], term);
+        }
+        if self.how.factor != 1.0 {
+            let factor = F::of(self.how.factor);
+            self.simd.run(
+                #[inline(always)]
+                || sum[..len].iter_mut().for_each(|sum| *sum = *sum * factor),
+            );
+        }
+    }
+
+    fn input<F: Wide>(
+        &self,
+        input: usize,
+        part: &Part,
+        range: Range<usize>,
+        values: &mut [F],
+        block: &mut Block,
+        ahead: &mut Ahead,
+    ) {
+        let packed = &self.packed[input * self.how.layout.packed_len() + part.packed_offset..];
+        let (unit, unit_bytes) = (range.start / part.unit_len, part.unit_bytes());
+        let packed = &packed[unit * unit_bytes..];
+        match part.codec.family() {
+            Family::Exact => {
+                let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut values[..range.len()]);
+                bytes.copy_from_slice(&packed[..bytes.len()]);
+            }
+            Family::Rot => {
+                let seed = self.how.seed.wrapping_add(input as u64);
+                let keys = block_key(seed, part.first_block + unit as u64);
+                let packed = &packed[..unit_bytes];
+                self.simd.run(DecodeBlock {
+                    bits: part.bits(),
+                    keys,
+                    packed,
+                    values: block,
+                    ahead,
+                });
+                self.simd.run(
+                    #[inline(always)]
+                    || {
+                        values
+                            .iter_mut()
+                            .zip(&block.0)
+                            .for_each(|(to, &from)| *to = F::of(from.into()));
+                    },
+                );
+            }
+            Family::Cntk => self.simd.run(
+                #[inline(always)]
+                || {
+                    let (mut start, mut row, mut done) = (0, range.start % part.unit_len, 0);
+                    while done < range.len() {
+                        let len = (part.unit_len - row).min(range.len() - done);
+                        cntk::decode_rows(
+                            part,
+                            &packed[start..],
+                            (row, len),
+                            &mut values[done..],
+                            ahead,
+                        );
+                        (start, row, done) = (start + unit_bytes, 0, done + len);
+                    }
+                },
+            ),
+        }
+    }
+}
+
+impl<F: Wide> Source<F> for Sum<'_> {
+    fn read(&self, tensor: usize, range: Range<usize>, space: &mut Workspace<F>) -> Option<&[F]> {
+        self.fill(
+            &self.how.layout.parts()[tensor],
+            range,
+            space,
+            Ahead::default(),
+        );
+        None
+    }
+}
+
+pub(super) fn add<F: Wide>(simd: Simd, sum: &mut [F], term: &[F]) {
+    simd.run(
+        #[inline(always)]
+        || {
+            sum.iter_mut()
+                .zip(term)
+                .for_each(|(sum, &term)| *sum = *sum + term)
+        },
+    );
+}

@@ -1,0 +1,119 @@
+//! The structs that kernels take by value. Each has a twin in `kernels/quantize`.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::layout::Part;
+use crate::{Codec, Decode};
+
+/// Addresses of the old and the new residual, or zeros.
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Residuals {
+    pub(super) old: u64,
+    pub(super) next: u64,
+}
+
+impl Residuals {
+    pub(super) fn is_some(self) -> bool {
+        self.next != 0
+    }
+
+    pub(super) fn of_part(self, part: &Part) -> Self {
+        let skip = if self.is_some() {
+            (part.offset * part.word_bytes) as u64
+        } else {
+            0
+        };
+        Self {
+            old: self.old + skip,
+            next: self.next + skip,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Inputs {
+    packed: u64,
+    stride: u64,
+    seed: u64,
+    factor: f64,
+    pub(super) count: u32,
+    pub(super) accumulate: u32,
+}
+
+impl Inputs {
+    pub(super) fn new(how: Decode<'_>, packed: u64) -> Self {
+        Self {
+            packed,
+            stride: how.layout.packed_len() as u64,
+            seed: how.seed,
+            factor: how.factor,
+            count: how.inputs as u32,
+            accumulate: how.accumulate.into(),
+        }
+    }
+
+    pub(super) fn of_part(self, part: &Part) -> Self {
+        Self {
+            packed: self.packed + part.packed_offset as u64,
+            ..self
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Entry {
+    pub(super) first_warp: u64,
+    pub(super) address: u64,
+    pub(super) offset: u64,
+    pub(super) len: u64,
+    pub(super) packed_offset: u64,
+    pub(super) first_block: u64,
+    pub(super) bits: u64,
+}
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Table {
+    pub(super) only: Entry,
+    pub(super) entries: u64,
+    pub(super) count: u64,
+    pub(super) warps: u64,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Matrix {
+    rows: u64,
+    columns: u64,
+    words: u64,
+    bits: u32,
+    split_at_mean: u32,
+}
+
+impl Matrix {
+    pub(super) fn new(part: &Part) -> Self {
+        Self {
+            rows: part.unit_len as u64,
+            columns: part.units() as u64,
+            words: part.words() as u64,
+            bits: part.bits() as u32,
+            split_at_mean: (part.codec == Codec::Cntk1Mean).into(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Tiling {
+    pub(super) columns: u32,
+    pub(super) team: u32,
+    pub(super) words_reciprocal: u32,
+}
+
+/// The values of `enum Measure`.
+pub(super) const TOTAL: u32 = 0;
+pub(super) const SPLIT: u32 = 1;
+pub(super) const SQUARES: u32 = 2;

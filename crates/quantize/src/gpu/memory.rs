@@ -1,0 +1,159 @@
+//! Device memory that calls keep for the next one: tables of tensors, and scratch.
+//!
+//! Each piece is allocated, used and freed on one stream, whose order alone keeps its uses apart.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+use bytemuck::Zeroable;
+use gpu_device::{CudaSlice, CudaStream, DevicePtr, During};
+
+use super::arguments::{Entry, Table};
+use super::call::Values;
+use crate::layout::Parts;
+use crate::{Layout, Result};
+
+/// Tables kept for one layout, which differ in their stream or in their tensors' addresses.
+const TABLES_FOR_A_LAYOUT: usize = 8;
+const SCRATCH_BUFFERS: usize = 32;
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(super) struct Allocation {
+    memory: CudaSlice<u8>,
+    pub(super) address: u64,
+}
+
+impl Allocation {
+    fn new(memory: CudaSlice<u8>) -> Self {
+        let address = memory.device_ptr(memory.stream()).0;
+        Self { memory, address }
+    }
+
+    fn is_on(&self, stream: &CudaStream) -> bool {
+        self.memory.stream().cu_stream() == stream.cu_stream()
+    }
+}
+
+struct KeptTable {
+    layout: Weak<Parts>,
+    element_size: usize,
+    addresses: Vec<u64>,
+    table: Table,
+    entries: Arc<Allocation>,
+}
+
+#[derive(Default)]
+pub(super) struct Memory {
+    tables: Mutex<Vec<KeptTable>>,
+    scratch: Mutex<Vec<Allocation>>,
+}
+
+impl Memory {
+    /// The table of a layout's rotated and exact tensors, and what must live until its launch.
+    pub(super) fn table(
+        &self,
+        stream: &Arc<CudaStream>,
+        layout: &Layout,
+        values: Values<'_>,
+    ) -> Result<(Table, Option<Arc<Allocation>>)> {
+        let mut warps = 0;
+        let parts = layout.parts().iter().enumerate();
+        let mut entries = parts
+            .filter(|(_, part)| !part.codec.is_cntk() && part.len > 0)
+            .map(|(tensor, part)| {
+                let entry = Entry {
+                    first_warp: warps,
+                    address: values.address(tensor, part) - values.base(),
+                    offset: part.offset as u64,
+                    len: part.len as u64,
+                    packed_offset: part.packed_offset as u64,
+                    first_block: part.first_block,
+                    bits: part.bits() as u64,
+                };
+                warps += part.units() as u64;
+                entry
+            });
+        let Some(only) = entries.next() else {
+            return Ok((Table::zeroed(), None));
+        };
+        let Some(second) = entries.next() else {
+            return Ok((
+                Table {
+                    only,
+                    entries: 0,
+                    count: 1,
+                    warps,
+                },
+                None,
+            ));
+        };
+
+        let mut tables = lock(&self.tables);
+        let of_layout = |kept: &KeptTable| kept.layout.as_ptr() == Arc::as_ptr(&layout.0);
+        let found = tables.iter().find(|kept| {
+            of_layout(kept)
+                && kept.entries.is_on(stream)
+                && (kept.element_size, &kept.addresses[..])
+                    == (values.element_size(), values.list())
+        });
+        if let Some(kept) = found {
+            return Ok((kept.table, Some(kept.entries.clone())));
+        }
+
+        let list: Vec<Entry> = [only, second].into_iter().chain(entries).collect();
+        let memory = stream.clone_htod(bytemuck::cast_slice::<_, u8>(&list));
+        let entries = Arc::new(Allocation::new(
+            memory.during("upload a list of tensors", stream.context())?,
+        ));
+        let table = Table {
+            only,
+            entries: entries.address,
+            count: list.len() as u64,
+            warps,
+        };
+        let mut newer = tables.iter().filter(|kept| of_layout(kept)).count();
+        tables.retain(|kept| {
+            newer -= usize::from(of_layout(kept));
+            kept.layout.strong_count() > 0 && !(of_layout(kept) && newer + 1 >= TABLES_FOR_A_LAYOUT)
+        });
+        tables.push(KeptTable {
+            layout: Arc::downgrade(&layout.0),
+            element_size: values.element_size(),
+            addresses: values.list().to_vec(),
+            table,
+            entries: entries.clone(),
+        });
+        Ok((table, Some(entries)))
+    }
+
+    /// Lends `work` the address of `bytes` of scratch, for launches on `stream`.
+    pub(super) fn with_scratch(
+        &self,
+        stream: &Arc<CudaStream>,
+        bytes: usize,
+        work: impl FnOnce(u64) -> Result<()>,
+    ) -> Result<()> {
+        let kept = {
+            let mut free = lock(&self.scratch);
+            free.iter()
+                .rposition(|scratch| scratch.is_on(stream))
+                .map(|i| free.remove(i))
+        };
+        let scratch = match kept.filter(|scratch| scratch.memory.len() >= bytes) {
+            Some(scratch) => scratch,
+            // SAFETY: scratch is written before it is read, and never reaches the caller.
+            None => Allocation::new(
+                unsafe { stream.alloc(bytes) }.during("allocate scratch", stream.context())?,
+            ),
+        };
+        let result = work(scratch.address);
+        let mut free = lock(&self.scratch);
+        if free.len() == SCRATCH_BUFFERS {
+            free.remove(0);
+        }
+        free.push(scratch);
+        result
+    }
+}

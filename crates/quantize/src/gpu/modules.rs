@@ -1,0 +1,68 @@
+//! The embedded PTX. Each module is linked when it is first used.
+
+use std::sync::{Arc, OnceLock};
+
+use gpu_device::CudaContext;
+use ptx_jit::{Kernel, Module};
+
+use crate::{ElementType, Result};
+
+/// A source file of `kernels/quantize`.
+#[derive(Clone, Copy)]
+pub(super) enum Source {
+    BlockEncode,
+    BlockDecode,
+    BlockRecode,
+    TileEncode,
+    TileDecode,
+    TileRecode,
+    TallEncode,
+    TallDecode,
+}
+
+macro_rules! ptx {
+    ($name:literal: $($variant:literal)+) => {
+        &[$(include_str!(concat!("../../ptx/", $name, "_", $variant, ".ptx"))),+]
+    };
+}
+
+/// In the order of [`Source`]. A recode has only wide types.
+static PTX: [&[&str]; 8] = [
+    ptx!("block_encode": "f32" "f64" "f16" "bf16"),
+    ptx!("block_decode": "f32" "f64" "f16" "bf16"),
+    ptx!("block_recode": "f32" "f64"),
+    ptx!("tile_encode": "f32" "f64" "f16" "bf16"),
+    ptx!("tile_decode": "f32" "f64" "f16" "bf16"),
+    ptx!("tile_recode": "f32" "f64"),
+    ptx!("tall_encode": "f32" "f64" "f16" "bf16"),
+    ptx!("tall_decode": "f32" "f64" "f16" "bf16"),
+];
+
+#[derive(Default)]
+pub(super) struct Modules([[OnceLock<Module>; 4]; 8]);
+
+impl Modules {
+    pub(super) fn kernel(
+        &self,
+        context: &Arc<CudaContext>,
+        source: Source,
+        element: ElementType,
+        name: &str,
+    ) -> Result<Kernel> {
+        let variant = match element {
+            ElementType::F32 => 0,
+            ElementType::F64 => 1,
+            ElementType::F16 => 2,
+            ElementType::Bf16 => 3,
+        };
+        let slot = &self.0[source as usize][variant];
+        let module = match slot.get() {
+            Some(module) => module,
+            None => {
+                let module = Module::from_ptx(context, PTX[source as usize][variant])?;
+                slot.get_or_init(|| module)
+            }
+        };
+        Ok(module.kernel(name)?)
+    }
+}

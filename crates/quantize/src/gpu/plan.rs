@@ -1,0 +1,112 @@
+//! Launch shapes for CNTK's codecs. Pure, and independent of the number of columns, so that a
+//! column is summed in the same order wherever it lies.
+
+use ptx_jit::LaunchConfig;
+
+use super::arguments::Tiling;
+use crate::layout::Part;
+use crate::{Error, Result};
+
+pub(super) const WARP: usize = 32;
+const TALL_THREADS: usize = 256;
+pub(super) const TALL_SUMS_BYTES: usize = 24;
+
+pub(super) fn knob(name: &str, default: usize) -> usize {
+    std::env::var(name).map_or(default, |v| v.parse().unwrap())
+}
+
+/// A one-dimensional launch.
+pub(super) fn grid(blocks: usize, threads: usize, shared_bytes: usize) -> Result<LaunchConfig> {
+    let blocks = i32::try_from(blocks).map_err(|_| Error::TooLarge {
+        what: format!("a launch of {blocks} thread blocks"),
+    })?;
+    Ok(LaunchConfig {
+        grid_dim: (blocks as u32, 1, 1),
+        block_dim: (threads as u32, 1, 1),
+        shared_mem_bytes: shared_bytes as u32,
+    })
+}
+
+/// Whole columns in shared memory.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Tiles {
+    pub(super) tiling: Tiling,
+    threads: usize,
+    shared_bytes: usize,
+}
+
+impl Tiles {
+    /// `None` if a column takes more than `shared_limit` bytes.
+    pub(super) fn new(part: &Part, shared_limit: usize) -> Option<Self> {
+        let rows = part.unit_len;
+        let columns = ((knob("TILE", 4096) + rows / 2) / rows).clamp(1, knob("MINT", 256));
+        let threads = (columns * rows / knob("PER", 24))
+            .next_power_of_two()
+            .clamp(knob("MINT", 256), 1024);
+        // Levels, then partial sums, then the values with room to align them and a last quad.
+        let slots = 4 * (columns + columns.max(WARP)) + columns * rows + WARP + 4;
+        let shared_bytes = slots * part.word_bytes;
+        let team = (threads / columns.next_power_of_two()).max(8.min(rows.next_power_of_two()));
+        let tiling = Tiling {
+            columns: columns as u32,
+            team: team as u32,
+            words_reciprocal: (1_u64 << 32).div_ceil(part.words() as u64) as u32,
+        };
+        (shared_bytes <= shared_limit).then_some(Self {
+            tiling,
+            threads,
+            shared_bytes,
+        })
+    }
+
+    pub(super) fn config(&self, part: &Part) -> Result<LaunchConfig> {
+        grid(
+            part.units().div_ceil(self.tiling.columns as usize),
+            self.threads,
+            self.shared_bytes,
+        )
+    }
+}
+
+/// Thread blocks for each tall column.
+pub(super) fn spans(part: &Part) -> usize {
+    part.words().div_ceil(TALL_THREADS * part.bits())
+}
+
+pub(super) fn tall_grid(blocks: usize) -> Result<LaunchConfig> {
+    grid(blocks, TALL_THREADS, 0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Codec, Layout};
+
+    #[test]
+    fn every_tiling_keeps_the_promises_that_the_kernels_rely_on() {
+        for rows in (1..5000).chain((5000..60_000).step_by(97)) {
+            for codec in [Codec::Cntk1, Codec::Cntk8, Codec::Cntk32] {
+                let part = Layout::new::<f32>(codec, &[1000, rows]).unwrap().parts()[0];
+                let Some(Tiles {
+                    tiling, threads, ..
+                }) = Tiles::new(&part, 227 << 10)
+                else {
+                    assert!(rows > 57_000);
+                    continue;
+                };
+                let (columns, team) = (tiling.columns as usize, tiling.team as usize);
+                assert!(columns <= threads && team.is_power_of_two() && team <= threads);
+                assert!(columns * team.div_ceil(WARP) <= columns.max(WARP));
+                // The quotient can only err at the last word of a column.
+                for column in 0..columns as u64 {
+                    let last = (column + 1) * part.words() as u64 - 1;
+                    let quotient = (last * u64::from(tiling.words_reciprocal)) >> 32;
+                    assert!(
+                        part.words() == 1 || quotient == column,
+                        "{rows} rows of {codec}"
+                    );
+                }
+            }
+        }
+    }
+}

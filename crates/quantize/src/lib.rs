@@ -1,0 +1,20 @@
+#![doc = include_str!("../README.md")]
+
+mod codec;
+mod cpu;
+mod element;
+mod error;
+mod gpu;
+mod layout;
+mod operation;
+pub mod reference;
+
+pub use codec::Codec;
+pub use cpu::{Cpu, InstructionSet};
+pub use element::{Element, ElementType, Wide};
+pub use error::{Error, Result};
+pub use gpu::{DeviceResidual, Gpu};
+pub use gpu_device;
+pub use half::{bf16, f16};
+pub use layout::{Layout, LayoutBuilder};
+pub use operation::{Decode, Encode, HostResidual, Residual};

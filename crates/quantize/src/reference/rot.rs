@@ -1,0 +1,178 @@
+//! The rotated codecs, for one block (after DRIVE and EDEN; Vargaftik and others, 2021 and 2022).
+//!
+//! A block is 8 rows of 128 values. The order of the butterflies and of the sums below is the one
+//! that a warp and a 16-lane vector can both follow, so every path encodes to the same bytes.
+
+use crate::codec::BLOCK;
+
+pub(crate) const ROW: usize = 128;
+pub(crate) const ROWS: usize = BLOCK / ROW;
+
+/// Steps between the words of a round's signs.
+pub(crate) const WORD_STEP: u32 = 0x9e37_79b9;
+/// The multipliers of MurmurHash3's finaliser.
+pub(crate) const MIX32: [u32; 2] = [0x85eb_ca6b, 0xc2b2_ae35];
+
+/// Adding this rounds to a whole number, which is then in the low bits of the sum.
+pub(crate) const WHOLE: f32 = power_of_two(23);
+
+pub(crate) const fn power_of_two(exponent: i32) -> f32 {
+    f32::from_bits(((127 + exponent) as u32) << 23)
+}
+
+/// SplitMix64's finaliser.
+fn mix64(mut x: u64) -> u64 {
+    x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    x = (x ^ x >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    x ^ x >> 31
+}
+
+fn mix32(mut x: u32) -> u32 {
+    x = (x ^ x >> 16).wrapping_mul(MIX32[0]);
+    x = (x ^ x >> 13).wrapping_mul(MIX32[1]);
+    x ^ x >> 16
+}
+
+/// The keys of a block's first and second round.
+pub(crate) fn block_key(seed: u64, block: u64) -> [u32; 2] {
+    let step = block.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    let key = mix64(mix64(seed).wrapping_add(step));
+    [key as u32, (key >> 32) as u32]
+}
+
+fn flip_signs(block: &mut [f32; BLOCK], keys: [u32; 2], round: usize) {
+    for (i, value) in (0_u32..).zip(block) {
+        let (inner, outer) = (i >> 2 & 31, i >> 7 << 2 | i & 3);
+        let (word, bit) = if round == 0 {
+            (inner, outer)
+        } else {
+            (outer, inner)
+        };
+        if mix32(keys[round].wrapping_add(word.wrapping_mul(WORD_STEP))) >> bit & 1 == 1 {
+            *value = -*value;
+        }
+    }
+}
+
+const FIRST_ROUND: [usize; 10] = [0, 1, 7, 8, 9, 2, 3, 4, 5, 6];
+const SECOND_ROUND: [usize; 10] = [2, 3, 4, 5, 6, 0, 1, 7, 8, 9];
+
+/// The Hadamard transform, not normalised, over the bits of the index in the order given.
+fn hadamard(block: &mut [f32; BLOCK], order: [usize; 10]) {
+    for distance in order.map(|bit| 1 << bit) {
+        for i in (0..BLOCK).filter(|i| i & distance == 0) {
+            let (a, b) = (block[i], block[i + distance]);
+            (block[i], block[i + distance]) = (a + b, a - b);
+        }
+    }
+}
+
+fn dot(a: &[f32; BLOCK], b: &[f32; BLOCK]) -> f32 {
+    let down = |i: usize| {
+        (i..BLOCK)
+            .step_by(ROW)
+            .fold(0.0, |sum, i| a[i].mul_add(b[i], sum))
+    };
+    let mut sums: [f32; ROW] = std::array::from_fn(down);
+    for distance in [1, 2, 64, 32, 16, 8, 4] {
+        sums = std::array::from_fn(|i| sums[i] + sums[i ^ distance]);
+    }
+    sums[0]
+}
+
+/// The power of two that brings a block with this sum of squares to where squares neither
+/// overflow nor vanish.
+pub(crate) fn prescale(squares: f32) -> f32 {
+    if squares < power_of_two(-60) {
+        power_of_two(90)
+    } else if squares > power_of_two(60) {
+        power_of_two(-80)
+    } else {
+        1.0
+    }
+}
+
+/// The largest code.
+pub(crate) fn top(bits: usize) -> f32 {
+    ((1 << bits) - 1) as f32
+}
+
+/// The factor that maps the outermost levels of a rotated block to -0.5 and 0.5.
+pub(crate) fn gain(bits: usize, squares: f32) -> f32 {
+    // The steps that lose least on a Gaussian. At one bit only the sign counts.
+    let step = match bits {
+        1 => 1.0,
+        2 => 0.9957,
+        4 => 0.3352,
+        _ => 0.0308,
+    };
+    // Two rounds multiply the norm by 1,024, so the rotated RMS is 32 times the input's norm.
+    1.0 / (32.0 * step * top(bits) * squares.sqrt())
+}
+
+/// The scale that makes a block unbiased, from its dot product with the centred codes.
+pub(crate) fn scale(squares: f32, dot: f32, prescale: f32) -> f32 {
+    (squares / dot * 512.0 / prescale).min(f32::MAX)
+}
+
+/// The scale of a block that needs no codes: all zeros, or not finite.
+pub(crate) fn trivial_scale(squares: f32) -> Option<f32> {
+    if squares == 0.0 {
+        Some(0.0)
+    } else {
+        (!squares.is_finite()).then_some(f32::NAN)
+    }
+}
+
+/// The bit of the packed block at which code `i` starts.
+fn position(bits: usize, i: usize) -> usize {
+    let (row, column) = (i / ROW, i % ROW);
+    let rows_per_cell = ROWS.min(32 / bits);
+    let cell = row / rows_per_cell * ROW + column;
+    32 + (cell * rows_per_cell + row % rows_per_cell) * bits
+}
+
+pub(super) fn encode(bits: usize, keys: [u32; 2], block: [f32; BLOCK], packed: &mut [u8]) {
+    packed.fill(0);
+    let prescale = prescale(dot(&block, &block));
+    let mut block = block.map(|value| value * prescale);
+    let squares = dot(&block, &block);
+    let scale = trivial_scale(squares).unwrap_or_else(|| {
+        flip_signs(&mut block, keys, 0);
+        hadamard(&mut block, FIRST_ROUND);
+        flip_signs(&mut block, keys, 1);
+        hadamard(&mut block, SECOND_ROUND);
+        let (gain, top) = (gain(bits, squares), top(bits));
+        let codes = block.map(|y| y.mul_add(gain, 0.5).clamp(0.0, 1.0).mul_add(top, WHOLE) - WHOLE);
+        for (i, &code) in codes.iter().enumerate() {
+            super::write_bits(packed, position(bits, i), bits, code as u64);
+        }
+        scale(
+            squares,
+            dot(&block, &codes.map(|code| code - 0.5 * top)),
+            prescale,
+        )
+    });
+    packed[..4].copy_from_slice(&scale.to_le_bytes());
+}
+
+/// Up to this scale no decoded value can overflow.
+pub(crate) const SAFE_SCALE: f32 = power_of_two(114);
+
+/// Every sum here is a whole number below 2^23 over 1,024, so it is exact in any order.
+pub(super) fn decode(bits: usize, keys: [u32; 2], packed: &[u8]) -> [f32; BLOCK] {
+    let code = |i| super::read_bits(packed, position(bits, i), bits) as f32;
+    let mut block = std::array::from_fn(|i| (2.0 * code(i) - top(bits)) / 1024.0);
+    hadamard(&mut block, FIRST_ROUND);
+    flip_signs(&mut block, keys, 1);
+    hadamard(&mut block, SECOND_ROUND);
+    flip_signs(&mut block, keys, 0);
+    let scale: f32 = bytemuck::pod_read_unaligned(&packed[..4]);
+    let limit = if scale.is_finite() {
+        f32::MAX
+    } else {
+        f32::INFINITY
+    };
+    // Adding zero turns the negative zeros of an empty block into plain ones.
+    block.map(|value| value.mul_add(scale, 0.0).clamp(-limit, limit))
+}

@@ -1,0 +1,23 @@
+// Encodes rotated and exact tensors, a block to a warp.
+// variant f16: ELEMENT=f16
+// variant bf16: ELEMENT=bf16
+// variant f32: ELEMENT=float
+// variant f64: ELEMENT=double
+#include "blocks.cuh"
+
+template <bool RESIDUAL>
+INLINE void run(const Table& table, const Element* values, Residuals residuals, u64 seed, u8* packed) {
+    if (warp_index() >= table.warps) return;
+    const Block block = block_of(table, find_entry(table));
+    Wide v[HELD];
+    load_block(block.in(values), block.len, v);
+    encode_block<RESIDUAL>(v, block, residuals, seed, packed, warp_tile());
+}
+
+BLOCK_KERNEL encode_blocks(Table table, const Element* values, Residuals residuals, u64 seed, u8* packed) {
+    run<false>(table, values, residuals, seed, packed);
+}
+
+WIDE_BLOCK_KERNEL encode_blocks_residual(Table table, const Element* values, Residuals residuals, u64 seed, u8* packed) {
+    run<true>(table, values, residuals, seed, packed);
+}

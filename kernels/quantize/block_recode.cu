@@ -1,0 +1,26 @@
+// Decodes several inputs and encodes their sum, which stays in registers.
+// variant f32: ELEMENT=float
+// variant f64: ELEMENT=double
+#include "blocks.cuh"
+
+template <bool RESIDUAL>
+INLINE void run(const Table& from, const Inputs& inputs, const Table& to, Residuals residuals, u64 seed, u8* packed) {
+    if (warp_index() >= from.warps) return;
+    const u32 found = find_entry(from);
+    const Block block = block_of(from, found);
+    Wide v[HELD];
+    sum_inputs<true>(inputs, block, warp_tile(), v);
+    // What decodes past a tensor's end is noise, and is not part of the sum.
+    if (block.len < BLOCK) {
+        UNROLL for (int i = 0; i < HELD; i++) v[i] = held(i) < block.len ? v[i] : 0;
+    }
+    encode_block<RESIDUAL>(v, block_of(to, found), residuals, seed, packed, warp_tile());
+}
+
+BLOCK_KERNEL recode_blocks(Table from, Inputs inputs, Table to, Residuals residuals, u64 seed, u8* packed) {
+    run<false>(from, inputs, to, residuals, seed, packed);
+}
+
+WIDE_BLOCK_KERNEL recode_blocks_residual(Table from, Inputs inputs, Table to, Residuals residuals, u64 seed, u8* packed) {
+    run<true>(from, inputs, to, residuals, seed, packed);
+}

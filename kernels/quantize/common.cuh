@@ -1,0 +1,124 @@
+// Types and memory access that all kernels share. ELEMENT names the type of the values.
+#pragma once
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+
+#define INLINE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+
+constexpr u32 WARP = 32, ALL_LANES = 0xffffffff;
+
+struct f16 { u16 bits; };
+struct bf16 { u16 bits; };
+
+using Element = ELEMENT;
+template <class T> struct WideOf { using Float = float; using Word = u32; };
+template <> struct WideOf<double> { using Float = double; using Word = u64; };
+// The type of residuals and sums, and an integer of its size.
+using Wide = WideOf<Element>::Float;
+using Word = WideOf<Element>::Word;
+constexpr u32 WORD_BITS = 8 * sizeof(Word);
+
+// Must match `Residuals` in src/gpu/arguments.rs. Both are null for none, and may be the same.
+struct Residuals {
+    const Wide* old;
+    Wide* next;
+};
+
+// Must match `Inputs` there: `count` packed buffers, `stride` bytes apart, summed and scaled.
+struct Inputs {
+    const u8* packed;
+    u64 stride;
+    u64 seed;
+    double factor;
+    u32 count;
+    u32 accumulate;
+};
+
+INLINE bool finite(float x) { return fabsf(x) < __uint_as_float(0x7f800000); }
+INLINE bool finite(double x) { return fabs(x) < __longlong_as_double(0x7ff0000000000000); }
+INLINE Wide finite_or_zero(Wide x) { return finite(x) ? x : Wide(0); }
+
+INLINE u32 word_of(float x) { return __float_as_uint(x); }
+INLINE u64 word_of(double x) { return __double_as_longlong(x); }
+INLINE float wide_of(u32 x) { return __uint_as_float(x); }
+INLINE double wide_of(u64 x) { return __longlong_as_double(x); }
+
+INLINE float widen(float x) { return x; }
+INLINE double widen(double x) { return x; }
+INLINE float widen(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
+INLINE float widen(f16 x) {
+    float wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+    return wide;
+}
+
+// Clamps finite values only, so that an overflow elsewhere stays visible.
+INLINE float saturate(float x, float limit) {
+    return fabsf(x) > limit && finite(x) ? copysignf(limit, x) : x;
+}
+
+// The largest magnitude that `round_to` may be given, if the type has less range than Wide.
+template <class T> constexpr float LARGEST = 0;
+template <> constexpr float LARGEST<f16> = 65504.0f;
+template <> constexpr float LARGEST<bf16> = 3.38953139e38f;
+
+INLINE void round_to(float& out, float x) { out = x; }
+INLINE void round_to(double& out, double x) { out = x; }
+INLINE void round_to(f16& out, float x) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(out.bits) : "f"(x)); }
+INLINE void round_to(bf16& out, float x) {
+    // The GPU's own NaN is all ones, and would carry into the sign.
+    const u32 bits = __float_as_uint(x);
+    out.bits = x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+template <class T> INLINE T narrow(Wide x) {
+    T out;
+    if constexpr (LARGEST<T> > 0) x = saturate(x, LARGEST<T>);
+    round_to(out, x);
+    return out;
+}
+
+// Packed buffers are aligned to 4 bytes only, also where their words have 8.
+INLINE Word load_word(const u8* at) {
+    const u32* halves = reinterpret_cast<const u32*>(at);
+    if constexpr (sizeof(Word) == 8) return Word(halves[0] | u64(halves[1]) << 32);
+    else return halves[0];
+}
+
+INLINE void store_word(u8* at, Word word) {
+    u32* halves = reinterpret_cast<u32*>(at);
+    halves[0] = u32(word);
+    if constexpr (sizeof(Word) == 8) halves[1] = u32(u64(word) >> 32);
+}
+
+// Four values, moved by one instruction (two for f64).
+template <class T> struct alignas(sizeof(T) < 4 ? 8 : 16) Quad { T at[4]; };
+
+template <class T> INLINE bool quad_aligned(const T* p) { return u64(p) % alignof(Quad<T>) == 0; }
+
+template <class T> INLINE void load_quad(const T* p, Wide* values) {
+    const Quad<T> quad = *reinterpret_cast<const Quad<T>*>(p);
+    UNROLL for (int k = 0; k < 4; k++) values[k] = widen(quad.at[k]);
+}
+
+// Stores values that are known to be in T's range, or not finite.
+template <class T> INLINE void store_quad(T* p, const Wide* values) {
+    Quad<T> quad;
+    UNROLL for (int k = 0; k < 4; k++) round_to(quad.at[k], values[k]);
+    *reinterpret_cast<Quad<T>*>(p) = quad;
+}
+
+// Brings values into T's range, at one operation a value when they already are.
+template <class T, int N> INLINE void fit(Wide (&values)[N]) {
+    if constexpr (LARGEST<T> > 0) {
+        float largest = 0;
+        UNROLL for (int i = 0; i < N; i++) largest = fmaxf(largest, fabsf(values[i]));
+        if (largest > LARGEST<T>) {
+            UNROLL for (int i = 0; i < N; i++) values[i] = saturate(values[i], LARGEST<T>);
+        }
+    }
+}

@@ -1,0 +1,23 @@
+// Encodes CNTK columns that fit in shared memory, in one pass.
+// variant f16: ELEMENT=f16
+// variant bf16: ELEMENT=bf16
+// variant f32: ELEMENT=float
+// variant f64: ELEMENT=double
+#include "tiles.cuh"
+
+TILE_KERNEL encode_tiles(Matrix matrix, Tiling tiling, const Element* values, Residuals residuals, u8* packed) {
+    const Tile tile = tile_of(matrix, tiling, values);
+    const Window<const Element> input(tile, values);
+    const Window<const Wide> old(tile, residuals.old);
+    stream_quads(
+        tile,
+        [&](u32 at, Four& v, Four& residual) {
+            input.load(at, v);
+            if (residuals.old) old.load(at, residual);
+        },
+        [&](u32 at, Four& v, Four& residual) {
+            if (residuals.old) add_quad(v, residual);
+            store_quad(tile.padded + at, v);
+        });
+    encode_tile(matrix, tiling, tile, residuals.next, packed);
+}
