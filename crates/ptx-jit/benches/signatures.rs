@@ -1,7 +1,6 @@
 //! Shows that reading signatures takes time linear in the input, whatever its shape.
 
 use std::hint::black_box;
-use std::time::Instant;
 
 use ptx_jit::PtxInfo;
 
@@ -36,13 +35,27 @@ fn input(shape: &str, bytes: usize) -> (String, usize) {
     (format!("{HEADER}{body}"), kernels)
 }
 
+/// On a busy machine the wall clock would count against the longer run, which is preempted more.
+fn cpu_milliseconds() -> f64 {
+    let mut time = libc::timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
+    // SAFETY: it writes one `timespec`.
+    assert_eq!(
+        unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time) },
+        0
+    );
+    time.tv_sec as f64 * 1e3 + time.tv_nsec as f64 / 1e6
+}
+
 fn best_milliseconds(shape: &str, bytes: usize) -> f64 {
     let (text, kernels) = input(shape, bytes);
     assert_eq!(PtxInfo::parse(&text).unwrap().kernels().len(), kernels);
     let time = |_| {
-        let start = Instant::now();
+        let start = cpu_milliseconds();
         let _info = black_box(PtxInfo::parse(black_box(&text)));
-        start.elapsed().as_secs_f64() * 1e3
+        cpu_milliseconds() - start
     };
     (0..9).map(time).fold(f64::INFINITY, f64::min)
 }
