@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use crate::judge::{Request, Verdict};
 use crate::lock::record::{Owner, Ticket};
 use crate::lock::{self, CardState, Folder, Lease, Place, Queue};
-use crate::machine::Machine;
+use crate::machine::{Machine, all_hidden};
 use crate::{Candidate, Error, Rejection, Selection, Selector, Shortage, Wait, group};
 
 /// How often a waiter looks at the locks.
@@ -89,7 +89,7 @@ impl<'a> Bid<'a> {
     fn new(selector: &'a Selector) -> Result<Self, Error> {
         let (machine, request) = selector.open()?;
         if request.visible.as_ref().is_some_and(Vec::is_empty) {
-            return Err(crate::machine::all_hidden());
+            return Err(all_hidden());
         }
         let count = machine.gpus().len();
         let mut bid = Self {

@@ -145,6 +145,14 @@ impl Gpu {
         self.processes.max((working || filled).then_some(1))
     }
 
+    /// The most that can ever be free: its memory, less what the driver keeps for itself.
+    pub(crate) fn usable_memory(&self) -> Option<u64> {
+        let usable = self.free_memory.zip(self.used_memory);
+        usable
+            .map(|(free, used)| free.saturating_add(used))
+            .or(self.total_memory)
+    }
+
     /// Whether a CUDA driver would count it among its devices.
     pub(crate) fn answers(&self) -> bool {
         !matches!(self.condition, Condition::Forbidden | Condition::Faulty(_))

@@ -128,7 +128,10 @@ impl Needs {
                 needed: self.capability,
             });
         }
-        if let Some(total) = gpu.total_memory.filter(|&total| total < self.free_memory) {
+        if let Some(total) = gpu
+            .usable_memory()
+            .filter(|&total| total < self.free_memory)
+        {
             return Some(Rejection::TooSmall {
                 total,
                 needed: self.free_memory,
@@ -228,6 +231,25 @@ mod tests {
             )
         });
         Request::default().judge(&gpus, &states, ahead).available()
+    }
+
+    #[test]
+    fn memory_that_the_driver_keeps_is_not_waited_for() {
+        let gpu = Gpu {
+            free_memory: Some(79 << 30),
+            ..Gpu::idle(0, 80, 100)
+        };
+        let needs = Needs {
+            free_memory: 80 << 30,
+            ..Needs::default()
+        };
+        assert_eq!(
+            needs.never_met(&gpu),
+            Some(Rejection::TooSmall {
+                total: 79 << 30,
+                needed: 80 << 30
+            })
+        );
     }
 
     #[test]

@@ -40,7 +40,7 @@ pub enum Rejection {
     /// Even empty, it has too little memory.
     #[non_exhaustive]
     TooSmall {
-        /// Its memory, in bytes.
+        /// The memory that jobs can have, in bytes.
         total: u64,
         /// The least that was asked for.
         needed: u64,

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::judge::{Needs, Request};
 use crate::lock::{self, Folder};
-use crate::machine::Machine;
+use crate::machine::{Machine, all_hidden};
 use crate::{Error, GpuId, LockDirStatus, Policy, Preference, Selection, Shortage, Survey};
 
 /// How many GPUs to take.
@@ -206,7 +206,10 @@ impl Selector {
             return Err(Error::invalid("0 GPUs were asked for: the least is 1"));
         }
         let mut machine = Machine::open()?;
+        let visible = machine.visible()?;
+        let sees_none = visible.as_ref().is_some_and(Vec::is_empty);
         let find = |id: &GpuId| match machine.find(id)? {
+            found if found.is_empty() && sees_none => Err(all_hidden()),
             found if found.is_empty() => Err(Error::invalid(format!(
                 "{id} names no single GPU of this machine: `gpu-select list` shows them"
             ))),
@@ -220,7 +223,7 @@ impl Selector {
         };
         let request = Request {
             count: self.count,
-            visible: machine.visible()?,
+            visible,
             allowed: self.allowed.as_deref().map(find_all).transpose()?,
             excluded: find_all(&self.excluded)?,
             needs: self.needs,

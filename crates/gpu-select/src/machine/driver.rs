@@ -5,6 +5,9 @@ use gpu_device::{ComputeMode, DeviceInfo};
 use crate::gpu::{Condition, MigInstance};
 use crate::{Error, Gpu};
 
+/// What `cuInit` returns when `CUDA_VISIBLE_DEVICES` names a device twice.
+const INVALID_DEVICE: u32 = 101;
+
 /// The devices that this process sees, in CUDA's order, or `None` if there is no driver.
 pub(super) fn enumerate() -> Result<Option<Vec<Gpu>>, Error> {
     use gpu_device::Error::{LibraryNotFound, StubDriver};
@@ -14,8 +17,19 @@ pub(super) fn enumerate() -> Result<Option<Vec<Gpu>>, Error> {
             tracing::debug!("{error}");
             Ok(None)
         }
+        Err(error)
+            if error
+                .driver_failure()
+                .is_some_and(|failure| failure.code() == INVALID_DEVICE) =>
+        {
+            Ok(Some(Vec::new()))
+        }
         Err(error) => Err(Error::driver("list CUDA's devices", error)),
     }
+}
+
+pub(super) fn lists_a_device() -> bool {
+    gpu_device::devices().is_ok_and(|devices| !devices.is_empty())
 }
 
 fn describe(device: &DeviceInfo) -> Gpu {

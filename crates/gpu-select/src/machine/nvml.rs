@@ -11,7 +11,7 @@ use super::compat;
 use crate::gpu::{Condition, Load, MigInstance};
 use crate::{Error, Gpu};
 
-/// Starts NVML, or gives `None` where it or the kernel module that it talks to is absent.
+/// Starts NVML, or gives `None` where the driver should be asked instead.
 pub(super) fn open() -> Result<Option<Nvml>, Error> {
     use NvmlError::{
         DriverNotLoaded, FailedToLoadSymbol, LibRmVersionMismatch, LibloadingError,
@@ -34,6 +34,11 @@ pub(super) fn open() -> Result<Option<Nvml>, Error> {
             "driver/library version mismatch: NVIDIA's kernel module and libraries are of different \
              versions, as after an upgrade; reboot, or reload the module",
         )),
+        // Some containers and virtual machines let CUDA through and not NVML.
+        Err(error) if super::driver::lists_a_device() => {
+            tracing::warn!("NVML does not start, so load and free memory are unknown: {error}");
+            Ok(None)
+        }
         Err(error) => Err(Error::driver("start NVML", error)),
     }
 }
@@ -142,9 +147,21 @@ fn read_use(device: &Device<'_>, gpu: &mut Gpu) -> Result<(), NvmlError> {
     gpu.used_memory = memory.map(|memory| memory.used);
     gpu.load =
         known(device.utilization_rates())?.map(|now| Load::averaged(gpu.load, now.gpu, now.memory));
-    let own = std::process::id();
-    gpu.processes = known(compat::process_ids(device))?
-        .map(|pids| pids.iter().filter(|&&pid| pid != own).count() as u32);
+    let pids = known(compat::process_ids(device))?;
+    let others = |pids: &Vec<u32>| {
+        pids.iter()
+            .filter(|&&pid| pid != std::process::id())
+            .count()
+    };
+    gpu.processes = pids.as_ref().map(|pids| others(pids) as u32);
+    // The one process that exclusive mode admits may be the server through which many share the card.
+    let is_mps_server = |&pid: &u32| {
+        let name = device.nvml().sys_process_name(pid, 256);
+        name.is_ok_and(|name| name.ends_with("nvidia-cuda-mps-server"))
+    };
+    if gpu.condition == Condition::Exclusive && pids.iter().flatten().any(is_mps_server) {
+        gpu.condition = Condition::Shared;
+    }
     Ok(())
 }
 

@@ -173,3 +173,26 @@ fn without_nvml_the_driver_reports_and_the_locks_are_the_same() {
     machine.see("");
     machine.run("--wait").fails(NEVER, "leaves none visible");
 }
+
+#[test]
+fn the_driver_also_stands_in_for_an_nvml_that_does_not_start() {
+    const BLOCKED_BY_THE_SYSTEM: u32 = 17;
+    let machine = Machine::new(&[]);
+    write_cards(machine.path(), BLOCKED_BY_THE_SYSTEM, &[]);
+    machine.run("").fails(BROKEN, "cannot start NVML");
+    write_cards(machine.path(), BLOCKED_BY_THE_SYSTEM, &[H100]);
+    assert_eq!(machine.choice(""), uuid(0));
+}
+
+#[test]
+fn an_exclusive_card_is_open_to_all_through_an_mps_server() {
+    let mut machine = Machine::new(&[Card {
+        mode: 3,
+        processes: 1,
+        ..H100
+    }]);
+    machine.set_variable("FAKE_PROCESS_NAME", "python");
+    machine.run("").fails(BUSY, "exclusive mode");
+    machine.set_variable("FAKE_PROCESS_NAME", "/usr/bin/nvidia-cuda-mps-server");
+    assert_eq!(machine.choice(""), uuid(0));
+}

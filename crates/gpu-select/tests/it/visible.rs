@@ -131,11 +131,15 @@ fn s3_mig_instances_are_candidates() {
 
 #[test]
 fn s4_no_visible_gpu_fails_at_once_even_when_told_to_wait() {
-    let mut machine = Machine::new(&[H100; 4]);
-    for inherited in ["", "-1", "0,1,1"] {
-        machine.see(inherited);
-        machine
-            .run("--wait")
-            .fails(NEVER, &format!("CUDA_VISIBLE_DEVICES is {inherited:?}"));
+    for cards in [[H100; 3], [H100, RTX_3090, H100]] {
+        let mut machine = Machine::new(&cards);
+        for inherited in ["", "-1", "0,1,1"] {
+            machine.see(inherited);
+            for options in ["--wait", "--wait --device cuda:0"] {
+                machine
+                    .run(options)
+                    .fails(NEVER, &format!("CUDA_VISIBLE_DEVICES is {inherited:?}"));
+            }
+        }
     }
 }

@@ -4,7 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { OK = 0, UNSUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, UNKNOWN = -1 };
+enum { OK = 0, UNSUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, NO_DEVICE = 100, INVALID_DEVICE = 101 };
+enum { UNKNOWN = -1 };
 typedef unsigned long long u64;
 
 typedef struct {
@@ -101,6 +102,12 @@ static inline int list_processes(Card *c, unsigned *count, char *entries, size_t
     return OK;
 }
 
+int nvmlSystemGetProcessName(unsigned pid, char *out, unsigned size) {
+    const char *name = getenv("FAKE_PROCESS_NAME");
+    if (name) snprintf(out, size, "%s", name);
+    return name ? OK : NOT_FOUND;
+}
+
 #if PROCESS_API >= 1
 int nvmlDeviceGetComputeRunningProcesses(Card *c, unsigned *n, char *out) { return list_processes(c, n, out, 16); }
 #endif
@@ -170,7 +177,10 @@ int cuInit(unsigned flags) {
     for (; entry && *entry; entry += strcspn(entry, ","), entry += *entry == ',')
         for (int i = 0; i < count; i++)
             if (*entry > '9' ? !strncmp(entry, all[i]->uuid, 40) : atoi(entry) == i) shown[shown_count++] = all[i];
-    return shown_count ? OK : 100;
+    for (int i = 0; i < shown_count; i++)
+        for (int earlier = 0; earlier < i; earlier++)
+            if (shown[earlier] == shown[i]) return INVALID_DEVICE;
+    return shown_count ? OK : NO_DEVICE;
 }
 
 int cuDriverGetVersion(int *version) { *version = 12080; return OK; }
