@@ -8,7 +8,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use cudarc::driver::sys::CUresult;
 use cudarc::driver::{CudaContext, DriverError};
 
-use crate::{DriverFailure, Error, Result, driver};
+use crate::{DriverFailure, Error, Library, LoadedLibrary, Result, driver};
 
 /// Turns the result of a driver call into a [`Result`] that says what was being done.
 ///
@@ -140,9 +140,13 @@ fn in_context(error: DriverError, operation: &str, context: &CudaContext) -> Err
 /// Maps the error of a call that needs no context.
 #[cold]
 pub(crate) fn without_context(error: DriverError, operation: &str) -> Error {
-    // Every call here follows `cuInit`, so only a fork can leave the driver uninitialised. That
-    // also catches a parent that used CUDA through some other library.
-    if driver::is_forked() || error.0 == CUresult::CUDA_ERROR_NOT_INITIALIZED {
+    // This is all that the driver says if the parent used CUDA through some other library. A driver
+    // that was loaded in this very process says it for other reasons.
+    let disowned = error.0 == CUresult::CUDA_ERROR_NOT_INITIALIZED
+        && Library::Driver
+            .load()
+            .is_ok_and(LoadedLibrary::may_be_inherited);
+    if driver::is_forked() || disowned {
         return Error::Forked {
             operation: operation.into(),
         };

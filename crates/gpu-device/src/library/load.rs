@@ -85,7 +85,10 @@ struct Attempts<'a> {
 impl Attempts<'_> {
     fn try_file(&mut self, path: &Path) -> Option<LoadedLibrary> {
         match open(path, 0) {
-            Ok(handle) => self.accept(handle),
+            Ok(handle) => self.accept(handle).map(|loaded| LoadedLibrary {
+                opened_in: Some(std::process::id()),
+                ..loaded
+            }),
             Err(why) => {
                 let absent =
                     why.starts_with(&format!("{}: cannot open", path.display())) && !path.exists();
@@ -130,6 +133,7 @@ impl Attempts<'_> {
             library: self.library,
             path,
             handle: handle.into(),
+            opened_in: None,
         })
     }
 }

@@ -179,12 +179,19 @@ pub struct LoadedLibrary {
     library: Library,
     path: PathBuf,
     handle: libloading::Library,
+    /// The process in which this crate brought it into memory, unless it was there already.
+    opened_in: Option<u32>,
 }
 
 impl LoadedLibrary {
     /// The file that it came from.
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// Whether this process may have got it from its parent, through a fork.
+    pub(crate) fn may_be_inherited(&self) -> bool {
+        self.opened_in != Some(std::process::id())
     }
 
     /// Looks up a function. The pointer is valid until the process ends.

@@ -49,13 +49,19 @@ fn d8_a_forked_child_gets_an_error_that_names_the_fork() {
 
 #[test]
 fn d8_so_does_a_child_whose_parent_used_cuda_through_another_library() {
-    isolated(fake_driver("forked"), || {
-        assert!(
-            Device::open(0)
-                .unwrap_err()
-                .to_string()
-                .contains("a fork of")
-        );
+    isolated(fake_driver("uninitialised"), || {
+        gpu_device::Library::Driver.load().unwrap();
+        assert!(holds_after_fork(|| Device::open(0)
+            .unwrap_err()
+            .to_string()
+            .contains("a fork of")));
+    });
+}
+
+#[test]
+fn a_driver_that_cannot_start_is_not_taken_for_a_fork() {
+    isolated(fake_driver("uninitialised"), || {
+        assert!(matches!(Device::open(0), Err(Error::Driver(failure)) if failure.code() == 3));
     });
 }
 

@@ -55,7 +55,7 @@ export! {
     liveContexts() { CONTEXTS.load(SeqCst) }
     liveStreams() { STREAMS.load(SeqCst) }
 
-    cuInit() { if told("empty") { 100 } else if told("forked") { 3 } else { 0 } }
+    cuInit() { if told("empty") { 100 } else if told("uninitialised") { 3 } else { 0 } }
     cuDriverGetVersion(out: *mut i32) { put(out, 12040) }
     cuGetErrorName(code: i32, out: *mut *const c_char) {
         put(out, if code == 700 { c"CUDA_ERROR_ILLEGAL_ADDRESS" } else { c"CUDA_ERROR_OTHER" }.as_ptr())
