@@ -1,0 +1,38 @@
+//! The `gradwire` command.
+
+#![allow(dead_code, reason = "the subcommands that use these helpers follow")]
+
+mod device;
+mod terminal;
+mod timing;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Compress gradients on the best GPU of this machine, or on its CPU.
+#[derive(Debug, Parser)]
+#[command(version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    /// Report which device is used
+    Doctor(device::DeviceArg),
+}
+
+fn main() -> ExitCode {
+    let result = match Cli::parse().command {
+        Command::Doctor(args) => args.open().and_then(terminal::print),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            terminal::say(format_args!("{error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! Why no device was opened.
+
+use std::fmt;
+
+use gpu_select::Gpu;
+
+/// The result of this crate's calls.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why no device was opened.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// Text that should name a device does not.
+    #[error("{text:?} names no device: give auto, cpu, gpu, wait, or a GPU's index or UUID")]
+    #[non_exhaustive]
+    UnknownDevice {
+        /// The text that was given.
+        text: String,
+    },
+
+    /// A GPU was asked for, and none could be had.
+    #[error("{}{cause}", Skipped::list(skipped))]
+    #[non_exhaustive]
+    NoGpu {
+        /// Why no further GPU was selected. Its [`kind`](gpu_select::Error::kind) tells whether to try later.
+        cause: gpu_select::Error,
+        /// The GPUs that were tried first.
+        skipped: Vec<Skipped>,
+    },
+}
+
+/// A GPU that was selected, and then did not open or failed its health check.
+#[derive(Clone, Debug)]
+pub struct Skipped {
+    pub(crate) gpu: Gpu,
+    pub(crate) error: gpu_device::Error,
+}
+
+impl Skipped {
+    /// Which GPU.
+    pub fn gpu(&self) -> &Gpu {
+        &self.gpu
+    }
+
+    /// What went wrong with it.
+    pub fn error(&self) -> &gpu_device::Error {
+        &self.error
+    }
+
+    /// Whether it was only taken or full, so that it may open later.
+    pub(crate) fn is_busy(&self) -> bool {
+        use gpu_device::Error::{OutOfMemory, Unavailable};
+        let code = self.error.driver_failure().map(|failure| failure.code());
+        let full = gpu_device::cudarc::driver::sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY as u32;
+        matches!(self.error, Unavailable { .. } | OutOfMemory { .. }) || code == Some(full)
+    }
+
+    /// The start of a line that goes on to say what happened after these.
+    pub(crate) fn list(all: &[Self]) -> String {
+        all.iter().map(|skipped| format!("{skipped}; ")).collect()
+    }
+}
+
+impl fmt::Display for Skipped {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "skipped {} ({})", self.gpu.uuid(), self.error)
+    }
+}

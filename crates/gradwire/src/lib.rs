@@ -1,0 +1,13 @@
+#![doc = include_str!("../README.md")]
+
+mod choice;
+mod chosen;
+mod error;
+mod request;
+
+pub use choice::DeviceChoice;
+pub use chosen::ChosenDevice;
+pub use error::{Error, Result, Skipped};
+pub use request::DeviceRequest;
+
+pub use {cudnn_tensor, gpu_device, gpu_select, ptx_jit, quantize};
