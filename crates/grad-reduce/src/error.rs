@@ -1,0 +1,81 @@
+//! What can go wrong.
+
+use quantize::Codec;
+
+/// The result of this crate's calls.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call was refused or failed.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The rank is not in the group, or the group is empty or too large.
+    #[error(
+        "there is no rank {rank} in a group of {ranks}; a group has 1 to {} ranks",
+        crate::plan::MOST_RANKS
+    )]
+    #[non_exhaustive]
+    Rank {
+        /// The rank that was given.
+        rank: usize,
+        /// The size of the group.
+        ranks: usize,
+    },
+
+    /// A tensor's two codecs cut it at different places.
+    #[error(
+        "tensor {tensor} cannot be scattered as {scatter} and gathered as {gather}: \
+         both codecs must be of one family (rot, cntk or exact)"
+    )]
+    #[non_exhaustive]
+    Families {
+        /// The tensor's index.
+        tensor: usize,
+        /// The codec of the first stage.
+        scatter: Codec,
+        /// The codec of the second.
+        gather: Codec,
+    },
+
+    /// A buffer has another length than the plan needs.
+    #[error("{what} has length {actual}, but the plan needs {expected}")]
+    #[non_exhaustive]
+    Length {
+        /// Which argument.
+        what: &'static str,
+        /// The length that the plan needs.
+        expected: usize,
+        /// The length that was given.
+        actual: usize,
+    },
+
+    /// The ranks were not set up alike. Every rank gets this error.
+    #[error("ranks 0 and {rank} disagree on {what}; set every rank up alike")]
+    #[non_exhaustive]
+    Disagreement {
+        /// The first rank that differs from rank 0.
+        rank: usize,
+        /// What differs.
+        what: String,
+    },
+
+    /// A codec refused its arguments, or failed.
+    #[error(transparent)]
+    Codec(#[from] quantize::Error),
+
+    /// The GPU or one of NVIDIA's libraries failed.
+    #[error(transparent)]
+    Device(#[from] gpu_device::Error),
+}
+
+pub(crate) fn check_len(what: &'static str, expected: usize, actual: usize) -> Result<()> {
+    if expected == actual {
+        Ok(())
+    } else {
+        Err(Error::Length {
+            what,
+            expected,
+            actual,
+        })
+    }
+}

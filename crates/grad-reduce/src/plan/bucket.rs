@@ -1,0 +1,121 @@
+//! A bucket's layouts at both stages, before they are cut among ranks.
+
+use std::ops::Range;
+
+use quantize::{Codec, Element, Layout, LayoutBuilder};
+
+use crate::seed::hash;
+use crate::{Error, Policy, Result, Tensor};
+
+/// Values in a block of the rotated codecs, and in a column of a reshaped tensor.
+const BLOCK: usize = 1024;
+
+/// Shorter columns spend too much on their bounds, and longer ones cannot be striped evenly.
+const COLUMN_LENS: Range<usize> = 64..16_385;
+
+#[derive(Debug)]
+pub(super) struct Bucket {
+    pub(super) scatter: Layout,
+    pub(super) gather: Layout,
+    pub(super) tensors: Vec<Range<usize>>,
+    /// Stretches of values that cover the bucket, and whether each has error feedback.
+    pub(super) zones: Vec<(Range<usize>, bool)>,
+    /// Hashes of the values' type, of the shapes and keys, and of the codecs.
+    pub(super) hashes: [u64; 3],
+    pub(super) empty: LayoutBuilder,
+    /// The bytes of both stages that come before each tensor, and their total.
+    bytes_before: Vec<u128>,
+}
+
+impl Bucket {
+    pub(super) fn new<T: Element>(policy: &Policy, tensors: &[Tensor]) -> Result<Self> {
+        let mut stages = [Layout::builder::<T>(), Layout::builder::<T>()];
+        let (mut ranges, mut zones) = (Vec::new(), Vec::<(Range<usize>, Option<bool>)>::new());
+        let (mut len, mut bytes, mut bytes_before) = (0, 0, vec![0]);
+        let (mut shapes_hash, mut codecs_hash) = (0, 0);
+        for (index, tensor) in tensors.iter().enumerate() {
+            let codecs @ [scatter, gather] = policy.codecs(tensor);
+            let [first, second] = codecs.map(|codec| (codec.is_rotated(), codec.is_cntk()));
+            if first != second {
+                return Err(Error::Families {
+                    tensor: index,
+                    scatter,
+                    gather,
+                });
+            }
+            let key = tensor.key.unwrap_or(index as u64);
+            for (stage, codec) in stages.iter_mut().zip(codecs) {
+                let layout = tensor_layout::<T>(codec, tensor, key)?;
+                stage.append(&layout)?;
+                bytes += layout.packed_len() as u128;
+            }
+            let values = len..len + tensor.len();
+            len = values.end;
+            bytes_before.push(bytes);
+            ranges.push(values.clone());
+
+            let feedback = policy.wants_feedback(scatter);
+            match zones.last_mut() {
+                Some((zone, kept)) if kept.zip(feedback).is_none_or(|(a, b)| a == b) => {
+                    (zone.end, *kept) = (len, kept.or(feedback));
+                }
+                _ => zones.push((values, feedback)),
+            }
+
+            let axes = tensor.shape.iter().map(|&axis| axis as u64);
+            shapes_hash = hash([shapes_hash, key, hash(axes)]);
+            let names = codecs.map(|codec| hash_name(codec.name()));
+            let kept = u64::from(feedback == Some(true));
+            codecs_hash = hash([codecs_hash, names[0], names[1], kept]);
+        }
+        let settle = |(zone, feedback)| (zone, feedback == Some(true));
+        Ok(Self {
+            scatter: stages[0].build(),
+            gather: stages[1].build(),
+            tensors: ranges,
+            zones: zones.into_iter().map(settle).collect(),
+            hashes: [hash_name(T::TYPE.name()), shapes_hash, codecs_hash],
+            empty: Layout::builder::<T>(),
+            bytes_before,
+        })
+    }
+
+    /// Piece `index` of `count`, which are whole blocks and columns and pack to about equal sizes.
+    pub(super) fn piece(&self, index: usize, count: usize) -> Range<usize> {
+        self.cut(index, count)..self.cut(index + 1, count)
+    }
+
+    fn cut(&self, index: usize, count: usize) -> usize {
+        let target = self.bytes_before[self.tensors.len()] * index as u128 / count as u128;
+        let tensor = self.bytes_before.partition_point(|&at| at <= target) - 1;
+        let Some(values) = self.tensors.get(tensor) else {
+            return self.scatter.len();
+        };
+        let (start, end) = (self.bytes_before[tensor], self.bytes_before[tensor + 1]);
+        let inside = (target - start) * values.len() as u128 / (end - start);
+        self.scatter.boundary(values.start + inside as usize)
+    }
+}
+
+fn hash_name(name: &str) -> u64 {
+    hash(name.bytes().map(u64::from))
+}
+
+fn tensor_layout<T: Element>(codec: Codec, tensor: &Tensor, key: u64) -> Result<Layout> {
+    // This also refuses a shape that overflows, by its own name.
+    let len = Layout::new::<T>(codec, &tensor.shape)?.len();
+    let mut builder = Layout::builder::<T>();
+    if codec.is_cntk() {
+        let rows = tensor.shape.first().and_then(|&n| len.checked_div(n));
+        let rows = rows.filter(|n| COLUMN_LENS.contains(n)).unwrap_or(BLOCK);
+        builder.tensor(codec, &[len / rows, rows])?;
+        builder.tensor(codec, &[len % rows])?;
+        let layout = builder.build();
+        return Ok(layout.slice(0..len)?);
+    }
+    // A slice keeps its blocks' numbers, so what is cut off in front makes them follow the key.
+    let skipped = (hash([key]) >> 18) as usize * BLOCK;
+    builder.tensor(Codec::Rot1, &[skipped])?;
+    builder.tensor(codec, &[len])?;
+    Ok(builder.build().slice(skipped..skipped + len)?)
+}

@@ -1,0 +1,136 @@
+//! Which codec each tensor gets.
+
+use quantize::Codec;
+
+/// The codecs of tensors that name none of their own. The default is `rot4` at both stages.
+///
+/// ```
+/// use grad_reduce::{Codec, Policy};
+/// // The noise of the first stage is averaged over ranks; that of the second is not.
+/// let policy = Policy::new(Codec::Rot2).gather_codec(Codec::Rot4);
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Policy {
+    scatter: Codec,
+    gather: Codec,
+    exact_below: usize,
+    feedback: Option<bool>,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self::new(Codec::default())
+    }
+}
+
+impl Policy {
+    /// Uses `codec` at both stages.
+    pub fn new(codec: Codec) -> Self {
+        Self {
+            scatter: codec,
+            gather: codec,
+            exact_below: 4096,
+            feedback: None,
+        }
+    }
+
+    /// Uses another codec of the same family for the mean, at the second stage.
+    pub fn gather_codec(self, gather: Codec) -> Self {
+        Self { gather, ..self }
+    }
+
+    /// Sends tensors of fewer values than this exactly. The default is 4,096.
+    pub fn exact_below(self, exact_below: usize) -> Self {
+        Self {
+            exact_below,
+            ..self
+        }
+    }
+
+    /// Turns error feedback on or off for all tensors. By default only CNTK's codecs have it.
+    pub fn feedback(self, feedback: bool) -> Self {
+        Self {
+            feedback: Some(feedback),
+            ..self
+        }
+    }
+
+    /// The tensor's codecs at the two stages.
+    pub(crate) fn codecs(&self, tensor: &Tensor) -> [Codec; 2] {
+        let [scatter, gather] = match tensor.codec {
+            Some(codec) => [codec; 2],
+            None if tensor.len() < self.exact_below => [Codec::Exact; 2],
+            None => [self.scatter, self.gather],
+        };
+        [scatter, tensor.gather.unwrap_or(gather)]
+    }
+
+    /// `None` if it makes no difference, as the codec loses nothing.
+    pub(crate) fn wants_feedback(&self, codec: Codec) -> Option<bool> {
+        (codec != Codec::Exact).then(|| self.feedback.unwrap_or(codec.is_cntk()))
+    }
+}
+
+/// One tensor of a bucket, which is a buffer that holds tensors back to back.
+///
+/// ```
+/// use grad_reduce::{Codec, Tensor};
+/// let embedding = Tensor::new(&[50_257, 768]).codec(Codec::Rot8);
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Tensor {
+    pub(crate) shape: Vec<usize>,
+    pub(crate) key: Option<u64>,
+    codec: Option<Codec>,
+    gather: Option<Codec>,
+}
+
+impl Tensor {
+    /// A row-major tensor that follows the [`Policy`].
+    ///
+    /// CNTK's codecs take all axes but the first as a column. If that would hold under 64 or over
+    /// 16,384 values, as for any vector, they take columns of 1,024 consecutive values instead.
+    pub fn new(shape: &[usize]) -> Self {
+        Self {
+            shape: shape.to_vec(),
+            key: None,
+            codec: None,
+            gather: None,
+        }
+    }
+
+    /// Uses this codec at both stages, whatever the tensor's size.
+    pub fn codec(self, codec: Codec) -> Self {
+        Self {
+            codec: Some(codec),
+            ..self
+        }
+    }
+
+    /// Uses another codec of the same family at the second stage.
+    pub fn gather_codec(self, codec: Codec) -> Self {
+        Self {
+            gather: Some(codec),
+            ..self
+        }
+    }
+
+    /// Sets the number that its random signs are drawn for; by default, its index in the bucket.
+    ///
+    /// Given a key that is its own in the whole model, such as the parameter's index, a tensor's
+    /// result does not depend on which bucket it is in, or where.
+    pub fn key(self, key: u64) -> Self {
+        Self {
+            key: Some(key),
+            ..self
+        }
+    }
+
+    /// Saturates, so that the layout refuses a size that overflows.
+    pub(crate) fn len(&self) -> usize {
+        let product = |len: usize, &axis| len.saturating_mul(axis);
+        self.shape.iter().fold(1, product)
+    }
+}

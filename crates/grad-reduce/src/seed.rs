@@ -1,0 +1,56 @@
+//! The seeds of the rotated codecs, which every rank derives for itself.
+
+/// Which all-reduce of a run this is. All ranks must use the same one, and a new one each step,
+/// since rotated errors average out only over different seeds.
+///
+/// The buckets of one step can share a round if their tensors have different
+/// [keys](crate::Tensor::key).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Round {
+    pub(crate) seed: u64,
+    pub(crate) step: u64,
+}
+
+impl Round {
+    /// Step number `step` of the run with this seed.
+    pub fn new(seed: u64, step: u64) -> Self {
+        Self { seed, step }
+    }
+
+    /// Consecutive over ranks, as a decode of several inputs wants.
+    pub(crate) fn scatter_seed(self, rank: usize) -> u64 {
+        hash([self.seed, self.step, 0]).wrapping_add(rank as u64)
+    }
+
+    /// Owners share it: their blocks differ, and each block's signs depend on its number.
+    pub(crate) fn gather_seed(self) -> u64 {
+        hash([self.seed, self.step, 1])
+    }
+}
+
+/// Chains SplitMix64. Saved runs and mixed builds rely on these values, which rules out std's hasher.
+pub(crate) fn hash(words: impl IntoIterator<Item = u64>) -> u64 {
+    words.into_iter().fold(0, |state: u64, word| {
+        let x = state.wrapping_add(0x9e37_79b9_7f4a_7c15) ^ word;
+        let x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let x = (x ^ x >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        x ^ x >> 31
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn no_two_runs_steps_ranks_or_stages_share_a_seed() {
+        let rounds = (0..8).flat_map(|seed| (0..100).map(move |step| Round::new(seed, step)));
+        let seeds = rounds.flat_map(|round| {
+            let scatter = (0..64).map(move |rank| round.scatter_seed(rank));
+            scatter.chain([round.gather_seed()])
+        });
+        assert_eq!(seeds.collect::<HashSet<_>>().len(), 8 * 100 * 65);
+    }
+}
