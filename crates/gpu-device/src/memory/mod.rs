@@ -106,7 +106,7 @@ impl Allocator {
     ///
     /// # Errors
     ///
-    /// [`Error::OutOfMemory`] if the cap or the GPU leaves no room even with the cache emptied,
+    /// [`Error::OutOfMemory`] if the cap or the GPU leaves no room even with the cache,
     /// [`Error::TooLarge`], [`Error::WrongStream`], or the driver's error.
     pub unsafe fn uninit<T>(
         &self,
@@ -144,7 +144,7 @@ impl Allocator {
                 usage: self.usage()?,
             });
         };
-        let address = self.obtain(stream, bytes).inspect_err(|_| {
+        let address = self.obtain(stream, bytes, before).inspect_err(|_| {
             in_use.fetch_sub(asked, Relaxed);
         });
         if matches!(address, Err(OUT_OF_MEMORY)) {
@@ -161,17 +161,17 @@ impl Allocator {
         Ok(buffer)
     }
 
-    fn obtain(&self, stream: &CudaStream, bytes: usize) -> Result<u64, DriverError> {
+    /// `in_use` is what the allocator had handed out before this request.
+    fn obtain(&self, stream: &CudaStream, bytes: usize, in_use: u64) -> Result<u64, DriverError> {
         let Some(pool) = &self.0.pool else {
             // SAFETY: the caller made the context current.
             return unsafe { result::malloc_sync(bytes) };
         };
-        match pool.allocate(stream, bytes) {
+        match pool.allocate(stream, bytes, in_use) {
             // Frees that are still queued on other streams may make the room.
-            Err(OUT_OF_MEMORY) if bytes <= self.0.context.total_mem()? => {
+            Err(OUT_OF_MEMORY) => {
                 self.0.context.synchronize()?;
-                pool.trim(0)?;
-                pool.allocate(stream, bytes)
+                pool.allocate(stream, bytes, in_use)
             }
             other => other,
         }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use cudarc::driver::sys::{self, CUmemPool_attribute as Attribute};
 use cudarc::driver::{CudaContext, CudaStream, DriverError};
 
+use super::OUT_OF_MEMORY;
 use crate::{During, Result};
 
 #[derive(Debug)]
@@ -45,12 +46,29 @@ impl Pool {
         Ok(pool)
     }
 
-    pub(super) fn allocate(&self, stream: &CudaStream, bytes: usize) -> Result<u64, DriverError> {
+    /// A pool that fails a request first takes all the GPU's free memory, and then keeps it. So a
+    /// request that cannot fit never reaches it, and any other failure empties it.
+    pub(super) fn allocate(
+        &self,
+        stream: &CudaStream,
+        bytes: usize,
+        in_use: u64,
+    ) -> Result<u64, DriverError> {
+        let cached = self.reserved()?.saturating_sub(in_use);
+        let growth = (bytes as u64).saturating_sub(cached);
+        if growth > 0 && growth > self.context.mem_get_info()?.0 as u64 {
+            return Err(OUT_OF_MEMORY);
+        }
         let mut address = 0;
         // SAFETY: the pool and the stream are alive.
-        unsafe { sys::cuMemAllocFromPoolAsync(&mut address, bytes, self.raw, stream.cu_stream()) }
-            .result()?;
-        Ok(address)
+        let status = unsafe {
+            sys::cuMemAllocFromPoolAsync(&mut address, bytes, self.raw, stream.cu_stream())
+        };
+        if status == OUT_OF_MEMORY.0 {
+            self.context.synchronize()?;
+            self.trim(0)?;
+        }
+        status.result().map(|()| address)
     }
 
     /// The bytes that the pool holds, whether in use or not.

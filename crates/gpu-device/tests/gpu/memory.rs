@@ -104,7 +104,8 @@ fn d11_a_real_shortage_reports_asked_free_and_cached() {
     let device = open();
     let (allocator, stream) = (device.allocator(), device.stream().unwrap());
     drop(allocator.zeroed::<u8>(&stream, 64 * MIB).unwrap());
-    let too_much = device.info().total_memory() + 1;
+    // The context itself takes more than this leaves.
+    let too_much = device.info().total_memory() - (1 << 20);
     let error = allocator
         .zeroed::<u8>(&stream, too_much as usize)
         .unwrap_err();

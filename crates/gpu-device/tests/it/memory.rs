@@ -1,7 +1,7 @@
-use gpu_device::{Device, Error, PinnedBuffer};
+use gpu_device::{Device, Error, Library, PinnedBuffer};
 
-use crate::fake_driver;
 use crate::process::isolated;
+use crate::{ask, fake_driver};
 
 const MIB: usize = 1 << 20;
 
@@ -91,5 +91,23 @@ fn pinned_copies_check_their_lengths() {
             PinnedBuffer::<u32>::zeroed(device.context(), usize::MAX),
             Err(Error::TooLarge { .. })
         ));
+    });
+}
+
+#[test]
+fn d11_a_shortage_does_not_leave_the_pool_holding_the_gpu() {
+    isolated(fake_driver("fragmented"), || {
+        let device = Device::open(0).unwrap();
+        let cached_after_asking = |bytes| match device
+            .allocator()
+            .zeroed::<u8>(&device.stream().unwrap(), bytes)
+        {
+            Err(Error::OutOfMemory { usage, .. }) => usage.cached(),
+            other => panic!("{other:?}"),
+        };
+        assert_eq!(cached_after_asking(33 * MIB), 0);
+        assert_eq!(ask(Library::Driver, "poolShortages"), 0);
+        assert_eq!(cached_after_asking(MIB), 0);
+        assert!(ask(Library::Driver, "poolShortages") > 0);
     });
 }

@@ -11,6 +11,8 @@ const MEMORY: usize = 64 << 20;
 static CONTEXTS: AtomicI32 = AtomicI32::new(0);
 static STREAMS: AtomicI32 = AtomicI32::new(0);
 static FAULT: AtomicI32 = AtomicI32::new(0);
+static SHORTAGES: AtomicI32 = AtomicI32::new(0);
+static RESERVED: AtomicUsize = AtomicUsize::new(0);
 static HANDLES: AtomicUsize = AtomicUsize::new(0x100);
 
 extern "C" {
@@ -53,6 +55,7 @@ macro_rules! export {
 
 export! {
     liveContexts() { CONTEXTS.load(SeqCst) }
+    poolShortages() { SHORTAGES.load(SeqCst) }
     liveStreams() { STREAMS.load(SeqCst) }
 
     cuInit() { if told("empty") { 100 } else if told("uninitialised") { 3 } else { 0 } }
@@ -109,7 +112,15 @@ export! {
     cuMemGetInfo_v2(free: *mut usize, total: *mut usize) { put(free, MEMORY / 2) + put(total, MEMORY) }
     cuMemAlloc_v2(out: *mut *mut u8, bytes: usize) { allocate(out, bytes) }
     cuMemAllocAsync(out: *mut *mut u8, bytes: usize) { allocate(out, bytes) }
-    cuMemAllocFromPoolAsync(out: *mut *mut u8, bytes: usize) { allocate(out, bytes) }
+    cuMemAllocFromPoolAsync(out: *mut *mut u8, bytes: usize) {
+        // As with the real one, a request that fails leaves the pool holding all that was free.
+        if bytes > MEMORY / 2 || told("fragmented") {
+            RESERVED.store(MEMORY / 2, SeqCst);
+            SHORTAGES.fetch_add(1, SeqCst);
+            return 2;
+        }
+        allocate(out, bytes)
+    }
     cuMemHostAlloc(out: *mut *mut u8, bytes: usize) { allocate(out, bytes) }
     cuMemFree_v2(memory: *mut u8) { free(memory); 0 }
     cuMemFreeAsync(memory: *mut u8) { free(memory); 0 }
@@ -117,9 +128,9 @@ export! {
     #[cfg(not(old))]
     cuMemPoolCreate() { 0 }
     cuMemPoolDestroy() { 0 }
-    cuMemPoolTrimTo() { 0 }
+    cuMemPoolTrimTo(_: usize, keep: usize) { RESERVED.fetch_min(keep, SeqCst); 0 }
     cuMemPoolSetAttribute() { 0 }
-    cuMemPoolGetAttribute(_: usize, _: i32, out: *mut u64) { put(out, 0) }
+    cuMemPoolGetAttribute(_: usize, _: i32, out: *mut usize) { put(out, RESERVED.load(SeqCst)) }
     cuMemsetD8Async(to: *mut u8, value: u8, bytes: usize) { to.write_bytes(value, bytes); 0 }
     cuMemsetD32Async(to: *mut u32, value: u32, len: usize) { std::slice::from_raw_parts_mut(to, len).fill(value); 0 }
     cuMemcpyHtoDAsync_v2(to: *mut u8, from: *const u8, bytes: usize) { copy(to, from, bytes) }
