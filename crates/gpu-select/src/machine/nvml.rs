@@ -140,26 +140,31 @@ pub(super) fn requery(nvml: &Nvml, gpu: &mut Gpu) {
     }
 }
 
+/// A query that fails leaves its last answer standing, so that a hiccup neither ends a long wait
+/// nor hands out a full card.
 fn read_use(device: &Device<'_>, gpu: &mut Gpu) -> Result<(), NvmlError> {
-    let memory = known(compat::memory(device))?.filter(|memory| memory.total > 0);
-    gpu.total_memory = memory.map(|memory| memory.total);
-    gpu.free_memory = memory.map(|memory| memory.free);
-    gpu.used_memory = memory.map(|memory| memory.used);
-    gpu.load =
-        known(device.utilization_rates())?.map(|now| Load::averaged(gpu.load, now.gpu, now.memory));
-    let pids = known(compat::process_ids(device))?;
-    let others = |pids: &Vec<u32>| {
+    if let Some(memory) = known(compat::memory(device))?.filter(|memory| memory.total > 0) {
+        gpu.total_memory = Some(memory.total);
+        gpu.free_memory = Some(memory.free);
+        gpu.used_memory = Some(memory.used);
+    }
+    if let Some(now) = known(device.utilization_rates())? {
+        gpu.load = Some(Load::averaged(gpu.load, now.gpu, now.memory));
+    }
+    let Some(pids) = known(compat::process_ids(device))? else {
+        return Ok(());
+    };
+    gpu.processes = Some(
         pids.iter()
             .filter(|&&pid| pid != std::process::id())
-            .count()
-    };
-    gpu.processes = pids.as_ref().map(|pids| others(pids) as u32);
+            .count() as u32,
+    );
     // The one process that exclusive mode admits may be the server through which many share the card.
     let is_mps_server = |&pid: &u32| {
         let name = device.nvml().sys_process_name(pid, 256);
         name.is_ok_and(|name| name.ends_with("nvidia-cuda-mps-server"))
     };
-    if gpu.condition == Condition::Exclusive && pids.iter().flatten().any(is_mps_server) {
+    if gpu.condition == Condition::Exclusive && pids.iter().any(is_mps_server) {
         gpu.condition = Condition::Shared;
     }
     Ok(())

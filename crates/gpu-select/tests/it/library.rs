@@ -99,6 +99,29 @@ fn a_requery_averages_the_load() {
 }
 
 #[test]
+fn a_query_that_fails_once_leaves_its_last_answer() {
+    const TIMED_OUT: i64 = 10;
+    on_machine(&[BUSY_H100], |folder| {
+        let mut survey = Selector::new()
+            .min_free(20 << 30)
+            .idle_only(true)
+            .survey()
+            .unwrap();
+        let before = survey.candidates().to_vec();
+        write_cards(
+            folder,
+            0,
+            &[Card {
+                query_status: TIMED_OUT,
+                ..H100
+            }],
+        );
+        survey.requery().unwrap();
+        assert_eq!(survey.candidates(), before);
+    });
+}
+
+#[test]
 fn a_forked_child_neither_releases_nor_keeps_the_lock_of_its_parent() {
     on_machine(&[H100], |_| {
         let selection = Selector::new().select().unwrap();
