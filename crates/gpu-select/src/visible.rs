@@ -32,20 +32,23 @@ pub(crate) fn parse(value: &str, gpus: &[Gpu], numbering: &[usize]) -> Vec<usize
     visible
 }
 
-/// Like C's `strtoul`, skips blanks and a sign before the digits and ignores what follows them.
+/// Like C's `strtoul` stored in 32 bits: blanks and a sign may come first, and anything may follow.
 fn leading_integer(entry: &str) -> Option<usize> {
     let entry = entry.trim_ascii_start();
     let unsigned = entry.strip_prefix(['+', '-']).unwrap_or(entry);
     let digits = unsigned.split(|c: char| !c.is_ascii_digit()).next()?;
-    digits
-        .parse()
-        .ok()
-        .filter(|&n| n == 0 || !entry.starts_with('-'))
+    let magnitude = digits.parse::<u64>().ok()? as u32;
+    let value = if entry.starts_with('-') {
+        magnitude.wrapping_neg()
+    } else {
+        magnitude
+    };
+    Some(value as usize)
 }
 
 fn named_by_uuid(entry: &str, gpus: &[Gpu]) -> Vec<usize> {
     if entry.starts_with("GPU-") || entry.starts_with("MIG-") {
-        with_uuid_prefix(entry.trim_ascii_end(), gpus)
+        with_uuid_prefix(entry, gpus)
     } else {
         Vec::new()
     }
@@ -65,26 +68,32 @@ pub(crate) fn with_uuid_prefix(prefix: &str, gpus: &[Gpu]) -> Vec<usize> {
 
 /// The UUID through which `prefix` names `gpu`: its own or its parent's.
 fn matching_uuid<'a>(prefix: &str, gpu: &'a Gpu) -> Option<&'a str> {
-    let starts = |uuid: &str, prefix: &str| {
-        prefix.len() > "GPU-".len()
-            && uuid
-                .get(..prefix.len())
-                .is_some_and(|start| start.eq_ignore_ascii_case(prefix))
-    };
-    if starts(&gpu.uuid, prefix) {
-        return Some(&gpu.uuid);
-    }
-    let mig = gpu.mig.as_ref()?;
-    let names_parent = match prefix
+    let old_mig_form = prefix
         .strip_prefix("MIG-")
-        .and_then(|rest| rest.split_once('/'))
-    {
-        Some((parent, path)) => {
-            starts(&mig.parent_uuid, parent) && mig.path.as_deref() == Some(path)
-        }
-        None => starts(&mig.parent_uuid, prefix),
+        .filter(|rest| rest.starts_with("GPU-"));
+    if let Some((parent, path)) = old_mig_form.and_then(|rest| rest.split_once('/')) {
+        let mig = gpu.mig.as_ref()?;
+        let is_named = starts_with(&mig.parent_uuid, parent) && mig.path.as_deref() == Some(path);
+        return is_named.then_some(&gpu.uuid);
+    }
+    let parent = gpu.mig.as_ref().map(|mig| mig.parent_uuid.as_str());
+    [gpu.uuid.as_str()]
+        .into_iter()
+        .chain(parent)
+        .find(|uuid| starts_with(uuid, prefix))
+}
+
+/// Only the first 32 digits count: not `GPU-` or `MIG-`, nor dashes, nor letter case.
+fn starts_with(uuid: &str, prefix: &str) -> bool {
+    let digits = |text: &str| -> Vec<u8> {
+        let digits = text.bytes().skip("GPU-".len()).filter(|&byte| byte != b'-');
+        digits
+            .take(32)
+            .map(|byte| byte.to_ascii_lowercase())
+            .collect()
     };
-    names_parent.then_some(&mig.parent_uuid)
+    let prefix = digits(prefix);
+    !prefix.is_empty() && digits(uuid).starts_with(&prefix)
 }
 
 #[cfg(test)]
@@ -112,6 +121,10 @@ mod tests {
             ("GPU-02ABC,GPU-00", &[2, 0]),
             ("GPU-01,GPU-0,GPU-02", &[1]),
             ("MIG-04", &[4]),
+            ("MIG-01,GPU-03", &[1, 3]),
+            ("GPU--0-1,GPU-02 ", &[1]),
+            ("GPU-01abcdef000000000000000000000000 and more", &[1]),
+            ("4294967297,-0", &[1, 0]),
             ("GPU-ff", &[3, 4]),
             ("MIG-GPU-ff/4/0", &[4]),
         ] {

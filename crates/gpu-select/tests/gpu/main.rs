@@ -27,7 +27,13 @@ fn then_this_test(command: &mut Command) -> &mut Command {
 
 fn driver_uuids() -> Vec<String> {
     // The driver reports a device that is named twice as an error.
-    let devices = gpu_device::devices().unwrap_or_default();
+    let devices = gpu_device::devices().unwrap_or_else(|error| {
+        assert_eq!(
+            error.driver_failure().map(|failure| failure.name()),
+            Some("CUDA_ERROR_INVALID_DEVICE")
+        );
+        Vec::new()
+    });
     devices
         .iter()
         .map(|device| device.uuid().to_string())
@@ -91,12 +97,21 @@ fn unsanitized_s3_s4_visible_devices_are_read_as_the_driver_reads_them() {
     }
     let uuid = driver_uuids().into_iter().next().expect("a GPU");
     let digits = &uuid[4..];
+    let wrong_at = |n: usize| {
+        format!(
+            "{}{}",
+            &digits[..n],
+            if &digits[n..=n] == "0" { 1 } else { 0 }
+        )
+    };
     let forms = include_str!("visible_devices.txt").lines().map(|form| {
         form.trim_matches('"')
             .replace("{uuid}", &uuid)
             .replace("{digits}", digits)
             .replace("{DIGITS}", &digits.to_uppercase())
             .replace("{undashed}", &digits.replace('-', ""))
+            .replace("{2, wrong}", &wrong_at(2))
+            .replace("{all, wrong}", &wrong_at(digits.len() - 1))
             .replace("{8}", &digits[..8])
             .replace("{3}", &digits[..3])
             .replace("{1}", &digits[..1])

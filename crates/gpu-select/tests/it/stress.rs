@@ -17,7 +17,7 @@ const PROCESSES: usize = 64;
 const ACQUISITIONS: usize = 2000;
 const KILL_EVERY: usize = 20;
 /// Later requests pass a waiter only on cards that it does not need, while it is asleep.
-const MOST_OVERTAKERS: usize = ACQUISITIONS / 4;
+const MOST_OVERTAKERS: usize = 4 * PROCESSES;
 
 fn note(folder: &Path, event: &str, pid: u32, cards: &str) {
     let mut log = File::options()
