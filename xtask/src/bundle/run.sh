@@ -24,6 +24,8 @@ python=${PYTHON:-python3}
 export PATH="$PWD/bin:$PATH:${CUDA_HOME:-/usr/local/cuda}/bin"
 summary=()
 failures=0
+# `timeout` gives a job a process group of its own, which our signals would not reach.
+trap 'kill $(jobs -p) 2>/dev/null; exit 130' INT TERM HUP
 
 record() { # name, exit status, seconds
     local verdict=ok
@@ -38,7 +40,8 @@ job() { # name, command...
     local name=$1 start=$SECONDS
     shift
     echo "== $name"
-    timeout --foreground --kill-after=5 "${JOB_SECONDS:-900}" "$@" </dev/null
+    timeout --kill-after=5 "${JOB_SECONDS:-900}" "$@" </dev/null &
+    wait $!
     record "$name" $? $((SECONDS - start))
 }
 
