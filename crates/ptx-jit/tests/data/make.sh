@@ -7,8 +7,9 @@ cd "$(dirname "$0")"
 "$NVCC_12" -ptx -arch=compute_70 -lineinfo kernels.cu -o nvcc12.ptx
 "$NVCC_13" -ptx -arch=compute_100 kernels.cu -o nvcc13.ptx
 python3 triton_add.py >triton.ptx
-# Line information names local folders, in text and in the bytes of debug sections.
-sed -i "s|$PWD|data|g; s|$(dirname "$NVCC_12")|cuda|g; /^[[:space:]]*\.b8 [0-9]/d" nvcc12.ptx triton.ptx
+# Line information names local folders. Triton also spells them out in the bytes of a debug section.
+sed -i "s|$PWD|data|g; s|$(dirname "$NVCC_12")|cuda|g" nvcc12.ptx triton.ptx
+sed -i '/^[[:space:]]*\.b8 [0-9]/d' triton.ptx
 
 "$NVCC_12" -rdc=true -arch=compute_70 -fatbin twice.cu -o twice.fatbin
 "$NVCC_12" -rdc=true -arch=compute_70 -c twice.cu -o twice.o

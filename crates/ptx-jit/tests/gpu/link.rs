@@ -1,7 +1,10 @@
 //! The linker.
 
+use std::ffi::CString;
 use std::fs;
+use std::ptr::null_mut;
 
+use ptx_jit::cudarc::driver::sys::{self, CUjit_option};
 use ptx_jit::{Arch, Arg, Compiler, Error, Format, Input, Linker, Module, Program, Target, args};
 
 use crate::{KERNELS, one_block, stream};
@@ -225,9 +228,49 @@ fn d2_a_long_log_is_whole() {
     }
 }
 
+/// The same link through the bare driver calls, as a control.
+fn fail_bare(ptx: &str, frees_the_linker: bool) {
+    let ptx = CString::new(ptx).unwrap();
+    let (image, length) = (ptx.as_ptr().cast_mut().cast(), ptx.count_bytes() + 1);
+    let mut log = vec![0_u8; 1 << 16];
+    let mut keys = [
+        CUjit_option::CU_JIT_ERROR_LOG_BUFFER,
+        CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,
+    ];
+    let mut values = [
+        log.as_mut_ptr().cast(),
+        std::ptr::without_provenance_mut(log.len()),
+    ];
+    let (mut state, format) = (null_mut(), sys::CUjitInputType::CU_JIT_INPUT_PTX);
+    // SAFETY: the options, the log and the text outlive every use of the state.
+    unsafe {
+        sys::cuLinkCreate_v2(2, keys.as_mut_ptr(), values.as_mut_ptr(), &mut state)
+            .result()
+            .unwrap();
+        let added = sys::cuLinkAddData_v2(
+            state,
+            format,
+            image,
+            length,
+            c"bare".as_ptr(),
+            0,
+            null_mut(),
+            null_mut(),
+        );
+        let linked = added
+            .result()
+            .and_then(|()| sys::cuLinkComplete(state, &mut null_mut(), &mut 0).result());
+        assert!(linked.is_err());
+        if frees_the_linker {
+            sys::cuLinkDestroy(state).result().unwrap();
+        }
+    }
+}
+
+/// The driver itself keeps some memory after a failed link, so the measure is what is added to that.
 #[test]
 #[ignore = "needs a GPU"]
-fn d2_failed_links_leak_nothing_unsanitized() {
+fn d2_failed_links_leak_nothing_of_ours_unsanitized() {
     let resident_kb = || {
         let status = fs::read_to_string("/proc/self/status").unwrap();
         let line = status
@@ -237,19 +280,25 @@ fn d2_failed_links_leak_nothing_unsanitized() {
         line.trim_end_matches("kB").trim().parse::<i64>().unwrap()
     };
     let (stream, syntax) = (stream(), faulty(100));
-    let fail = |rounds| {
-        for _ in 0..rounds {
-            for ptx in [&syntax, CALLER] {
-                Linker::new()
-                    .input(Input::ptx(ptx))
-                    .link(stream.context())
-                    .unwrap_err();
-            }
-        }
-        resident_kb()
+    let growth_kb = |fail: &dyn Fn(&str)| {
+        let [warm, after] = [20, 200].map(|rounds| {
+            (0..rounds).for_each(|_| [&syntax, CALLER].into_iter().for_each(fail));
+            resident_kb()
+        });
+        after - warm
     };
-    let (warm, after) = (fail(50), fail(300));
-    println!("600 failed links grew the process by {} KB", after - warm);
-    // The long logs alone come to over 5,000 KB.
-    assert!(after - warm < 3000, "from {warm} to {after} KB");
+    let ours = growth_kb(&|ptx| {
+        drop(
+            Linker::new()
+                .input(Input::ptx(ptx))
+                .link(stream.context())
+                .unwrap_err(),
+        )
+    });
+    let [freed, leaked] = [true, false].map(|frees| growth_kb(&|ptx| fail_bare(ptx, frees)));
+    println!(
+        "400 failed links: {ours} KB; bare calls {freed} KB, or {leaked} KB if the linker is not freed"
+    );
+    // Leaking the long logs alone would add over 3,000 KB.
+    assert!(ours < freed + 2000 && freed + 2000 < leaked);
 }
