@@ -7,6 +7,7 @@ mod error;
 mod gpu;
 mod layout;
 mod operation;
+pub mod pipeline;
 pub mod reference;
 
 pub use codec::Codec;
