@@ -1,0 +1,6 @@
+//! Programs that would touch a buffer in flight do not compile.
+
+#[test]
+fn a_buffer_in_flight_cannot_be_touched() {
+    trybuild::TestCases::new().compile_fail("tests/compile_fail/*.rs");
+}
