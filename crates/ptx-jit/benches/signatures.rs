@@ -42,10 +42,8 @@ fn cpu_milliseconds() -> f64 {
         tv_nsec: 0,
     };
     // SAFETY: it writes one `timespec`.
-    assert_eq!(
-        unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time) },
-        0
-    );
+    let status = unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time) };
+    assert_eq!(status, 0);
     time.tv_sec as f64 * 1e3 + time.tv_nsec as f64 / 1e6
 }
 
