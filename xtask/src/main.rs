@@ -3,6 +3,7 @@
 mod bundle;
 mod ci;
 mod ptx;
+mod shaped;
 mod tools;
 mod workspace;
 
@@ -25,6 +26,8 @@ enum Task {
     Ci(ci::Options),
     /// Make gpu-bundle/, which runs the GPU tests and benchmarks on a machine without Rust
     GpuBundle(bundle::Options),
+    /// Run ranks over slow links between network namespaces; by default, the all-reduce benchmark
+    Shaped(shaped::Options),
     /// Run a command with the tools and the environment that `ci` gives its tests
     Exec {
         #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
@@ -50,6 +53,7 @@ fn dispatch(task: Task) -> Result<()> {
         Task::Ptx(options) => ptx::run(&options),
         Task::Ci(options) => ci::run(&options),
         Task::GpuBundle(options) => bundle::run(&options),
+        Task::Shaped(options) => shaped::run(&options),
         Task::Exec { command } => run(Tools::fetch(Group::ALL)?
             .command(&command[0])?
             .args(&command[1..])),

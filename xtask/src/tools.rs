@@ -20,6 +20,7 @@ pub(crate) const PTXAS: &str = "nvidia/cuda_nvcc/bin/ptxas";
 const WHEEL_PATHS: &[(&str, &str)] = &[
     ("TEST_NVRTC_12", NVRTC_12),
     ("TEST_NVRTC_13", "nvidia/cu13/lib/libnvrtc.so.13"),
+    ("LIBCLANG_PATH", "clang/native"),
 ];
 
 /// A file in `xtask/requirements/`. A task fetches only the groups that it needs.
@@ -113,8 +114,19 @@ impl Tools {
                 .into_iter()
                 .chain(env::split_paths(&path)),
         )?;
+        // The MPI wheel's libraries are in `lib`, and rsmpi records no path to them.
+        let libraries = env::var_os("LD_LIBRARY_PATH").filter(|paths| !paths.is_empty());
+        let libraries = libraries.iter().flat_map(env::split_paths);
+        let libraries = env::join_paths([self.venv.join("lib")].into_iter().chain(libraries))?;
+        // The libclang wheel lacks `stddef.h`, so bindgen takes the C compiler's.
+        let headers = output(Command::new("cc").arg("-print-file-name=include"))?;
         let mut command = Command::new(program);
         command
+            .env("LD_LIBRARY_PATH", libraries)
+            .env(
+                "BINDGEN_EXTRA_CLANG_ARGS",
+                format!("-isystem '{}'", headers.trim()),
+            )
             .env("PATH", path)
             .env("VIRTUAL_ENV", &self.venv)
             .env("PTX_JIT_CACHE_DIR", self.cache("nvrtc"))
