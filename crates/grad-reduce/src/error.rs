@@ -1,5 +1,7 @@
 //! What can go wrong.
 
+use std::time::Duration;
+
 use quantize::Codec;
 
 /// The result of this crate's calls.
@@ -59,6 +61,53 @@ pub enum Error {
         what: String,
     },
 
+    /// Another rank failed, or left the group.
+    #[error("rank {rank} failed: {cause}")]
+    #[non_exhaustive]
+    Peer {
+        /// That rank.
+        rank: usize,
+        /// What it reported.
+        cause: String,
+    },
+
+    /// A collective did not end in time.
+    #[error(
+        "a collective did not end within {timeout:?}: a rank has died, is stuck, \
+         or needs a longer timeout"
+    )]
+    #[non_exhaustive]
+    Timeout {
+        /// The limit.
+        timeout: Duration,
+    },
+
+    /// An earlier call failed, and left the ranks out of step.
+    #[error("the group cannot be used after an earlier error: {cause}")]
+    #[non_exhaustive]
+    Broken {
+        /// That error.
+        cause: String,
+    },
+
+    /// MPI, NCCL or the system refused something.
+    #[error("failed to {operation}: {cause}")]
+    #[non_exhaustive]
+    Engine {
+        /// What was being done.
+        operation: &'static str,
+        /// Why it failed.
+        cause: String,
+    },
+
+    /// Saved state is damaged, or is not this reducer's.
+    #[error("cannot restore the saved state: {reason}")]
+    #[non_exhaustive]
+    State {
+        /// What is wrong with it.
+        reason: &'static str,
+    },
+
     /// A codec refused its arguments, or failed.
     #[error(transparent)]
     Codec(#[from] quantize::Error),
@@ -66,6 +115,13 @@ pub enum Error {
     /// The GPU or one of NVIDIA's libraries failed.
     #[error(transparent)]
     Device(#[from] gpu_device::Error),
+}
+
+impl Error {
+    pub(crate) fn engine(operation: &'static str, cause: impl ToString) -> Self {
+        let cause = cause.to_string();
+        Self::Engine { operation, cause }
+    }
 }
 
 pub(crate) fn check_len(what: &'static str, expected: usize, actual: usize) -> Result<()> {

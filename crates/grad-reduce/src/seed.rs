@@ -17,6 +17,16 @@ impl Round {
         Self { seed, step }
     }
 
+    /// The seed of the run.
+    pub fn seed(self) -> u64 {
+        self.seed
+    }
+
+    /// The number of the step.
+    pub fn step(self) -> u64 {
+        self.step
+    }
+
     /// Consecutive over ranks, as a decode of several inputs wants.
     pub(crate) fn scatter_seed(self, rank: usize) -> u64 {
         hash([self.seed, self.step, 0]).wrapping_add(rank as u64)

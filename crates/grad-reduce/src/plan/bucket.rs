@@ -110,8 +110,7 @@ fn tensor_layout<T: Element>(codec: Codec, tensor: &Tensor, key: u64) -> Result<
         let rows = rows.filter(|n| COLUMN_LENS.contains(n)).unwrap_or(BLOCK);
         builder.tensor(codec, &[len / rows, rows])?;
         builder.tensor(codec, &[len % rows])?;
-        let layout = builder.build();
-        return Ok(layout.slice(0..len)?);
+        return Ok(builder.build());
     }
     // A slice keeps its blocks' numbers, so what is cut off in front makes them follow the key.
     let skipped = (hash([key]) >> 18) as usize * BLOCK;

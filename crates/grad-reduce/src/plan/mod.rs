@@ -180,9 +180,25 @@ impl Plan {
         self.gather.stride
     }
 
+    /// Bytes in either buffer of the all-to-all.
+    pub(crate) fn scattered(&self) -> usize {
+        self.ranks * self.scatter_bytes()
+    }
+
+    /// Bytes that the all-gather delivers.
+    pub(crate) fn gathered(&self) -> usize {
+        self.ranks * self.gather_bytes()
+    }
+
     /// Bytes that a rank sends to the others in both collectives.
     pub fn bytes_sent(&self) -> u64 {
         (self.ranks as u64 - 1) * (self.scatter_bytes() as u64 + self.gather_bytes() as u64)
+    }
+
+    /// Tells apart plans whose residuals mean different things.
+    pub(crate) fn residual_identity(&self) -> u64 {
+        let place = [self.rank, self.ranks].map(|n| n as u64);
+        hash(self.bucket.hashes.into_iter().chain(place))
     }
 
     /// What must be equal on all ranks in this round. It takes nanoseconds to make.

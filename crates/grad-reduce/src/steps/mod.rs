@@ -2,7 +2,6 @@
 
 mod cpu;
 mod gpu;
-mod window;
 
 use std::ops::Range;
 
@@ -56,7 +55,7 @@ impl<'a> Calls<'a> {
         let plan = self.plan;
         check_len("the bucket", plan.len(), values)?;
         self.check_residual("the sender's residual", plan.len(), residual)?;
-        check_len("the send buffer", plan.ranks() * plan.scatter_bytes(), sent)?;
+        check_len("the send buffer", plan.scattered(), sent)?;
         let seed = self.round.scatter_seed(plan.rank());
         let call = move |run: &'a Run| (Encode::new(&run.layout).seed(seed), Span::of(run, 0));
         Ok(plan.scatter.all.iter().map(call))
@@ -82,8 +81,7 @@ impl<'a> Calls<'a> {
         stripe: usize,
     ) -> Result<impl Iterator<Item = (Decode<'a>, Span)>> {
         let (plan, owned) = (self.plan, self.plan.stripe());
-        let expected = plan.ranks() * plan.scatter_bytes();
-        check_len("the receive buffer", expected, received)?;
+        check_len("the receive buffer", plan.scattered(), received)?;
         check_len("the stripe", owned.len(), stripe)?;
         Ok(plan.scatter.own.iter().map(move |run| {
             let sum = Decode::new(&run.layout).seed(self.round.scatter_seed(0));
@@ -98,8 +96,7 @@ impl<'a> Calls<'a> {
         values: usize,
     ) -> Result<impl Iterator<Item = (Decode<'a>, Span)>> {
         let plan = self.plan;
-        let expected = plan.ranks() * plan.gather_bytes();
-        check_len("the gathered buffer", expected, gathered)?;
+        check_len("the gathered buffer", plan.gathered(), gathered)?;
         check_len("the bucket", plan.len(), values)?;
         let seed = self.round.gather_seed();
         let call = move |run: &'a Run| (Decode::new(&run.layout).seed(seed), Span::of(run, 0));

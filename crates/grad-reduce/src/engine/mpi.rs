@@ -1,0 +1,280 @@
+//! Ranks as MPI processes.
+//!
+//! rsmpi's safe requests borrow a scope, ignore return codes and panic if they are left
+//! unfinished, as one with a dead peer must be. So this uses its raw bindings.
+
+use std::collections::VecDeque;
+use std::ffi::{c_char, c_int};
+use std::time::{Duration, Instant};
+
+use mpi::environment::{is_finalized, is_initialized, threading_support};
+use mpi::{Threading, ffi, topology::Communicator};
+
+use super::host::Engine;
+use super::{Collective, DEFAULT_TIMEOUT, Group, nothing_in_flight};
+use crate::{Error, Result};
+
+/// MPI moves data only inside its calls, so a wait polls: flat out at first, then between naps.
+const SPIN: Duration = Duration::from_micros(200);
+const NAP: Duration = Duration::from_micros(50);
+
+/// A notice of failure is the number of collectives that its sender finished, then the cause.
+const NOTICE_BYTES: usize = 512;
+const NOTICE_TAG: c_int = 0;
+const NOTICE_PATIENCE: Duration = Duration::from_secs(1);
+
+struct Mpi {
+    communicator: ffi::MPI_Comm,
+    rank: c_int,
+    ranks: c_int,
+    any_thread: bool,
+    in_flight: VecDeque<ffi::MPI_Request>,
+    finished: u64,
+    /// The first collective that a failed rank will not finish, that rank, and its cause.
+    notice: Option<(u64, usize, String)>,
+    failed: bool,
+}
+
+// SAFETY: every use checks first that MPI allows calls from the current thread.
+unsafe impl Send for Mpi {}
+
+impl Group {
+    /// Joins the ranks of an MPI communicator, which must all call this. The group has a duplicate
+    /// of its own, so it never meets the program's other messages.
+    ///
+    /// Calls that run in the background need MPI initialised with `Threading::Multiple`. Drop the
+    /// reducer before MPI is finalised. After a failed collective, end the job with
+    /// `Communicator::abort`, since finalising waits for every rank.
+    ///
+    /// # Errors
+    /// If MPI is not running, does not allow calls from this thread, or fails.
+    pub fn mpi(communicator: &impl Communicator) -> Result<Self> {
+        const JOIN: &str = "duplicate the MPI communicator";
+        let running = is_initialized() && !is_finalized();
+        let any_thread = running && threading_support() == Threading::Multiple;
+        check_caller(any_thread)?;
+        if communicator.test_inter() {
+            return Err(Error::engine(JOIN, "it is an intercommunicator"));
+        }
+        let mut own = communicator.as_raw();
+        // SAFETY: MPI is running, and both handles are valid when they are used.
+        unsafe {
+            check(JOIN, ffi::MPI_Comm_dup(communicator.as_raw(), &mut own))?;
+            check(
+                JOIN,
+                ffi::MPI_Comm_set_errhandler(own, ffi::RSMPI_ERRORS_RETURN),
+            )?;
+        }
+        let (rank, ranks) = (communicator.rank(), communicator.size());
+        Ok(Self {
+            engine: Box::new(Mpi {
+                communicator: own,
+                rank,
+                ranks,
+                any_thread,
+                in_flight: VecDeque::new(),
+                finished: 0,
+                notice: None,
+                failed: false,
+            }),
+            rank: rank as usize,
+            ranks: ranks as usize,
+            timeout: DEFAULT_TIMEOUT,
+        })
+    }
+}
+
+fn check(operation: &'static str, code: c_int) -> Result<()> {
+    if code == ffi::MPI_SUCCESS as c_int {
+        return Ok(());
+    }
+    let (mut text, mut len) = ([0_u8; ffi::MPI_MAX_ERROR_STRING as usize], 0);
+    // SAFETY: the buffer has the size that MPI asks for.
+    unsafe { ffi::MPI_Error_string(code, text.as_mut_ptr().cast::<c_char>(), &mut len) };
+    Err(Error::engine(
+        operation,
+        String::from_utf8_lossy(&text[..len as usize]),
+    ))
+}
+
+fn wrong_thread() -> Error {
+    let remedy = "initialise MPI with `Threading::Multiple`";
+    Error::engine("call MPI from another thread than its main one", remedy)
+}
+
+fn check_caller(any_thread: bool) -> Result<()> {
+    if !is_initialized() || is_finalized() {
+        return Err(Error::engine(
+            "call MPI",
+            "it is not initialised, or was finalised",
+        ));
+    }
+    let mut is_main = 0;
+    // SAFETY: MPI is running, and any thread may ask this.
+    check("call MPI", unsafe { ffi::MPI_Is_thread_main(&mut is_main) })?;
+    if any_thread || is_main != 0 {
+        Ok(())
+    } else {
+        Err(wrong_thread())
+    }
+}
+
+/// Lets MPI make progress, and tells whether the request is done. It may be asked again after that.
+fn test(request: &mut ffi::MPI_Request) -> Result<bool> {
+    let mut done = 0;
+    // SAFETY: the request is active or null.
+    let code = unsafe { ffi::MPI_Test(request, &mut done, ffi::RSMPI_STATUS_IGNORE) };
+    check("wait for an MPI collective", code).map(|()| done != 0)
+}
+
+impl Mpi {
+    fn check_notices(&mut self) -> Result<()> {
+        const READ: &str = "read a notice from another MPI rank";
+        let (mut found, mut bytes) = (0, [0_u8; NOTICE_BYTES]);
+        // SAFETY: a status is plain numbers. Only notices have this tag on our communicator, and
+        // they fit the buffer.
+        let source = unsafe {
+            let (any, mut status) = (ffi::RSMPI_ANY_SOURCE, std::mem::zeroed::<ffi::MPI_Status>());
+            check(
+                READ,
+                ffi::MPI_Iprobe(any, NOTICE_TAG, self.communicator, &mut found, &mut status),
+            )?;
+            if found != 0 {
+                let (to, len) = (bytes.as_mut_ptr().cast(), NOTICE_BYTES as c_int);
+                let (byte, source) = (ffi::RSMPI_UINT8_T, status.MPI_SOURCE);
+                check(
+                    READ,
+                    ffi::MPI_Recv(
+                        to,
+                        len,
+                        byte,
+                        source,
+                        NOTICE_TAG,
+                        self.communicator,
+                        &mut status,
+                    ),
+                )?;
+            }
+            status.MPI_SOURCE
+        };
+        if found != 0 {
+            let cause = String::from_utf8_lossy(&bytes[8..])
+                .trim_end_matches('\0')
+                .to_owned();
+            let notice = (
+                u64::from_le_bytes(bytes.as_chunks().0[0]),
+                source as usize,
+                cause,
+            );
+            self.notice = self.notice.take().into_iter().chain([notice]).min();
+        }
+        match self.notice.take_if(|notice| notice.0 <= self.finished) {
+            Some((_, rank, cause)) => Err(Error::Peer { rank, cause }),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Engine for Mpi {
+    unsafe fn start(&mut self, collective: Collective, from: &[u8], to: &mut [u8]) -> Result<()> {
+        const START: &str = "start an MPI collective";
+        check_caller(self.any_thread)?;
+        let count = c_int::try_from(to.len() / self.ranks as usize);
+        let count = count.map_err(|_| Error::engine(START, "a chunk packs to over 2 GiB"))?;
+        let start = match collective {
+            Collective::AllToAll => ffi::MPI_Ialltoall,
+            Collective::AllGather => ffi::MPI_Iallgather,
+        };
+        let (from, to) = (from.as_ptr().cast(), to.as_mut_ptr().cast());
+        // SAFETY: the buffers fit the count, and the caller keeps them for the request.
+        let request = unsafe {
+            let (byte, mut request) = (ffi::RSMPI_UINT8_T, ffi::RSMPI_REQUEST_NULL);
+            check(
+                START,
+                start(
+                    from,
+                    count,
+                    byte,
+                    to,
+                    count,
+                    byte,
+                    self.communicator,
+                    &mut request,
+                ),
+            )?;
+            request
+        };
+        // This gets the data moving before the caller goes off to code the next chunk.
+        test(self.in_flight.push_back_mut(request)).map(drop)
+    }
+
+    fn finish(&mut self, timeout: Duration) -> Result<()> {
+        check_caller(self.any_thread)?;
+        let began = Instant::now();
+        while !test(self.in_flight.front_mut().ok_or_else(nothing_in_flight)?)? {
+            if began.elapsed() > SPIN {
+                self.check_notices()?;
+                if began.elapsed() > timeout {
+                    return Err(Error::Timeout { timeout });
+                }
+                std::thread::sleep(NAP);
+            }
+        }
+        self.in_flight.pop_front();
+        self.finished += 1;
+        Ok(())
+    }
+
+    /// At best effort: a rank that gets no notice still has its timeout.
+    fn fail(&mut self, cause: &str) {
+        if std::mem::replace(&mut self.failed, true) || check_caller(self.any_thread).is_err() {
+            return;
+        }
+        let notice = [&self.finished.to_le_bytes(), cause.as_bytes()]
+            .concat()
+            .leak();
+        let (from, len) = (
+            notice.as_ptr().cast(),
+            notice.len().min(NOTICE_BYTES) as c_int,
+        );
+        // SAFETY: the notice is never freed. A send that fails leaves its request null.
+        let send = |peer| unsafe {
+            let (byte, mut request) = (ffi::RSMPI_UINT8_T, ffi::RSMPI_REQUEST_NULL);
+            ffi::MPI_Isend(
+                from,
+                len,
+                byte,
+                peer,
+                NOTICE_TAG,
+                self.communicator,
+                &mut request,
+            );
+            request
+        };
+        let mut sends: Vec<_> = (0..self.ranks)
+            .filter(|&peer| peer != self.rank)
+            .map(send)
+            .collect();
+        let began = Instant::now();
+        while !sends.is_empty() && began.elapsed() < NOTICE_PATIENCE {
+            sends.retain_mut(|request| matches!(test(request), Ok(false)));
+        }
+    }
+
+    fn check_background(&self) -> Result<()> {
+        self.any_thread.then_some(()).ok_or_else(wrong_thread)
+    }
+}
+
+impl Drop for Mpi {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.fail("it panicked");
+        }
+        // Freeing is collective, so after a failure the communicator is left to MPI.
+        if !self.failed && self.in_flight.is_empty() && check_caller(self.any_thread).is_ok() {
+            // SAFETY: the communicator is ours, and idle.
+            unsafe { ffi::MPI_Comm_free(&mut self.communicator) };
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! Ranks as GPUs, joined by NCCL.
+
+mod communicator;
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+use std::{fmt, thread};
+
+use communicator::{Communicator, ID_LEN};
+use gpu_device::{CudaContext, CudaEvent, CudaSlice, CudaStream, During};
+
+use super::{Exchange, Link, nothing_in_flight};
+use crate::plan::MOST_RANKS;
+use crate::{Error, Result};
+
+const WATCH_EVERY: Duration = Duration::from_millis(50);
+const NAP: Duration = Duration::from_micros(100);
+
+/// How far the host may run ahead of the GPU. Much further, and NCCL would block on a full queue
+/// while it holds the communicator, which could then not be aborted.
+const MOST_UNFINISHED: usize = 64;
+
+/// One GPU's membership of an NCCL group.
+///
+/// Clones share the communicator, so one serves all buckets, provided that every rank makes its
+/// calls in the same order. A thread watches the collectives, and aborts them when NCCL reports an
+/// error or one outlasts the timeout. So a stream that waits for a dead rank goes on, with
+/// meaningless values, and [`GpuReducer::synchronize`](crate::GpuReducer::synchronize) and every
+/// later call give the error.
+#[derive(Clone)]
+pub struct Nccl {
+    communicator: Arc<Mutex<Communicator>>,
+    pub(crate) context: Arc<CudaContext>,
+    rank: usize,
+    ranks: usize,
+}
+
+impl Nccl {
+    /// Makes the id of a new group. One rank calls this, and hands the bytes to the others.
+    ///
+    /// # Errors
+    /// If NCCL is not installed, or fails.
+    pub fn unique_id() -> Result<[u8; ID_LEN]> {
+        communicator::unique_id()
+    }
+
+    /// Joins the group, and returns once all its ranks have. The timeout does not cover this wait.
+    ///
+    /// # Errors
+    /// If there is no such rank, or if NCCL is not installed or fails.
+    pub fn join(
+        context: &Arc<CudaContext>,
+        id: &[u8; ID_LEN],
+        rank: usize,
+        ranks: usize,
+    ) -> Result<Self> {
+        if rank >= ranks || ranks > MOST_RANKS {
+            return Err(Error::Rank { rank, ranks });
+        }
+        let stream = context.new_stream().during("make NCCL's stream", context)?;
+        let communicator = Arc::new(Mutex::new(Communicator::new(stream, id, rank, ranks)?));
+        let watched = Arc::downgrade(&communicator);
+        let watch = move || {
+            while watched
+                .upgrade()
+                .map(|alive| lock(&alive).watch())
+                .is_some()
+            {
+                thread::sleep(WATCH_EVERY);
+            }
+        };
+        let watchdog = thread::Builder::new()
+            .name("nccl-watch".into())
+            .spawn(watch);
+        watchdog.map_err(|cause| Error::engine("start a thread", cause))?;
+        Ok(Self {
+            communicator,
+            context: context.clone(),
+            rank,
+            ranks,
+        })
+    }
+
+    /// Sets how long a collective may take, for all clones. The default is five minutes.
+    #[must_use]
+    pub fn timeout(self, timeout: Duration) -> Self {
+        lock(&self.communicator).timeout = timeout;
+        self
+    }
+
+    /// This rank.
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The number of ranks.
+    pub fn ranks(&self) -> usize {
+        self.ranks
+    }
+
+    /// Checks that the collectives which have ended did so with their data.
+    pub(crate) fn check(&self) -> Result<()> {
+        let mut communicator = lock(&self.communicator);
+        communicator.watch();
+        communicator.alive().map(drop)
+    }
+
+    pub(crate) fn link(&self, stream: Arc<CudaStream>) -> NcclLink {
+        NcclLink {
+            nccl: self.clone(),
+            stream,
+            in_flight: VecDeque::new(),
+        }
+    }
+}
+
+impl fmt::Debug for Nccl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Nccl")
+            .field("rank", &self.rank)
+            .field("ranks", &self.ranks)
+            .finish_non_exhaustive()
+    }
+}
+
+fn lock(communicator: &Mutex<Communicator>) -> MutexGuard<'_, Communicator> {
+    communicator.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(crate) struct NcclLink {
+    nccl: Nccl,
+    /// The stream that codes. The buffers belong to it.
+    stream: Arc<CudaStream>,
+    in_flight: VecDeque<(Exchange<CudaSlice<u8>>, Arc<CudaEvent>)>,
+}
+
+impl Link<CudaSlice<u8>> for NcclLink {
+    fn place(&self) -> (usize, usize) {
+        (self.nccl.rank, self.nccl.ranks)
+    }
+
+    fn start(&mut self, mut exchange: Exchange<CudaSlice<u8>>) -> Result<()> {
+        while lock(&self.nccl.communicator).unfinished() >= MOST_UNFINISHED {
+            thread::sleep(NAP);
+            self.nccl.check()?;
+        }
+        let mut communicator = lock(&self.nccl.communicator);
+        // SAFETY: the buffers are given up only once their stream waits for the event, or once an
+        // abort has ended the collective.
+        let queued = unsafe { communicator.queue(&self.stream, &mut exchange) };
+        let end = queued.inspect_err(|error| communicator.abort(error))?;
+        self.in_flight.push_back((exchange, end));
+        Ok(())
+    }
+
+    fn finish(&mut self) -> Result<Exchange<CudaSlice<u8>>> {
+        let (exchange, end) = self.in_flight.pop_front().ok_or_else(nothing_in_flight)?;
+        let ordered = self
+            .stream
+            .wait(&end)
+            .during("wait for NCCL", self.stream.context());
+        ordered
+            .map_err(Error::from)
+            .inspect_err(|error| self.fail(error))?;
+        Ok(exchange)
+    }
+
+    fn fail(&mut self, error: &Error) {
+        lock(&self.nccl.communicator).abort(error);
+    }
+
+    fn check(&self) -> Result<()> {
+        self.nccl.check()
+    }
+
+    fn check_background(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl Drop for NcclLink {
+    fn drop(&mut self) {
+        while self.finish().is_ok() {}
+    }
+}

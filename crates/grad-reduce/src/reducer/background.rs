@@ -1,0 +1,110 @@
+//! Calls that run on a thread of their own, in the order in which they were started.
+
+use std::sync::mpsc::{Receiver, channel};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{Builder, JoinHandle};
+
+use super::Coder;
+use super::pipeline::Pipeline;
+use crate::{Error, Result};
+
+/// A call that was started, and owns its buffers until it ends. It goes on if this is dropped.
+#[derive(Debug)]
+#[must_use = "the buffers, and any error, come back from `wait`"]
+pub struct Pending<B>(JoinHandle<Result<B>>);
+
+impl<B: Send + 'static> Pending<B> {
+    fn spawn(call: impl FnOnce() -> Result<B> + Send + 'static) -> Result<Self> {
+        let thread = Builder::new().name("grad-reduce".into()).spawn(call);
+        Ok(Self(
+            thread.map_err(|cause| Error::engine("start a thread", cause))?,
+        ))
+    }
+}
+
+impl<B> Pending<B> {
+    /// Whether [`wait`](Self::wait) would return at once.
+    pub fn is_ready(&self) -> bool {
+        self.0.is_finished()
+    }
+
+    /// Waits for the call, and gives its buffers back.
+    ///
+    /// # Errors
+    /// Those of the call.
+    pub fn wait(self) -> Result<B> {
+        let panicked = |_| Error::engine("finish a call", "its thread panicked");
+        self.0.join().map_err(panicked)?
+    }
+}
+
+pub(super) struct Queue<C: Coder> {
+    pipeline: Arc<Mutex<Pipeline<C>>>,
+    /// Closed when the last call that was started has ended.
+    last: Mutex<Option<Receiver<()>>>,
+    any_thread: bool,
+}
+
+fn lock<S>(mutex: &Mutex<S>) -> MutexGuard<'_, S> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl<C: Coder> Queue<C> {
+    pub(super) fn new(pipeline: Pipeline<C>) -> Self {
+        Self {
+            any_thread: pipeline.check_background().is_ok(),
+            pipeline: Arc::new(Mutex::new(pipeline)),
+            last: Mutex::new(None),
+        }
+    }
+
+    /// Waits for the calls that were started.
+    pub(super) fn idle(&self) -> MutexGuard<'_, Pipeline<C>> {
+        lock(&self.last).iter().flatten().for_each(drop);
+        lock(&self.pipeline)
+    }
+
+    pub(super) fn start<B: Send + 'static>(
+        &mut self,
+        call: impl FnOnce(&mut Pipeline<C>) -> Result<B> + Send + 'static,
+    ) -> Result<Pending<B>> {
+        if !self.any_thread {
+            self.idle().check_background()?;
+        }
+        // The thread takes the earlier call over only once it runs, as it may fail to start.
+        let (pipeline, (running, ended)) = (self.pipeline.clone(), channel());
+        let (hand_over, earlier) = channel::<Option<Receiver<()>>>();
+        let pending = Pending::spawn(move || {
+            earlier
+                .recv()
+                .into_iter()
+                .flatten()
+                .flatten()
+                .for_each(drop);
+            let result = call(&mut lock(&pipeline));
+            // In this order, so that the reducer's own thread drops the engine.
+            drop((pipeline, running));
+            result
+        })?;
+        let _ = hand_over.send(lock(&self.last).replace(ended));
+        Ok(pending)
+    }
+
+    /// Waits in the background for a call that a GPU is running, and holds up no later one.
+    pub(super) fn watch<B: Send + 'static>(
+        &self,
+        wait: impl FnOnce() -> Result<B> + Send + 'static,
+    ) -> Result<Pending<B>> {
+        let pipeline = self.pipeline.clone();
+        Pending::spawn(move || {
+            let buffers = wait()?;
+            lock(&pipeline).check().map(|()| buffers)
+        })
+    }
+}
+
+impl<C: Coder> Drop for Queue<C> {
+    fn drop(&mut self) {
+        drop(self.idle());
+    }
+}
