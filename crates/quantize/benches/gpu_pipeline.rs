@@ -207,12 +207,11 @@ impl Bench {
                 "an encode is wrong"
             );
             let (packed, mut values) = decode((packed, values))?.wait()?;
-            if buffers.is_empty() {
-                ensure!(
-                    self.stream.clone_dtoh(&values)? == expected,
-                    "a decode is wrong"
-                );
-            }
+
+            ensure!(
+                self.stream.clone_dtoh(&values)? == expected,
+                "a decode is wrong"
+            );
             self.stream.memcpy_dtod(&self.gradient, &mut values)?;
             buffers.push((values, residual, packed));
         }
@@ -299,7 +298,7 @@ fn main() -> Result<()> {
             bench.pipelined(&callers, &layout, matrices)?,
         );
 
-        // The most events that a call on the caller's buffers can need.
+        // cudarc's tracking and the dedicated stream each add event calls.
         let slices = (0..MATRICES).map(|_| {
             Ok((
                 stream.clone_dtod(&bench.gradient)?,
