@@ -4,23 +4,24 @@
 #include "blocks.cuh"
 
 template <bool RESIDUAL>
-INLINE void run(const Table& from, const Inputs& inputs, const Table& to, Residuals residuals, u64 seed, u8* packed) {
-    if (warp_index() >= from.warps) return;
-    const u32 found = find_entry(from);
-    const Block block = block_of(from, found);
+INLINE void run(const Table& from, const Inputs& inputs, const Table& to, Residuals residuals, u64 mixed_seed, u8* packed) {
+    const Warp warp = this_warp();
+    if (warp.index >= from.warps) return;
+    const u32 found = find_entry(from, warp.index);
+    const Block block = block_of(from, found, warp.index);
     Wide v[HELD];
-    sum_inputs<true>(inputs, block, warp_tile(), v);
+    sum_inputs<true>(inputs, block, warp.tile, v);
     // What decodes past a tensor's end is noise, and is not part of the sum.
     if (block.len < BLOCK) {
         UNROLL for (int i = 0; i < HELD; i++) v[i] = held(i) < block.len ? v[i] : 0;
     }
-    encode_block<RESIDUAL>(v, block_of(to, found), residuals, seed, packed, warp_tile());
+    encode_block<RESIDUAL>(v, block_of(to, found, warp.index), residuals, mixed_seed, packed, warp.tile);
 }
 
-BLOCK_KERNEL recode_blocks(Table from, Inputs inputs, Table to, Residuals residuals, u64 seed, u8* packed) {
-    run<false>(from, inputs, to, residuals, seed, packed);
+BLOCK_KERNEL recode_blocks(Table from, Inputs inputs, Table to, Residuals residuals, u64 mixed_seed, u8* packed) {
+    run<false>(from, inputs, to, residuals, mixed_seed, packed);
 }
 
-WIDE_BLOCK_KERNEL recode_blocks_residual(Table from, Inputs inputs, Table to, Residuals residuals, u64 seed, u8* packed) {
-    run<true>(from, inputs, to, residuals, seed, packed);
+WIDE_BLOCK_KERNEL recode_blocks_residual(Table from, Inputs inputs, Table to, Residuals residuals, u64 mixed_seed, u8* packed) {
+    run<true>(from, inputs, to, residuals, mixed_seed, packed);
 }

@@ -33,14 +33,23 @@ struct Block {
     }
 };
 
-INLINE u64 warp_index() { return u64(blockIdx.x) * WARPS + threadIdx.x / WARP; }
+struct Warp {
+    u64 index;
+    Tile& tile;
+};
+
+INLINE Warp this_warp() {
+    __shared__ Tile tiles[WARPS];
+    const u32 in_block = uniform(threadIdx.x / WARP);
+    return {u64(blockIdx.x) * WARPS + in_block, tiles[in_block]};
+}
 
 // The last entry that starts at or before this warp: each round, the lanes try 32 places.
-INLINE u32 find_entry(const Table& table) {
+INLINE u32 find_entry(const Table& table, u64 warp) {
     u32 first = 0;
     for (u32 count = table.count; count > 1;) {
         const u32 stride = (count + WARP - 1) / WARP, probe = lane() * stride;
-        const bool started = probe < count && __ldg(&table.entries[first + probe].first_warp) <= warp_index();
+        const bool started = probe < count && __ldg(&table.entries[first + probe].first_warp) <= warp;
         const u32 skipped = (__popc(__ballot_sync(ALL_LANES, started)) - 1) * stride;
         first += skipped;
         count = min(stride, count - skipped);
@@ -48,10 +57,10 @@ INLINE u32 find_entry(const Table& table) {
     return first;
 }
 
-INLINE Block block_of(const Table& table, u32 found) {
+INLINE Block block_of(const Table& table, u32 found, u64 warp) {
     Entry entry = table.only;
     if (table.count > 1) entry = table.entries[found];
-    const u64 unit = warp_index() - entry.first_warp, start = unit * BLOCK;
+    const u64 unit = warp - entry.first_warp, start = unit * BLOCK;
     const u32 bits = entry.bits, bytes = bits == WORD_BITS ? BLOCK * sizeof(Wide) : packed_bytes(bits);
     return {entry.address + start * sizeof(Element), entry.offset + start, entry.packed_offset + unit * bytes,
             entry.first_block + unit, u32(min(entry.len - start, u64(BLOCK))), bits};
@@ -95,7 +104,8 @@ INLINE void decode_input(const Inputs& inputs, u32 input, const Block& block, Ti
         return;
     }
     float decoded[HELD];
-    decode(load_packed(packed, block.bits), block.bits, signs_of(inputs.seed + input, block.index), tile, decoded);
+    const u64 mixed_seed = input == 0 ? inputs.mixed_seed : mix64(inputs.seed + input);
+    decode(load_packed(packed, block.bits), block.bits, signs_of(mixed_seed, block.index), tile, decoded);
     UNROLL for (int i = 0; i < HELD; i++) v[i] = decoded[i];
 }
 
@@ -120,7 +130,7 @@ INLINE void sum_inputs(const Inputs& inputs, const Block& block, Tile& tile, Wid
 
 // Packs `v`, plus the old residual, and leaves the new one.
 template <bool RESIDUAL>
-INLINE void encode_block(Wide (&v)[HELD], const Block& block, Residuals residuals, u64 seed, u8* packed, Tile& tile) {
+INLINE void encode_block(Wide (&v)[HELD], const Block& block, Residuals residuals, u64 mixed_seed, u8* packed, Tile& tile) {
     if constexpr (RESIDUAL) add_block(residuals.old + block.offset, block.len, v);
     packed += block.packed_offset;
     if (block.exact()) {
@@ -129,7 +139,7 @@ INLINE void encode_block(Wide (&v)[HELD], const Block& block, Residuals residual
             v[i] = 0;
         }
     } else {
-        const Signs signs = signs_of(seed, block.index);
+        const Signs signs = signs_of(mixed_seed, block.index);
         float work[HELD];
         UNROLL for (int i = 0; i < HELD; i++) work[i] = v[i];
         const Packed codes = encode(work, block.bits, signs, tile);
@@ -140,11 +150,6 @@ INLINE void encode_block(Wide (&v)[HELD], const Block& block, Residuals residual
         }
     }
     if constexpr (RESIDUAL) store_block(residuals.next + block.offset, block.len, v);
-}
-
-INLINE Tile& warp_tile() {
-    __shared__ Tile tiles[WARPS];
-    return tiles[threadIdx.x / WARP];
 }
 
 #define BLOCK_KERNEL extern "C" __global__ void __launch_bounds__(WARPS * WARP)

@@ -33,6 +33,8 @@ struct Inputs {
     const u8* packed;
     u64 stride;
     u64 seed;
+    // The first input's seed after `mix64`, which is the same for every block.
+    u64 mixed_seed;
     double factor;
     u32 count;
     u32 accumulate;
@@ -75,13 +77,6 @@ INLINE void round_to(bf16& out, float x) {
     out.bits = x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-template <class T> INLINE T narrow(Wide x) {
-    T out;
-    if constexpr (LARGEST<T> > 0) x = saturate(x, LARGEST<T>);
-    round_to(out, x);
-    return out;
-}
-
 // Packed buffers are aligned to 4 bytes only, also where their words have 8.
 INLINE Word load_word(const u8* at) {
     const u32* halves = reinterpret_cast<const u32*>(at);
@@ -111,6 +106,16 @@ template <class T> INLINE void store_quad(T* p, const Wide* values) {
     UNROLL for (int k = 0; k < 4; k++) round_to(quad.at[k], values[k]);
     *reinterpret_cast<Quad<T>*>(p) = quad;
 }
+
+#if __CUDA_ARCH__ >= 800
+// Rounding to bf16 takes six operations a value before Ampere, and half of one from then on.
+INLINE void store_quad(bf16* p, const float* values) {
+    uint2 quad;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(quad.x) : "f"(values[1]), "f"(values[0]));
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(quad.y) : "f"(values[3]), "f"(values[2]));
+    *reinterpret_cast<uint2*>(p) = quad;
+}
+#endif
 
 // Brings values into T's range, at one operation a value when they already are.
 template <class T, int N> INLINE void fit(Wide (&values)[N]) {

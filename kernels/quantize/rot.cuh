@@ -15,6 +15,11 @@ struct alignas(16) Tile { float at[WARP][HELD + 4]; };
 
 INLINE u32 lane() { return threadIdx.x % WARP; }
 
+// For what is the same in every lane. Unless the compiler is shown that, it adds a second copy of
+// all that follows for a divergent warp.
+INLINE bool in_all_lanes(bool same) { return __all_sync(ALL_LANES, same); }
+INLINE u32 uniform(u32 same) { return __shfl_sync(ALL_LANES, same, 0); }
+
 INLINE u64 mix64(u64 x) {
     x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9;
     x = (x ^ x >> 27) * 0x94d049bb133111eb;
@@ -30,14 +35,17 @@ INLINE u32 mix32(u32 x) {
 // One bit for each register of this lane, in each round.
 struct Signs { u32 first, second; };
 
-INLINE Signs signs_of(u64 seed, u64 block) {
-    const u64 key = mix64(mix64(seed) + (block + 1) * 0x9e3779b97f4a7c15);
+INLINE Signs signs_of(u64 mixed_seed, u64 block) {
+    const u64 key = mix64(mixed_seed + (block + 1) * 0x9e3779b97f4a7c15);
     const u32 word = lane() * 0x9e3779b9;
     return {mix32(u32(key) + word), mix32(u32(key >> 32) + word)};
 }
 
 INLINE void flip(float (&v)[HELD], u32 signs) {
-    UNROLL for (int i = 0; i < HELD; i++) v[i] = signs & 1u << i ? -v[i] : v[i];
+    // One instruction moves a byte to predicates, but the assembler uses it on the low two only.
+    u32 halves[2] = {signs};
+    asm("prmt.b32 %0, %1, 0, 0x4432;" : "=r"(halves[1]) : "r"(signs));
+    UNROLL for (int i = 0; i < HELD; i++) v[i] = halves[i / 16] & 1u << i % 16 ? -v[i] : v[i];
 }
 
 INLINE void hadamard32(float (&v)[HELD]) {
@@ -96,13 +104,13 @@ INLINE u32 packed_bytes(u32 bits) { return 4 + BLOCK / 8 * bits; }
 // Overwrites `v`.
 INLINE Packed encode(float (&v)[HELD], u32 bits, Signs signs, Tile& tile) {
     float squares = sum_of_squares(v), restore = 1;
-    if (squares < 0x1p-60f || squares > 0x1p60f) {
+    if (in_all_lanes(squares < 0x1p-60f || squares > 0x1p60f)) {
         const float prescale = squares < 1 ? 0x1p90f : 0x1p-80f;
         restore = squares < 1 ? 0x1p-90f : 0x1p80f;
         UNROLL for (int i = 0; i < HELD; i++) v[i] *= prescale;
         squares = sum_of_squares(v);
     }
-    if (squares == 0 || !finite(squares)) return {squares == 0 ? 0 : __uint_as_float(0x7fc00000)};
+    if (in_all_lanes(squares == 0 || !finite(squares))) return {squares == 0 ? 0 : __uint_as_float(0x7fc00000)};
 
     const float top = (1 << bits) - 1, whole = 0x1p23f;
     const float step = bits == 1 ? 1.0f : bits == 2 ? 0.9957f : bits == 4 ? 0.3352f : 0.0308f;
@@ -121,7 +129,9 @@ INLINE Packed encode(float (&v)[HELD], u32 bits, Signs signs, Tile& tile) {
             const float y = v[4 * row + k];
             const float rounded = fmaf(__saturatef(fmaf(y, gain, 0.5f)), top, whole);
             dots[k] = fmaf(y, (rounded - whole) - 0.5f * top, dots[k]);
-            (row < 4 ? packed.low : packed.high)[k] += __float_as_uint(rounded) * place[row % 4];
+            // One multiply-add, which the compiler would otherwise turn into a shift and an add.
+            u32& word = (row < 4 ? packed.low : packed.high)[k];
+            asm("mad.lo.u32 %0, %1, %2, %0;" : "+r"(word) : "r"(__float_as_uint(rounded)), "r"(place[row % 4]));
         }
     }
     packed.scale = fminf(squares / total(dots) * 512.0f * restore, 3.40282347e38f);

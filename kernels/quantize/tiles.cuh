@@ -26,7 +26,7 @@ struct Tile {
     INLINE Wide* column(u32 index) const { return padded + shift + index * rows; }
 };
 
-// Must match `shared_bytes` in src/gpu/plan.rs.
+// Must match `Tiles::new` in src/gpu/plan.rs.
 template <class T> INLINE Tile tile_of(const Matrix& matrix, const Tiling& tiling, const T* values) {
     extern __shared__ Levels shared[];
     Tile tile;
@@ -258,4 +258,4 @@ INLINE void encode_tile(const Matrix& matrix, const Tiling& tiling, const Tile& 
         [&](u32 at, Four& v, Four&) { next.store(at, v); });
 }
 
-#define TILE_KERNEL extern "C" __global__ void __launch_bounds__(1024)
+#define TILE_KERNEL extern "C" __global__ void __launch_bounds__(512, 2)

@@ -1,7 +1,7 @@
 //! `cargo xtask ptx`: compiles `kernels/CRATE/NAME.cu` into `crates/CRATE/ptx/NAME.ptx`.
 //!
 //! Each line `// variant SUFFIX: A=1 B=float` in a source makes `NAME_SUFFIX.ptx` instead, with
-//! those macros defined.
+//! those macros defined. Modules are for compute capability 7.0, unless a variant defines `ARCH`.
 
 mod assemble;
 mod sources;
@@ -17,10 +17,11 @@ use self::assemble::{Assembler, Usage};
 use self::sources::Module;
 use crate::tools::{Group, NVRTC_12, Tools};
 
-const TARGET: Target = Target::Ptx(Arch::sm(70));
+const OLDEST: u32 = 70;
 /// A fused multiply-add rounds differently from the CPU, and every path must give the same bits.
 const COMPILER_OPTIONS: [&str; 2] = ["--std=c++17", "--fmad=false"];
-const ASSEMBLED_FOR: [&str; 2] = ["sm_70", "sm_90"];
+/// The card that the kernels are tuned on.
+const NEWEST: u32 = 90;
 /// NVRTC recurses deeply on templates.
 const STACK_BYTES: usize = 64 << 20;
 
@@ -48,7 +49,7 @@ impl Options {
 struct Built {
     ptx: String,
     warnings: String,
-    usage: Vec<(&'static str, Usage)>,
+    usage: Vec<(String, Usage)>,
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
@@ -128,19 +129,23 @@ fn build(module: &Module, compiler: &Compiler, assembler: &Assembler) -> Result<
         .fold(program, |program, (name, value)| {
             program.define(name, value)
         });
-    let compiled = compiler.compile(&program, TARGET)?;
+    let oldest = match module.defines.iter().find(|(name, _)| name == "ARCH") {
+        Some((_, arch)) => arch.parse().context("ARCH is not a number")?,
+        None => OLDEST,
+    };
+    let compiled = compiler.compile(&program, Target::Ptx(Arch::sm(oldest)))?;
     let ptx = format!(
         "// Made from {} by `cargo xtask ptx`.\n{}\n",
         module.source.display(),
         without_target_constants(compiled.ptx())
     );
     let mut usage = Vec::new();
-    for arch in ASSEMBLED_FOR {
+    for arch in [oldest, NEWEST].map(|number| format!("sm_{number}")) {
         usage.extend(
             assembler
-                .usage(&ptx, arch)?
+                .usage(&ptx, &arch)?
                 .into_iter()
-                .map(|function| (arch, function)),
+                .map(|function| (arch.clone(), function)),
         );
     }
     usage.sort_by(|(_, a), (_, b)| a.function.cmp(&b.function));

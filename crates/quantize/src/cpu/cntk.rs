@@ -12,24 +12,28 @@ use crate::reference::cntk::{Levels, Measure, Sums, is_lossless};
 /// Independent running sums: enough to hide the latency of an addition.
 const CHAINS: usize = 2 * LANES;
 
-/// Values between one burst of prefetches and the next.
+/// Values between one burst of prefetches and the next. Summing fetches the other half.
 const RUN: usize = 128;
 
 /// Sums `term` over values, in an order that depends only on how many there are.
 #[inline(always)]
-fn sum<F: Wide>(values: &[F], term: impl Fn(F) -> F) -> f64 {
+fn sum<F: Wide>(values: &[F], ahead: &mut Ahead, term: impl Fn(F) -> F) -> f64 {
     let mut chains = [F::ZERO; CHAINS];
     let (whole, rest) = values.as_chunks::<CHAINS>();
+    let mut lines = *ahead;
     for values in whole {
+        lines.fetch::<1>();
         for i in 0..CHAINS {
             chains[i] = chains[i] + term(values[i]);
         }
     }
+    *ahead = lines;
     let mut total = rest
         .iter()
         .fold(F::ZERO, |total, &value| total + term(value));
     // Read back from memory, or the compiler shapes the loop above after this reduction.
-    let (halves, _) = std::hint::black_box(&chains).as_chunks::<4>();
+    let chains = std::hint::black_box(chains);
+    let (halves, _) = chains.as_chunks::<4>();
     let mut quad = [F::ZERO; 4];
     for half in halves {
         for i in 0..4 {
@@ -42,24 +46,32 @@ fn sum<F: Wide>(values: &[F], term: impl Fn(F) -> F) -> f64 {
 
 /// The sums of at most a chunk of values.
 #[inline(always)]
-pub(super) fn measure<F: Wide>(values: &[F], measure: Measure<F>) -> Sums {
+pub(super) fn measure<F: Wide>(values: &[F], measure: Measure<F>, ahead: &mut Ahead) -> Sums {
     match measure {
         Measure::Total => Sums {
-            rest: sum(values, |value| value),
+            rest: sum(values, ahead, |value| value),
             ..Sums::default()
         },
         Measure::Squares => Sums {
-            rest: sum(values, |value| value * value),
+            rest: sum(values, ahead, |value| value * value),
             ..Sums::default()
         },
         Measure::SplitAt(split) => Sums {
-            below: sum(values, |value| if value < split { value } else { F::ZERO }),
+            below: sum(
+                values,
+                ahead,
+                |value| if value < split { value } else { F::ZERO },
+            ),
             count_below: values
                 .iter()
                 .map(|&value| u32::from(value < split))
                 .sum::<u32>()
                 .into(),
-            rest: sum(values, |value| if value < split { F::ZERO } else { value }),
+            rest: sum(
+                values,
+                ahead,
+                |value| if value < split { F::ZERO } else { value },
+            ),
         },
     }
 }
@@ -111,7 +123,7 @@ fn quantize_by<F: Wide>(
 ) {
     let word = |code: F| (code + F::WHOLE).word() ^ F::WHOLE.word();
     for run in pieces(0..values.len(), RUN) {
-        ahead.fetch::<{ RUN / LANES }>();
+        ahead.fetch::<{ RUN / LANES / 2 }>();
         let pairs = values[run.clone()].iter().zip(&mut codes[run.clone()]);
         if let Some(residual) = &mut residual {
             for ((&value, slot), new) in pairs.zip(&mut residual[run]) {

@@ -210,7 +210,7 @@ impl<F: Wide> Job<'_, F> {
                         let bounds = bounds(
                             part,
                             #[inline(always)]
-                            |measure| cntk::measure(values, measure),
+                            |measure| cntk::measure(values, measure, &mut ahead),
                         );
                         let residual = residuals.as_mut().and_then(Iterator::next);
                         cntk::quantize(
@@ -259,7 +259,7 @@ impl<F: Wide> Job<'_, F> {
             let values = self.input(&range, &mut space);
             self.simd.run(
                 #[inline(always)]
-                || cntk::measure(values, measure),
+                || cntk::measure(values, measure, &mut Ahead::default()),
             )
         });
         chunks.fold(Sums::default(), Sums::merge)

@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::layout::Part;
+use crate::reference::rot::mix64;
 use crate::{Codec, Decode};
 
 /// Addresses of the old and the new residual, or zeros.
@@ -37,6 +38,7 @@ pub(super) struct Inputs {
     packed: u64,
     stride: u64,
     seed: u64,
+    mixed_seed: u64,
     factor: f64,
     pub(super) count: u32,
     pub(super) accumulate: u32,
@@ -48,6 +50,7 @@ impl Inputs {
             packed,
             stride: how.layout.packed_len() as u64,
             seed: how.seed,
+            mixed_seed: mix64(how.seed),
             factor: how.factor,
             count: how.inputs as u32,
             accumulate: how.accumulate.into(),

@@ -10,8 +10,9 @@ use ptx_jit::{Arg, LaunchConfig, args};
 use super::Shared;
 use super::arguments::{Inputs, Matrix, Residuals, SPLIT, SQUARES, TOTAL, Table};
 use super::modules::Source;
-use super::plan::{self, TALL_SUMS_BYTES, Tiles, WARP};
+use super::plan::{self, Spans, TALL_SUMS_BYTES, TALL_THREADS, Tiles, WARP};
 use crate::layout::Part;
+use crate::reference::rot::mix64;
 use crate::{Codec, Decode, ElementType, Encode, Layout, Result};
 
 /// Warps in a thread block of the block kernels.
@@ -92,7 +93,7 @@ impl Call<'_> {
                 Arg::value(&table),
                 values.base(),
                 Arg::value(&residuals),
-                how.seed,
+                mix64(how.seed),
                 packed
             ];
             self.launch_blocks(Source::BlockEncode, name, &table, args)?;
@@ -157,7 +158,7 @@ impl Call<'_> {
                         Arg::value(&inputs),
                         Arg::value(&new),
                         Arg::value(&residuals),
-                        to.seed,
+                        mix64(to.seed),
                         packed
                     ];
                     self.launch_blocks(Source::BlockRecode, name, &old, args)?;
@@ -199,9 +200,12 @@ impl Call<'_> {
                 args,
             );
         }
-        let blocks = plan::spans(part) * part.units();
-        let (each_span, each_column) = (plan::tall_grid(blocks)?, plan::tall_grid(part.units())?);
-        let spans = plan::spans(part) as u32;
+        let Spans {
+            count: spans,
+            config: each_span,
+        } = Spans::encoding(part)?;
+        let each_column = plan::grid(part.units(), TALL_THREADS, 0)?;
+        let blocks = spans as usize * part.units();
         let measures: &[u32] = match part.codec {
             Codec::Cntk1 => &[SPLIT],
             Codec::Cntk1Mean => &[TOTAL, SPLIT],
@@ -254,19 +258,19 @@ impl Call<'_> {
             ];
             return self.launch(Source::TileDecode, name, tiles.config(part)?, args);
         }
-        let name = if inputs.accumulate == 0 {
-            "decode_spans"
-        } else {
-            "accumulate_spans"
+        let name = match (inputs.count, inputs.accumulate) {
+            (1, 0) => "decode_spans",
+            (1, _) => "accumulate_spans",
+            _ => "sum_spans",
         };
-        let config = plan::tall_grid(plan::spans(part) * part.units())?;
+        let spans = Spans::decoding(part)?;
         let args = args![
             Arg::value(&matrix),
-            plan::spans(part) as u32,
+            spans.count,
             Arg::value(&inputs),
             values
         ];
-        self.launch(Source::TallDecode, name, config, args)
+        self.launch(Source::TallDecode, name, spans.config, args)
     }
 
     fn recode_matrix(

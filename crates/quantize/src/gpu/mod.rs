@@ -74,10 +74,13 @@ impl Gpu {
         let limit = context
             .attribute(limit)
             .during("query the shared memory limit", context)?;
+        let (major, _) = context
+            .compute_capability()
+            .during("query the compute capability", context)?;
         Ok(Self(Arc::new(Shared {
             context: context.clone(),
             shared_limit: limit as usize,
-            modules: modules::Modules::default(),
+            modules: modules::Modules::new(major),
             memory: memory::Memory::default(),
         })))
     }

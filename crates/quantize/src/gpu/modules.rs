@@ -38,10 +38,22 @@ static PTX: [&[&str]; 8] = [
     ptx!("tall_decode": "f32" "f64" "f16" "bf16"),
 ];
 
-#[derive(Default)]
-pub(super) struct Modules([[OnceLock<Module>; 4]; 8]);
+/// Faster than the one above, from compute capability 8.0 on.
+static BLOCK_DECODE_BF16_SM80: &str = include_str!("../../ptx/block_decode_bf16_sm80.ptx");
+
+pub(super) struct Modules {
+    rounds_to_bf16: bool,
+    linked: [[OnceLock<Module>; 4]; 8],
+}
 
 impl Modules {
+    pub(super) fn new(capability_major: i32) -> Self {
+        Self {
+            rounds_to_bf16: capability_major >= 8,
+            linked: Default::default(),
+        }
+    }
+
     pub(super) fn kernel(
         &self,
         context: &Arc<CudaContext>,
@@ -55,11 +67,17 @@ impl Modules {
             ElementType::F16 => 2,
             ElementType::Bf16 => 3,
         };
-        let slot = &self.0[source as usize][variant];
+        let slot = &self.linked[source as usize][variant];
         let module = match slot.get() {
             Some(module) => module,
             None => {
-                let module = Module::from_ptx(context, PTX[source as usize][variant])?;
+                let ptx = match (source, element) {
+                    (Source::BlockDecode, ElementType::Bf16) if self.rounds_to_bf16 => {
+                        BLOCK_DECODE_BF16_SM80
+                    }
+                    _ => PTX[source as usize][variant],
+                };
+                let module = Module::from_ptx(context, ptx)?;
                 slot.get_or_init(|| module)
             }
         };

@@ -8,7 +8,7 @@ use crate::layout::Part;
 use crate::{Error, Result};
 
 pub(super) const WARP: usize = 32;
-const TALL_THREADS: usize = 256;
+pub(super) const TALL_THREADS: usize = 256;
 pub(super) const TALL_SUMS_BYTES: usize = 24;
 
 pub(super) fn knob(name: &str, default: usize) -> usize {
@@ -39,10 +39,12 @@ impl Tiles {
     /// `None` if a column takes more than `shared_limit` bytes.
     pub(super) fn new(part: &Part, shared_limit: usize) -> Option<Self> {
         let rows = part.unit_len;
-        let columns = ((knob("TILE", 4096) + rows / 2) / rows).clamp(1, knob("MINT", 256));
-        let threads = (columns * rows / knob("PER", 24))
+        // About 32 values a thread, and a multiple of the threads in words where that is possible.
+        let columns = (knob("TILE", 8192) / rows).clamp(1, 256);
+        let threads = (columns * rows)
+            .div_ceil(knob("PER", 40))
             .next_power_of_two()
-            .clamp(knob("MINT", 256), 1024);
+            .clamp(columns.next_power_of_two().max(128), 512);
         // Levels, then partial sums, then the values with room to align them and a last quad.
         let slots = 4 * (columns + columns.max(WARP)) + columns * rows + WARP + 4;
         let shared_bytes = slots * part.word_bytes;
@@ -68,13 +70,34 @@ impl Tiles {
     }
 }
 
-/// Thread blocks for each tall column.
-pub(super) fn spans(part: &Part) -> usize {
-    part.words().div_ceil(TALL_THREADS * part.bits())
+/// A tall column's words, shared out among thread blocks.
+pub(super) struct Spans {
+    /// Thread blocks for each column.
+    pub(super) count: u32,
+    pub(super) config: LaunchConfig,
 }
 
-pub(super) fn tall_grid(blocks: usize) -> Result<LaunchConfig> {
-    grid(blocks, TALL_THREADS, 0)
+impl Spans {
+    /// A thread takes as many values as a word has bits.
+    pub(super) fn encoding(part: &Part) -> Result<Self> {
+        Self::new(part, part.words().div_ceil(TALL_THREADS * part.bits()), 0)
+    }
+
+    /// A thread takes 128 bytes of values, and a span may start up to a margin early.
+    pub(super) fn decoding(part: &Part) -> Result<Self> {
+        const MARGIN: usize = 32;
+        let words = TALL_THREADS * 128 / part.word_bytes * part.bits() / (8 * part.word_bytes);
+        let count = (part.words() + MARGIN - 1).div_ceil(words);
+        Self::new(part, count, (MARGIN + words) * part.word_bytes)
+    }
+
+    fn new(part: &Part, count: usize, shared_bytes: usize) -> Result<Self> {
+        let config = grid(count * part.units(), TALL_THREADS, shared_bytes)?;
+        Ok(Self {
+            count: count as u32,
+            config,
+        })
+    }
 }
 
 #[cfg(test)]
