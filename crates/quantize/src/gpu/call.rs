@@ -185,7 +185,7 @@ impl Call<'_> {
     ) -> Result<()> {
         let (matrix, residuals) = (Matrix::new(part), residuals.of_part(part));
         let packed = packed + part.packed_offset as u64;
-        if let Some(tiles) = Tiles::new(part, plan::knob("ELIM", self.gpu.shared_limit)) {
+        if let Some(tiles) = Tiles::new(part, self.gpu.shared_limit) {
             let args = args![
                 Arg::value(&matrix),
                 Arg::value(&tiles.tiling),
@@ -241,10 +241,7 @@ impl Call<'_> {
 
     fn decode_matrix(self, part: &Part, inputs: Inputs, values: u64) -> Result<()> {
         let (matrix, inputs) = (Matrix::new(part), inputs.of_part(part));
-        if let Some(tiles) = Tiles::new(
-            part,
-            plan::knob("DLIM", 72 << 10).min(self.gpu.shared_limit),
-        ) {
+        if let Some(tiles) = Tiles::new(part, plan::DECODE_TILE_BYTES.min(self.gpu.shared_limit)) {
             let name = if inputs.count > 1 {
                 "sum_tiles"
             } else {

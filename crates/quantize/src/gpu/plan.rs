@@ -11,9 +11,8 @@ pub(super) const WARP: usize = 32;
 pub(super) const TALL_THREADS: usize = 256;
 pub(super) const TALL_SUMS_BYTES: usize = 24;
 
-pub(super) fn knob(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |v| v.parse().unwrap())
-}
+/// Beyond this, so few tiles fit a multiprocessor that spans decode faster.
+pub(super) const DECODE_TILE_BYTES: usize = 72 << 10;
 
 /// A one-dimensional launch.
 pub(super) fn grid(blocks: usize, threads: usize, shared_bytes: usize) -> Result<LaunchConfig> {
@@ -39,10 +38,10 @@ impl Tiles {
     /// `None` if a column takes more than `shared_limit` bytes.
     pub(super) fn new(part: &Part, shared_limit: usize) -> Option<Self> {
         let rows = part.unit_len;
-        // About 32 values a thread, and a multiple of the threads in words where that is possible.
-        let columns = (knob("TILE", 8192) / rows).clamp(1, 256);
+        // Tuned on an H100: smaller tiles, or under 28 values a thread, wait at the barriers.
+        let columns = (8192 / rows).clamp(1, 256);
         let threads = (columns * rows)
-            .div_ceil(knob("PER", 40))
+            .div_ceil(56)
             .next_power_of_two()
             .clamp(columns.next_power_of_two().max(128), 512);
         // Levels, then partial sums, then the values with room to align them and a last quad.

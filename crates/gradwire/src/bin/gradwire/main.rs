@@ -2,6 +2,7 @@
 
 #![allow(dead_code, reason = "the subcommands that use these helpers follow")]
 
+mod bench;
 mod device;
 mod terminal;
 mod timing;
@@ -20,12 +21,15 @@ struct Cli {
 
 #[derive(Debug, Subcommand)]
 enum Command {
+    /// Measure each codec's speed against the limit of the device's memory
+    Bench(bench::Args),
     /// Report which device is used
     Doctor(device::DeviceArg),
 }
 
 fn main() -> ExitCode {
     let result = match Cli::parse().command {
+        Command::Bench(args) => bench::run(&args),
         Command::Doctor(args) => args.open().and_then(terminal::print),
     };
     match result {

@@ -1,0 +1,161 @@
+//! One codec on one shape: its results are checked, and then it is timed.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use gradwire::quantize::{Codec, Element, ElementType, Layout};
+
+pub(super) const ROTATED: [Codec; 4] = [Codec::Rot1, Codec::Rot2, Codec::Rot4, Codec::Rot8];
+pub(super) const CNTK: [Codec; 5] = [
+    Codec::Cntk1,
+    Codec::Cntk1Mean,
+    Codec::Cntk2,
+    Codec::Cntk4,
+    Codec::Cntk8,
+];
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Operation {
+    EncodeWithResidual,
+    Encode,
+    Decode,
+    DecodeAndAdd,
+}
+
+impl Operation {
+    pub(super) const ALL: [Self; 4] = [
+        Self::EncodeWithResidual,
+        Self::Encode,
+        Self::Decode,
+        Self::DecodeAndAdd,
+    ];
+
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::EncodeWithResidual => "encode with residual",
+            Self::Encode => "encode",
+            Self::Decode => "decode",
+            Self::DecodeAndAdd => "decode and add",
+        }
+    }
+}
+
+/// Buffers on a device, which hold [`input`] and have room for any case.
+pub(super) trait Rig {
+    type Element: Element<Wide = f32>;
+
+    fn clear_residual(&mut self) -> Result<()>;
+    fn run(&mut self, operation: Operation, layout: &Layout) -> Result<()>;
+    fn time(&mut self, operation: Operation, layout: &Layout) -> Result<Time>;
+    /// A range of the decoded values and of the residual.
+    fn read(&self, range: Range<usize>) -> Result<(Vec<Self::Element>, Vec<f32>)>;
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Time {
+    pub(super) taken: Duration,
+    pub(super) ceiling: Duration,
+}
+
+impl Time {
+    pub(super) fn milliseconds(self) -> f64 {
+        1e3 * self.taken.as_secs_f64()
+    }
+
+    pub(super) fn share(self) -> f64 {
+        self.ceiling.div_duration_f64(self.taken)
+    }
+}
+
+pub(super) struct Measured {
+    pub(super) codec: Codec,
+    pub(super) element: ElementType,
+    /// `None` for a codec that ignores the shape.
+    pub(super) rows: Option<usize>,
+    pub(super) len: usize,
+    /// In the order of [`Operation::ALL`].
+    pub(super) times: Vec<Time>,
+}
+
+/// Value `i` of every input: bell-shaped noise, as the sum of a hash's four quarters.
+pub(super) fn input<T: Element<Wide = f32>>(i: usize) -> T {
+    let hash = xxhash_rust::xxh3::xxh3_64(&i.to_le_bytes());
+    T::narrow(
+        bytemuck::cast::<_, [i16; 4]>(hash)
+            .map(f32::from)
+            .iter()
+            .sum::<f32>()
+            / 32_768.0,
+    )
+}
+
+pub(super) fn measure<R: Rig>(
+    rig: &mut R,
+    codec: Codec,
+    len: usize,
+    rows: Option<usize>,
+) -> Result<Measured> {
+    let shape = rows.map_or([1, len], |rows| [len / rows, rows]);
+    let layout = Layout::new::<R::Element>(codec, &shape)?;
+    check(rig, codec, &layout)?;
+    let times = Operation::ALL
+        .iter()
+        .map(|&operation| rig.time(operation, &layout))
+        .collect::<Result<_>>()?;
+    Ok(Measured {
+        codec,
+        element: R::Element::TYPE,
+        rows,
+        len: layout.len(),
+        times,
+    })
+}
+
+/// Above the error of every codec of this width on [`input`], and below that of zeros.
+pub(super) fn error_limit(codec: Codec) -> f32 {
+    match codec.bits() {
+        Some(1) => 0.85,
+        Some(2) => 0.8,
+        Some(4) => 0.04,
+        _ => 0.000_2,
+    }
+}
+
+/// Squared error over squared norm, against the input from `start` on.
+pub(super) fn error<T: Element<Wide = f32>>(
+    start: usize,
+    values: impl Iterator<Item = f32>,
+) -> f32 {
+    let pairs = (start..).map(|i| input::<T>(i).widen()).zip(values);
+    let (lost, norm) = pairs.fold((0.0, 0.0), |(lost, norm), (a, b)| {
+        (lost + (a - b).powi(2), norm + a * a)
+    });
+    lost / norm
+}
+
+/// Checks all four operations at both ends of the buffers.
+fn check<R: Rig>(rig: &mut R, codec: Codec, layout: &Layout) -> Result<()> {
+    const WINDOW: usize = 1 << 14;
+    rig.clear_residual()?;
+    let steps = [
+        ([Operation::EncodeWithResidual, Operation::Decode], 1.0),
+        ([Operation::Encode, Operation::DecodeAndAdd], 0.5),
+    ];
+    for (operations, factor) in steps {
+        operations
+            .iter()
+            .try_for_each(|&operation| rig.run(operation, layout))?;
+        for start in [0, layout.len() - WINDOW] {
+            let (decoded, residual) = rig.read(start..start + WINDOW)?;
+            let decoded = decoded.iter().map(|value| factor * value.widen());
+            let lost = error::<R::Element>(start, decoded.clone());
+            let unaccounted = error::<R::Element>(start, decoded.zip(residual).map(|(a, b)| a + b));
+            ensure!(
+                lost < error_limit(codec) && unaccounted < 2e-5,
+                "{codec} gave wrong results: an error of {lost}, and {unaccounted} with its residual"
+            );
+        }
+    }
+    Ok(())
+}

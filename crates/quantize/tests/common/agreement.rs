@@ -1,0 +1,318 @@
+//! Each path against the reference, on seeded random layouts and options.
+
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
+use quantize::{Codec, Decode, Element, Layout};
+
+use super::data::{assert_same, assert_same_bytes, codecs, eighths, gaussian, real};
+use super::each_type;
+use super::path::{Engine, Path};
+
+#[derive(Clone, Debug)]
+struct Options {
+    seed: u64,
+    skew: [usize; 3],
+    /// None, in place, or separate.
+    residual: u8,
+    inputs: usize,
+    factor: f64,
+    accumulate: bool,
+    padding: usize,
+}
+
+fn options() -> impl Strategy<Value = Options> {
+    let seed = prop_oneof![any::<u64>(), Just(u64::MAX)];
+    let skew = prop_oneof![Just([0; 3]), [0..5_usize, 0..5_usize, 0..5_usize]];
+    let factor = prop::sample::select(&[1.0, 1.0 / 3.0, -2.0]);
+    let all = (
+        seed,
+        skew,
+        0..3_u8,
+        1..4_usize,
+        factor,
+        any::<bool>(),
+        0..3_usize,
+    );
+    all.prop_map(
+        |(seed, skew, residual, inputs, factor, accumulate, padding)| Options {
+            seed,
+            skew,
+            residual,
+            inputs,
+            factor,
+            accumulate,
+            padding: 4 * padding,
+        },
+    )
+}
+
+/// A tensor's codec, a codec of the same family to recode it to, and its shape.
+type Tensor = (Codec, Codec, [usize; 2]);
+
+fn tensor<T: Element>(shape: impl Strategy<Value = [usize; 2]>) -> impl Strategy<Value = Tensor> {
+    let family = |codec: Codec| (codec.is_rotated(), codec.is_cntk());
+    let first = prop::sample::select(codecs::<T>().collect::<Vec<_>>());
+    (first, any::<prop::sample::Index>(), shape).prop_map(move |(first, pick, shape)| {
+        let kin: Vec<_> = codecs::<T>()
+            .filter(|&codec| family(codec) == family(first))
+            .collect();
+        (first, *pick.get(&kin), shape)
+    })
+}
+
+fn run<S: Strategy>(cases: u32, strategy: S, check: impl Fn(S::Value)) {
+    let config = Config {
+        cases,
+        rng_seed: RngSeed::Fixed(2014),
+        failure_persistence: None,
+        max_shrink_iters: 40,
+        ..Config::default()
+    };
+    let passed = TestRunner::new(config).run(&strategy, |value| {
+        check(value);
+        Ok(())
+    });
+    passed.unwrap();
+}
+
+fn check<T: Element>(path: &Path, tensors: &[Tensor], as_list: bool, options: &Options) {
+    let &Options { seed, inputs, .. } = options;
+    let lens: Vec<_> = tensors
+        .iter()
+        .map(|(_, _, [columns, rows])| columns * rows)
+        .collect();
+    let flat = Path {
+        skew: options.skew,
+        separate: options.residual == 2,
+        ..path.clone()
+    };
+    let path = Path {
+        list: as_list.then(|| lens.clone()),
+        ..flat.clone()
+    };
+    let reference = Path::from(Engine::Reference);
+    let [layout, second] = [false, true].map(|second| {
+        let mut builder = Layout::builder::<T>();
+        for (a, b, shape) in tensors {
+            builder
+                .tensor(if second { *b } else { *a }, shape)
+                .unwrap()
+                .pad(options.padding)
+                .unwrap();
+        }
+        builder.build()
+    });
+
+    // CNTK's codecs give the reference's bytes only where their sums are exact.
+    fn draw<T: Element>(tensors: &[Tensor], seed: u64) -> Vec<T> {
+        let each = tensors
+            .iter()
+            .zip(0..)
+            .map(|(&(codec, _, [columns, rows]), i)| match codec.is_cntk() {
+                true => eighths(seed ^ i << 8, columns * rows),
+                false => gaussian(seed ^ i << 8, columns * rows, 3.0),
+            });
+        each.flatten().collect()
+    }
+    let old = (options.residual > 0).then(|| draw::<T::Wide>(tensors, !seed));
+    let mut packed = Vec::new();
+    for input in 0..inputs as u64 {
+        let (seed, mut residuals) = (seed.wrapping_add(input), [old.clone(), old.clone()]);
+        let values = draw::<T>(tensors, seed);
+        let expected = reference.encode(&layout, seed, &values, residuals[0].as_deref_mut());
+        assert_same_bytes(
+            &path.encode(&layout, seed, &values, residuals[1].as_deref_mut()),
+            &expected,
+            "encode",
+        );
+        let [expected_residual, residual] = residuals.map(Option::unwrap_or_default);
+        assert_same(&residual, &expected_residual, "the residual");
+        packed.extend(expected);
+    }
+
+    let sum = Decode::new(&layout)
+        .seed(seed)
+        .inputs(inputs)
+        .factor(options.factor);
+    let (how, before) = (
+        sum.accumulate(options.accumulate),
+        gaussian::<T>(seed, layout.len(), 1.0),
+    );
+    let expected = reference.try_decode(how, &packed, &before).unwrap();
+    assert_same(
+        &path.try_decode(how, &packed, &before).unwrap(),
+        &expected,
+        "decode",
+    );
+
+    let mut residuals = [old.clone(), old];
+    let decoded = reference
+        .try_decode(sum, &packed, &vec![T::Wide::default(); layout.len()])
+        .unwrap();
+    let expected = flat.encode(&second, !seed, &decoded, residuals[0].as_deref_mut());
+    let recoded = flat
+        .recode(sum, &packed, (&second, !seed), residuals[1].as_deref_mut())
+        .unwrap();
+    assert_same_bytes(&recoded, &expected, "recode");
+    let [expected_residual, residual] = residuals.map(Option::unwrap_or_default);
+    assert_same(&residual, &expected_residual, "the residual of a recode");
+}
+
+pub(crate) fn single_tensors_match_the_reference(path: &Path) {
+    fn of_type<T: Element>(path: &Path) {
+        let edges = prop::sample::select(&[64, 256, 1023, 1024, 1025, 1100, 2048, 2049, 4096]);
+        let shape = prop_oneof![
+            [1..600_usize, 1..20_usize],
+            [1..70_usize, 1..300_usize],
+            (1..6_usize, edges).prop_map(Into::into)
+        ];
+        run(64, (tensor::<T>(shape), options()), |(tensor, options)| {
+            check::<T>(path, &[tensor], false, &options)
+        });
+    }
+    each_type!(of_type(path));
+}
+
+pub(crate) fn lists_match_the_reference(path: &Path) {
+    fn of_type<T: Element>(path: &Path) {
+        let few = prop::collection::vec(tensor::<T>([0..4_usize, 0..1200_usize]), 0..6);
+        let many = prop::collection::vec(tensor::<T>([0..3_usize, 0..40_usize]), 90..120);
+        run(
+            12,
+            (prop_oneof![3 => few, 1 => many], any::<bool>(), options()),
+            |(tensors, as_list, options)| {
+                check::<T>(path, &tensors, as_list, &options);
+            },
+        );
+    }
+    each_type!(of_type(path));
+}
+
+pub(crate) fn tall_columns_match_the_reference(path: &Path) {
+    fn of_type<T: Element>(path: &Path) {
+        for codec in codecs::<T>().filter(|codec| codec.is_cntk()) {
+            let shape = prop_oneof![
+                [1..3_usize, 8_000..30_000_usize],
+                [1..3_usize, 60_000..70_000_usize]
+            ];
+            let seed = u64::from(codec.bits().unwrap()) + codec.name().len() as u64;
+            // Each codec takes other cases from the same seeded sequence.
+            run(2, prop::collection::vec((shape, options()), 80), |cases| {
+                let (shape, options) = &cases[seed as usize];
+                check::<T>(path, &[(codec, Codec::Cntk2, *shape)], false, options);
+            });
+        }
+    }
+    each_type!(of_type(path));
+}
+
+/// The rule of CNTK's format for sums taken in another order: bounds within 1e-5 of their span,
+/// and values within one step more.
+pub(crate) fn assert_close<T: Element>(
+    codec: Codec,
+    rows: usize,
+    actual: (&[u8], &[T]),
+    expected: (&[u8], &[T]),
+) {
+    let column_bytes = expected.0.len() / (expected.1.len() / rows);
+    let bounds = |packed: &[u8], column: usize| {
+        let header = &packed[column * column_bytes..][..2 * size_of::<T::Wide>()];
+        bytemuck::pod_read_unaligned::<[T::Wide; 2]>(header).map(real)
+    };
+    let steps = (2_f64.powi(codec.bits().unwrap() as i32) - 1.0).max(2.0);
+    for (column, (values, expected_values)) in actual
+        .1
+        .chunks(rows)
+        .zip(expected.1.chunks(rows))
+        .enumerate()
+    {
+        let (got, want) = (bounds(actual.0, column), bounds(expected.0, column));
+        let span = want[1] - want[0];
+        assert!(
+            (0..2).all(|i| (got[i] - want[i]).abs() <= 1e-5 * span),
+            "{codec}: bounds {got:?}, not {want:?}"
+        );
+        for (&a, &e) in values.iter().zip(expected_values) {
+            assert!(
+                (real(a) - real(e)).abs() <= span / steps + 1e-5 * span,
+                "{codec}: {a:?}, not {e:?}"
+            );
+        }
+    }
+}
+
+pub(crate) fn inexact_sums_move_only_the_bounds(path: &Path) {
+    let reference = Path::from(Engine::Reference);
+    for shape in [[40, 77], [3, 2048], [1, 16_384], [1, 300_001]] {
+        let values = gaussian::<f32>(1, shape[0] * shape[1], 0.01);
+        for codec in [Codec::Cntk1, Codec::Cntk1Mean, Codec::Cntk4] {
+            let layout = Layout::new::<f32>(codec, &shape).unwrap();
+            let mut residual = vec![0.0; values.len()];
+            let packed = [
+                path.encode(&layout, 0, &values, Some(&mut residual)),
+                reference.encode(&layout, 0, &values, None),
+            ];
+            let decoded = packed
+                .each_ref()
+                .map(|packed| reference.decode::<f32>(&layout, 0, packed));
+            assert_close(
+                codec,
+                shape[1],
+                (&packed[0], &decoded[0]),
+                (&packed[1], &decoded[1]),
+            );
+            let lost: Vec<f32> = values
+                .iter()
+                .zip(&decoded[0])
+                .map(|(value, decoded)| value - decoded)
+                .collect();
+            assert_same(&residual, &lost, "the residual");
+            assert_same_bytes(
+                &path.encode(&layout, 0, &values, None),
+                &packed[0],
+                "a second run",
+            );
+        }
+    }
+}
+
+pub(crate) fn slices_are_ranges_of_the_packed_bytes(path: &Path) {
+    let mut builder = Layout::builder::<f32>();
+    builder
+        .tensor(Codec::Cntk1, &[70, 100])
+        .unwrap()
+        .tensor(Codec::Rot2, &[5000])
+        .unwrap()
+        .pad(8)
+        .unwrap();
+    builder
+        .tensor(Codec::Exact, &[1500])
+        .unwrap()
+        .tensor(Codec::Rot4, &[3000])
+        .unwrap();
+    let layout = builder.build();
+    let values = gaussian::<f32>(2, layout.len(), 1.0);
+    let packed = path.encode(&layout, 9, &values, None);
+    let decoded = path.decode::<f32>(&layout, 9, &packed);
+    run(
+        24,
+        [0..layout.len() + 900, 0..layout.len() + 900],
+        |[a, b]| {
+            let range = layout.boundary(a.min(b))..layout.boundary(a.max(b));
+            let (slice, bytes) = (
+                layout.slice(range.clone()).unwrap(),
+                &packed[layout.packed_range(range.clone()).unwrap()],
+            );
+            assert_same(
+                &path.decode::<f32>(&slice, 9, bytes),
+                &decoded[range.clone()],
+                "a slice",
+            );
+            assert_same_bytes(
+                &path.encode(&slice, 9, &values[range], None),
+                bytes,
+                "a slice",
+            );
+        },
+    );
+}

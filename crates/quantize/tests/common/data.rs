@@ -1,0 +1,78 @@
+//! Seeded inputs, and ways to compare results.
+
+use quantize::{Codec, Element, ElementType};
+use rand::{Rng, SeedableRng, rngs::SmallRng};
+use rand_distr::StandardNormal;
+
+pub(crate) const ROTATED: [Codec; 4] = [Codec::Rot1, Codec::Rot2, Codec::Rot4, Codec::Rot8];
+
+pub(crate) fn codecs<T: Element>() -> impl Iterator<Item = Codec> {
+    let fits = |codec: &Codec| *codec != Codec::Cntk64 || T::TYPE == ElementType::F64;
+    Codec::ALL.iter().copied().filter(fits)
+}
+
+pub(crate) fn is_lossless<T: Element>(codec: Codec) -> bool {
+    codec
+        .bits()
+        .is_none_or(|bits| bits as usize == 8 * size_of::<T::Wide>())
+}
+
+pub(crate) fn of<T: Element>(value: f64) -> T {
+    T::narrow(match T::TYPE {
+        ElementType::F64 => bytemuck::cast(value),
+        _ => bytemuck::cast(value as f32),
+    })
+}
+
+pub(crate) fn real<T: Element>(value: T) -> f64 {
+    match T::TYPE {
+        ElementType::F64 => bytemuck::cast(value.widen()),
+        _ => bytemuck::cast::<_, f32>(value.widen()).into(),
+    }
+}
+
+pub(crate) fn gaussian<T: Element>(seed: u64, len: usize, scale: f64) -> Vec<T> {
+    let samples = SmallRng::seed_from_u64(seed).sample_iter::<f64, _>(StandardNormal);
+    samples.take(len).map(|value| of(value * scale)).collect()
+}
+
+/// Small multiples of 1/8, whose sums and sums of squares are exact in any order.
+pub(crate) fn eighths<T: Element>(seed: u64, len: usize) -> Vec<T> {
+    let mut random = SmallRng::seed_from_u64(seed);
+    (0..len)
+        .map(|_| of(f64::from(random.random_range(-3..=4)) / 8.0))
+        .collect()
+}
+
+/// Squared error over squared norm.
+pub(crate) fn error<A: Element, B: Element>(exact: &[A], decoded: &[B]) -> f64 {
+    assert_eq!(exact.len(), decoded.len());
+    let lost: f64 = exact
+        .iter()
+        .zip(decoded)
+        .map(|(&a, &b)| (real(a) - real(b)).powi(2))
+        .sum();
+    lost / exact.iter().map(|&a| real(a).powi(2)).sum::<f64>()
+}
+
+/// The same bits, where one NaN is as good as another.
+#[track_caller]
+pub(crate) fn assert_same<T: Element>(actual: &[T], expected: &[T], what: &str) {
+    assert_eq!(actual.len(), expected.len(), "{what}");
+    for (i, (a, e)) in actual.iter().zip(expected).enumerate() {
+        let same = bytemuck::bytes_of(a) == bytemuck::bytes_of(e)
+            || real(*a).is_nan() && real(*e).is_nan();
+        assert!(same, "{what}: {} value {i} is {a:?}, not {e:?}", T::TYPE);
+    }
+}
+
+#[track_caller]
+pub(crate) fn assert_same_bytes(actual: &[u8], expected: &[u8], what: &str) {
+    assert_eq!(actual.len(), expected.len(), "{what}");
+    if let Some(i) = actual.iter().zip(expected).position(|(a, e)| a != e) {
+        panic!(
+            "{what}: byte {i} is {:#x}, not {:#x}",
+            actual[i], expected[i]
+        );
+    }
+}

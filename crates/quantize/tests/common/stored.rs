@@ -1,0 +1,88 @@
+//! Buffers that were written elsewhere, or earlier, and must keep their meaning.
+
+use quantize::{Codec, Layout, Wide};
+use safetensors::SafeTensors;
+
+use super::agreement::assert_close;
+use super::data::{ROTATED, assert_same, assert_same_bytes, codecs};
+use super::path::Path;
+
+pub(crate) fn read<T: bytemuck::Pod>(file: &SafeTensors<'_>, name: &str) -> Vec<T> {
+    let bytes = file.tensor(name).unwrap().data();
+    bytes
+        .chunks(size_of::<T>())
+        .map(bytemuck::pod_read_unaligned)
+        .collect()
+}
+
+/// Made by Microsoft's CNTK 2.7 release.
+pub(crate) fn cntk_2_7_vectors_match(path: &Path) {
+    fn of_type<F: Wide>(path: &Path, file: &SafeTensors<'_>) -> usize {
+        let cases = file
+            .names()
+            .into_iter()
+            .filter(|name| name.starts_with(F::TYPE.name()));
+        let cases = cases.filter_map(|name| name.strip_suffix("/gradient"));
+        let pairs = cases.flat_map(|case| {
+            codecs::<F>()
+                .filter(|c| c.is_cntk())
+                .map(move |codec| (case, codec))
+        });
+        pairs
+            .map(|(case, codec)| check::<F>(path, file, case, codec))
+            .count()
+    }
+
+    fn check<F: Wide>(path: &Path, file: &SafeTensors<'_>, case: &str, codec: Codec) {
+        let (name, gradient) = (format!("{case}/{codec}"), format!("{case}/gradient"));
+        let shape = file.tensor(&gradient).unwrap().shape().to_vec();
+        let layout = Layout::new::<F>(codec, &shape).unwrap();
+        let expected = (
+            read::<u8>(file, &format!("{name}/packed")),
+            read::<F>(file, &format!("{name}/decoded")),
+        );
+        assert_same(&path.decode(&layout, 0, &expected.0), &expected.1, &name);
+
+        let mut residual = read::<F>(file, &format!("{case}/residual"));
+        let packed = path.encode(&layout, 0, &read::<F>(file, &gradient), Some(&mut residual));
+        if case.contains("exact-") {
+            assert_same_bytes(&packed, &expected.0, &name);
+            assert_same(&residual, &read(file, &format!("{name}/residual")), &name);
+        } else {
+            assert_close(
+                codec,
+                shape[1],
+                (&packed, &path.decode(&layout, 0, &packed)),
+                (&expected.0, &expected.1),
+            );
+        }
+    }
+
+    let file = SafeTensors::deserialize(include_bytes!("../data/cntk-2.7.safetensors")).unwrap();
+    assert_eq!(
+        of_type::<f32>(path, &file) + of_type::<f64>(path, &file),
+        165
+    );
+}
+
+/// The rotated format is kept for good, so this file is never regenerated. Its blocks are
+/// Gaussian, sparse, zero, tiny, huge and short.
+pub(crate) fn golden_rotated_buffers_match(path: &Path) {
+    const SEED: u64 = 0x0123_4567_89ab_cdef;
+    let file = SafeTensors::deserialize(include_bytes!("../data/rotated.safetensors")).unwrap();
+    let values = read::<f32>(&file, "values");
+    for codec in ROTATED {
+        let layout = Layout::new::<f32>(codec, &[values.len()]).unwrap();
+        let packed = read::<u8>(&file, &format!("{codec}/packed"));
+        assert_same(
+            &path.decode::<f32>(&layout, SEED, &packed),
+            &read(&file, &format!("{codec}/decoded")),
+            codec.name(),
+        );
+        assert_same_bytes(
+            &path.encode(&layout, SEED, &values, None),
+            &packed,
+            codec.name(),
+        );
+    }
+}

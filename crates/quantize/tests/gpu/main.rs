@@ -1,0 +1,31 @@
+//! Tests that need a GPU, and fail if they find none.
+
+#[path = "../common/mod.rs"]
+mod common;
+mod large;
+
+use std::sync::OnceLock;
+
+use common::path::{Engine, Path};
+use quantize::Gpu;
+use quantize::gpu_device::Device;
+
+/// The codecs, linked once for all tests, and this thread's stream.
+fn gpu() -> Engine {
+    static SHARED: OnceLock<(Device, Gpu)> = OnceLock::new();
+    let (device, gpu) = SHARED.get_or_init(|| {
+        let device = Device::open(0).unwrap();
+        let gpu = Gpu::new(device.context()).unwrap();
+        (device, gpu)
+    });
+    Engine::Gpu(gpu.clone(), device.stream().unwrap())
+}
+
+fn paths() -> [Path; 1] {
+    [gpu().into()]
+}
+
+common::conformance!(
+    #[ignore = "needs a GPU"]
+    paths
+);

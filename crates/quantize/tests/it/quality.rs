@@ -1,0 +1,98 @@
+//! The error and the bias of the rotated codecs. Every path gives the same bytes, so one is enough.
+
+use quantize::{Codec, Cpu, Decode, Encode, Layout, Residual};
+use rand::{Rng, SeedableRng, rngs::SmallRng};
+use rand_distr::StudentT;
+use safetensors::SafeTensors;
+
+use crate::common::data::{ROTATED, error, gaussian};
+use crate::common::stored::read;
+
+const SEEDS: u64 = 256;
+const LEN: usize = 16 * 1024;
+
+fn inputs() -> Vec<(String, Vec<f32>)> {
+    let heavy = SmallRng::seed_from_u64(1)
+        .sample_iter(StudentT::new(2.0_f32).unwrap())
+        .take(LEN);
+    let every = |gap: usize, floor: f32| -> Vec<f32> {
+        let values = gaussian::<f32>(2, LEN, 1.0).into_iter().enumerate();
+        values
+            .map(|(i, value)| {
+                if i % gap == 0 {
+                    value + value.signum()
+                } else {
+                    value * floor
+                }
+            })
+            .collect()
+    };
+    let made = [
+        ("Gaussian", gaussian(0, LEN, 1.0)),
+        ("heavy-tailed", heavy.collect()),
+        ("1% dense", every(101, 0.0)),
+        ("one spike a block", every(1025, 0.0)),
+        ("a spike over a low floor", every(1025, 1e-3)),
+    ];
+    // Parts of the gradients of distilgpt2, from the sample of `gradwire compare`.
+    let file = SafeTensors::deserialize(include_bytes!("../data/distilgpt2.safetensors")).unwrap();
+    let real = ["dense", "embedding"].map(|name| (name, read(&file, name)));
+    made.into_iter()
+        .chain(real)
+        .map(|(name, values)| (name.to_owned(), values))
+        .collect()
+}
+
+/// The mean error of one encode, and the mean of the decoded values, over seeds.
+fn over_seeds(codec: Codec, values: &[f32], seeds: u64) -> (f64, Vec<f64>) {
+    let (cpu, layout) = (
+        Cpu::new(),
+        Layout::new::<f32>(codec, &[values.len()]).unwrap(),
+    );
+    let (mut packed, mut decoded) = (vec![0; layout.packed_len()], vec![0.0_f32; values.len()]);
+    let (mut single, mut mean) = (0.0, vec![0.0; values.len()]);
+    for seed in 0..seeds {
+        cpu.encode(
+            Encode::new(&layout).seed(seed),
+            values,
+            Residual::None,
+            &mut packed,
+        )
+        .unwrap();
+        cpu.decode(Decode::new(&layout).seed(seed), &packed, &mut decoded)
+            .unwrap();
+        single += error(values, &decoded) / seeds as f64;
+        mean.iter_mut()
+            .zip(&decoded)
+            .for_each(|(mean, &value)| *mean += f64::from(value) / seeds as f64);
+    }
+    (single, mean)
+}
+
+#[test]
+fn error_is_bounded_and_averages_out_on_every_kind_of_input() {
+    for (name, values) in inputs() {
+        for (codec, limit) in ROTATED.into_iter().zip([0.60, 0.14, 0.012, 0.000_12]) {
+            let (single, mean) = over_seeds(codec, &values, SEEDS);
+            let bias = error(&values, &mean) / (single / SEEDS as f64);
+            println!(
+                "{codec} on {name}: error {single:.6}, and {bias:.2} times its share in the mean"
+            );
+            assert!(single <= limit && bias < 2.0, "{codec} on {name}");
+        }
+    }
+}
+
+#[test]
+fn q14_two_spikes_come_back_in_the_mean() {
+    for second in [1, 4, 128, 1023] {
+        let mut values = [0.0; 1024];
+        (values[0], values[second]) = (1.0, 0.5);
+        let (_, mean) = over_seeds(Codec::Rot1, &values, 2048);
+        assert!(
+            mean.iter()
+                .zip(values)
+                .all(|(mean, value)| (mean - f64::from(value)).abs() < 0.004)
+        );
+    }
+}
