@@ -92,8 +92,7 @@ fn starts_with(uuid: &str, prefix: &str) -> bool {
             .map(|byte| byte.to_ascii_lowercase())
             .collect()
     };
-    let prefix = digits(prefix);
-    !prefix.is_empty() && digits(uuid).starts_with(&prefix)
+    prefix.len() > "GPU-".len() && digits(uuid).starts_with(&digits(prefix))
 }
 
 #[cfg(test)]
@@ -146,6 +145,15 @@ mod tests {
         ] {
             assert_eq!(read(value), [0; 0], "{value}");
         }
+    }
+
+    #[test]
+    fn a_prefix_of_only_dashes_names_a_sole_card() {
+        let sole = &sample_machine()[..1];
+        assert_eq!(
+            (parse("GPU--", sole, &[]), parse("GPU-", sole, &[])),
+            (vec![0], vec![])
+        );
     }
 
     #[test]
