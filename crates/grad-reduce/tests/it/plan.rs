@@ -3,14 +3,9 @@
 use grad_reduce::quantize::{Cpu, f16};
 use grad_reduce::{Codec, Error, Fingerprint, Plan, Policy, Round, Tensor};
 
-use crate::by_hand::ByHand;
-use crate::data::{bits, error, mean, noise};
-
-fn inputs(step: u64, ranks: u64, len: usize) -> Vec<Vec<f32>> {
-    (0..ranks)
-        .map(|rank| noise(100 * step + rank, len))
-        .collect()
-}
+use crate::support::by_hand::ByHand;
+use crate::support::cases::gradients;
+use crate::support::data::{bits, error, mean};
 
 #[test]
 fn each_tensor_gets_its_own_codec_and_only_cntk_keeps_residuals() {
@@ -21,7 +16,7 @@ fn each_tensor_gets_its_own_codec_and_only_cntk_keeps_residuals() {
         Tensor::new(&[3000]).codec(Codec::Rot8),
     ];
     let mut group = ByHand::new(&Policy::default(), &tensors, 3);
-    let inputs = inputs(0, 3, group.plans[0].len());
+    let inputs = gradients(3, 0, group.plans[0].len());
     let (result, exact) = (group.all_reduce(Round::new(1, 0), &inputs), mean(&inputs));
     let expected = [0.0..1e-13, 0.02..0.027, 1e-5..1e-3, 1e-4..3e-4];
     let owners = group.owners.concat();
@@ -44,7 +39,7 @@ fn r6_results_follow_the_tensor_through_a_rebuild() {
     let swapped = |values: &Vec<f32>| [&values[7000..], &values[..7000]].concat();
     for codec in [Codec::Rot2, Codec::Cntk1] {
         let mut kept = ByHand::new(&Policy::new(codec), &[a.clone(), b.clone()], 3);
-        kept.all_reduce(Round::new(0, 0), &inputs(0, 3, 27_001));
+        kept.all_reduce(Round::new(0, 0), &gradients(3, 0, 27_001));
 
         let mut rebuilt = ByHand::new(&Policy::new(codec), &[b.clone(), a.clone()], 3);
         rebuilt.senders = kept.senders.iter().map(swapped).collect();
@@ -52,7 +47,7 @@ fn r6_results_follow_the_tensor_through_a_rebuild() {
         let stripe = |plan: &Plan| owners[plan.stripe()].to_vec();
         rebuilt.owners = rebuilt.plans.iter().map(stripe).collect();
 
-        let (round, next) = (Round::new(0, 1), inputs(1, 3, 27_001));
+        let (round, next) = (Round::new(0, 1), gradients(3, 1, 27_001));
         let moved: Vec<_> = next.iter().map(swapped).collect();
         let expected = swapped(&kept.all_reduce(round, &next));
         assert!(bits(&rebuilt.all_reduce(round, &moved)) == bits(&expected));
@@ -61,7 +56,7 @@ fn r6_results_follow_the_tensor_through_a_rebuild() {
 
 #[test]
 fn errors_average_out_over_steps_and_over_keys() {
-    let inputs = inputs(0, 2, 8192);
+    let inputs = gradients(2, 0, 8192);
     let run = |step, key| {
         let tensors = [Tensor::new(&[8192]).key(key)];
         ByHand::new(&Policy::default(), &tensors, 2).all_reduce(Round::new(0, step), &inputs)

@@ -1,0 +1,145 @@
+//! Ranks as threads.
+
+use std::sync::Barrier;
+use std::time::Duration;
+
+use grad_reduce::quantize::Cpu;
+use grad_reduce::{Codec, Error, Group, Reducer};
+
+use crate::support::cases::{self, gradient, gradients, vector};
+use crate::support::data::{error, mean};
+use crate::support::member::{either, on_threads};
+
+macro_rules! on_1_to_7_ranks {
+    ($($case:ident),*) => {$(
+        #[test]
+        fn $case() {
+            for ranks in [1, 2, 3, 4, 7] {
+                on_threads(ranks, cases::$case);
+            }
+        }
+    )*};
+}
+
+on_1_to_7_ranks!(
+    every_codec_gives_all_ranks_the_same_bits,
+    reduce_scatter_gives_the_mean_of_the_stripe,
+    started_calls_each_have_their_own_result,
+    r1_tiny_and_empty_buckets,
+    r2_an_infinity_reaches_every_rank_and_the_next_step_is_clean,
+    r3_f16_sums_do_not_overflow,
+    r5_ranks_that_disagree_all_get_an_error,
+    r8_a_restored_run_continues_bit_for_bit
+);
+
+#[test]
+fn r4_two_groups_in_one_process_keep_apart() {
+    std::thread::scope(|scope| {
+        for (ranks, value) in [(1, 1.0_f32), (2, 2.0), (4, 3.0)] {
+            for group in Group::threads(ranks) {
+                scope.spawn(move || {
+                    let reducer = Reducer::new(&vector(Codec::Cntk1, 9000), group, Cpu::new());
+                    let mut values = [value; 9000];
+                    reducer.unwrap().all_reduce(&mut values).unwrap();
+                    assert!(values == [value; 9000]);
+                });
+            }
+        }
+    });
+}
+
+#[test]
+fn r5_a_short_buffer_on_one_rank_is_an_error_on_all() {
+    for ranks in [1, 2, 3, 4, 7] {
+        for error in on_threads(
+            ranks,
+            cases::r5_a_short_buffer_on_one_rank_is_an_error_on_all,
+        ) {
+            assert!(error.to_string().contains("has length 49999"), "{error}");
+        }
+    }
+}
+
+#[test]
+fn a_rank_that_dies_is_named_by_the_others() {
+    on_threads(4, |member| {
+        let mut reducer = member.reducer(&vector(Codec::Rot4, 9000)).unwrap();
+        if member.rank != 2 {
+            let error = reducer.all_reduce(vec![0.0_f32; 9000]).unwrap_err();
+            assert!(matches!(error, Error::Peer { rank: 2, .. }), "{error}");
+        }
+    });
+}
+
+#[test]
+fn a_rank_that_never_calls_is_a_timeout() {
+    let mut groups = Group::threads(2);
+    let group = groups.remove(0).timeout(Duration::from_millis(50));
+    let refusal = Reducer::<f32>::new(&vector(Codec::Rot4, 9000), group, Cpu::new());
+    assert!(matches!(refusal, Err(Error::Timeout { .. })));
+}
+
+#[test]
+fn a_started_call_ends_without_being_waited_for() {
+    let (started, setup) = (Barrier::new(2), vector(Codec::Exact, 9000));
+    std::thread::scope(|scope| {
+        for group in Group::threads(2) {
+            scope.spawn(|| {
+                let rank = group.rank();
+                let mut reducer = Reducer::new(&setup, group, Cpu::new()).unwrap();
+                let pending =
+                    (rank == 0).then(|| reducer.start_all_reduce(vec![1.0; 9000]).unwrap());
+                assert!(pending.iter().all(|pending| !pending.is_ready()));
+                started.wait();
+                if rank == 1 {
+                    reducer.all_reduce(&mut [3.0_f32; 9000]).unwrap();
+                }
+                started.wait();
+                assert!(pending.is_none_or(|pending| pending.wait().unwrap() == [2.0; 9000]));
+            });
+        }
+    });
+}
+
+#[test]
+fn a_bad_state_on_one_rank_changes_no_rank() {
+    let states = on_threads(2, |member| {
+        let mut reducer = member.reducer(&vector(Codec::Cntk1, 9000)).unwrap();
+        [0, 1].map(|step| {
+            reducer
+                .all_reduce(gradient(member.rank, step, 9000))
+                .unwrap();
+            either!(&reducer, save()).unwrap()
+        })
+    });
+    let mut flipped = states[1][0].clone();
+    flipped[100] ^= 1;
+    on_threads(2, |member| {
+        let mut reducer = member.reducer::<f32>(&vector(Codec::Cntk1, 9000)).unwrap();
+        let before = either!(&reducer, save()).unwrap();
+        for (bad, cause) in [
+            (&flipped[..], "damaged"),
+            (&states[1][0][..1000], "cut short"),
+            (&[], "not a reducer's state"),
+            (&states[0][0], "another rank"),
+            (&states[1][1], "the step (1 and 2)"),
+        ] {
+            let saved = if member.rank == 0 { &states[0][0] } else { bad };
+            let error = either!(&mut reducer, restore(saved)).unwrap_err();
+            assert!(error.to_string().contains(cause), "{error}");
+            assert!(either!(&reducer, save()).unwrap() == before);
+        }
+    });
+}
+
+/// With residuals at both stages, what is lost stays owed: the sum over steps keeps up.
+#[test]
+fn error_feedback_keeps_the_running_mean() {
+    let results = on_threads(3, |member| {
+        let mut reducer = member.reducer(&vector(Codec::Cntk2, 8192)).unwrap();
+        let step = |_| reducer.all_reduce(gradient(member.rank, 0, 8192)).unwrap();
+        (0..50).map(step).collect::<Vec<_>>()
+    });
+    let exact = mean(&gradients(3, 0, 8192));
+    assert!(error(&mean(&results[0]), &exact) < error(&results[0][0], &exact) / 100.0);
+}

@@ -1,0 +1,224 @@
+//! The cases that every engine must pass. Each rank of a group runs them together.
+
+use grad_reduce::quantize::f16;
+use grad_reduce::{Codec, Error, Policy, Round, Setup, Tensor};
+
+use super::by_hand::ByHand;
+use super::data::{bits, error, mean, noise};
+use super::member::{Member, either};
+
+/// Those that leave the group usable.
+pub(crate) fn all(member: &mut Member) {
+    every_codec_gives_all_ranks_the_same_bits(member);
+    reduce_scatter_gives_the_mean_of_the_stripe(member);
+    started_calls_each_have_their_own_result(member);
+    r1_tiny_and_empty_buckets(member);
+    r2_an_infinity_reaches_every_rank_and_the_next_step_is_clean(member);
+    r3_f16_sums_do_not_overflow(member);
+    r5_ranks_that_disagree_all_get_an_error(member);
+    r8_a_restored_run_continues_bit_for_bit(member);
+}
+
+pub(crate) fn vector(codec: Codec, len: usize) -> Setup {
+    Setup::new([Tensor::new(&[len]).codec(codec)]).chunk_len(4096)
+}
+
+pub(crate) fn gradient(rank: usize, step: u64, len: usize) -> Vec<f32> {
+    noise(1000 * step + rank as u64, len)
+}
+
+pub(crate) fn gradients(ranks: usize, step: u64, len: usize) -> Vec<Vec<f32>> {
+    (0..ranks).map(|rank| gradient(rank, step, len)).collect()
+}
+
+/// Each rank puts a checksum in its own place among zeros, and an exact mean shows them all.
+fn assert_same_on_all_ranks(member: &mut Member, values: &[u32]) {
+    let sum = values.iter().fold(0_u32, |sum, &v| {
+        (sum ^ v).wrapping_mul(0x0100_0193).rotate_left(5)
+    });
+    let mut sums = vec![0.0; member.ranks];
+    sums[member.rank] = f64::from(sum);
+    let reducer = member.reducer(&vector(Codec::Exact, member.ranks));
+    let sums = reducer.unwrap().all_reduce(sums).unwrap();
+    assert!(sums.iter().all(|&sum| sum == sums[0]), "{sums:?}");
+}
+
+pub(crate) fn every_codec_gives_all_ranks_the_same_bits(member: &mut Member) {
+    let tensors = [&[3][..], &[90, 201], &[0, 5], &[12_001], &[]].map(Tensor::new);
+    let codecs = Codec::ALL.iter().filter(|&&codec| codec != Codec::Cntk64);
+    let policies = codecs.map(|&codec| Policy::new(codec)).chain([
+        Policy::new(Codec::Rot2)
+            .gather_codec(Codec::Rot8)
+            .feedback(true),
+        Policy::new(Codec::Cntk4)
+            .gather_codec(Codec::Cntk2)
+            .exact_below(0),
+    ]);
+    let mut seen = Vec::new();
+    for policy in policies {
+        let setup = Setup::new(tensors.clone())
+            .policy(policy)
+            .seed(7)
+            .chunk_len(4096);
+        let mut reducer = member.reducer(&setup).unwrap();
+        let (len, mut by_hand) = (
+            reducer.plan().len(),
+            ByHand::new(&policy, &tensors, member.ranks),
+        );
+        for step in 0..2 {
+            let result = reducer
+                .all_reduce(gradient(member.rank, step, len))
+                .unwrap();
+            seen.extend(bits(&result));
+            if member.rank == 0 {
+                let inputs = gradients(member.ranks, step, len);
+                let expected = by_hand.all_reduce(Round::new(7, step), &inputs);
+                if member.gpu.is_some() && policy != Policy::default() {
+                    // A GPU sums a CNTK column in its own order, which flips a few codes.
+                    let lost = error(&expected, &mean(&inputs));
+                    assert!(
+                        error(&result, &expected) <= 0.05 * lost + 1e-8,
+                        "{policy:?}"
+                    );
+                } else {
+                    assert!(bits(&result) == bits(&expected), "{policy:?}");
+                }
+            }
+        }
+    }
+    assert_same_on_all_ranks(member, &seen);
+
+    let mut doubles = member.reducer(&vector(Codec::Cntk64, 9000)).unwrap();
+    let result = doubles
+        .all_reduce(vec![1.0 + 1e-12 * member.rank as f64; 9000])
+        .unwrap();
+    let expected = 1.0 + 0.5e-12 * (member.ranks - 1) as f64;
+    assert!(result.iter().all(|value| (value - expected).abs() < 1e-15));
+}
+
+pub(crate) fn reduce_scatter_gives_the_mean_of_the_stripe(member: &mut Member) {
+    let len = 40_000 * member.ranks;
+    let mut reducer = member.reducer(&vector(Codec::Rot4, len)).unwrap();
+    let exact = mean(&gradients(member.ranks, 0, len));
+    for started in [false, true] {
+        let stripe = reducer
+            .reduce_scatter(gradient(member.rank, 0, len), started)
+            .unwrap();
+        let error = error(&stripe, &exact[reducer.plan().stripe()]);
+        assert!((0.0105..0.0127).contains(&error), "{error}");
+    }
+}
+
+pub(crate) fn started_calls_each_have_their_own_result(member: &mut Member) {
+    let (setup, rank) = (vector(Codec::Cntk2, 45_000), member.rank);
+    let [mut started, mut other, mut blocking] = [(); 3].map(|()| member.reducer(&setup).unwrap());
+    let input = |step| gradient(rank, step, 45_000);
+    let (first, beside) = (started.start(input(0)), other.start(input(0)));
+    drop(started.start(input(1)));
+    let third = started.start(input(2));
+    let fourth = started.all_reduce(input(3)).unwrap();
+    let expected = [0, 1, 2, 3].map(|step| blocking.all_reduce(input(step)).unwrap());
+    assert!(fourth == expected[3] && third() == expected[2]);
+    assert!(beside() == expected[0] && first() == expected[0]);
+}
+
+pub(crate) fn r1_tiny_and_empty_buckets(member: &mut Member) {
+    for codec in [Codec::Exact, Codec::Rot8, Codec::Cntk8] {
+        for len in [0, 7] {
+            let mut reducer = member.reducer(&vector(codec, len)).unwrap();
+            let input = |rank: usize| (0..len).map(|i| (i + rank) as f32).collect::<Vec<_>>();
+            let exact = mean(&(0..member.ranks).map(input).collect::<Vec<_>>());
+            let result = reducer.all_reduce(input(member.rank)).unwrap();
+            assert!(error(&result, &exact) < 1e-3, "{codec}: {result:?}");
+            let stripe = reducer.reduce_scatter(input(member.rank), false).unwrap();
+            assert!(error(&stripe, &exact[reducer.plan().stripe()]) < 1e-3);
+        }
+    }
+}
+
+pub(crate) fn r2_an_infinity_reaches_every_rank_and_the_next_step_is_clean(member: &mut Member) {
+    for codec in [Codec::Rot4, Codec::Cntk1, Codec::Cntk4, Codec::Exact] {
+        let mut reducer = member.reducer(&vector(codec, 20_000)).unwrap();
+        let mut values = gradient(member.rank, 0, 20_000);
+        if member.rank == member.ranks - 1 {
+            values[5000] = f32::INFINITY;
+        }
+        let spoiled = reducer.all_reduce(values).unwrap();
+        assert!(!spoiled[5000].is_finite(), "{codec}");
+        assert!(
+            spoiled[..4096]
+                .iter()
+                .chain(&spoiled[5120..])
+                .all(|v| v.is_finite())
+        );
+        let clean = reducer
+            .all_reduce(gradient(member.rank, 1, 20_000))
+            .unwrap();
+        assert!(clean.iter().all(|value| value.is_finite()), "{codec}");
+    }
+}
+
+pub(crate) fn r3_f16_sums_do_not_overflow(member: &mut Member) {
+    for codec in [Codec::Rot4, Codec::Cntk1, Codec::Exact] {
+        let mut reducer = member.reducer(&vector(codec, 8192)).unwrap();
+        let result = reducer
+            .all_reduce(vec![f16::from_f32(40_000.0); 8192])
+            .unwrap();
+        let result: Vec<_> = result.iter().map(|value| value.to_f32()).collect();
+        let average = result.iter().sum::<f32>() / 8192.0;
+        assert!((average - 40_000.0).abs() < 200.0, "{codec}: {average}");
+        assert!(error(&result, &[40_000.0; 8192]) < 0.03, "{codec}");
+    }
+}
+
+pub(crate) fn r5_ranks_that_disagree_all_get_an_error(member: &mut Member) {
+    let (usual, last) = (vector(Codec::Rot4, 50_000), member.ranks - 1);
+    for (odd, cause) in [
+        (vector(Codec::Rot2, 50_000), "disagree on the codecs"),
+        (
+            vector(Codec::Rot4, 50_001),
+            "the number of values (50000 and 50001)",
+        ),
+        (usual.clone().seed(1), "the seed"),
+        (vector(Codec::Cntk64, 50_000), "cntk64 needs f64"),
+    ] {
+        let setup = if member.rank == last { &odd } else { &usual };
+        match member.reducer::<f32>(setup) {
+            Ok(_) => assert_eq!(member.ranks, 1, "{cause}"),
+            Err(error) => assert!(error.to_string().contains(cause), "{error}"),
+        }
+    }
+}
+
+/// This leaves the group broken.
+pub(crate) fn r5_a_short_buffer_on_one_rank_is_an_error_on_all(member: &mut Member) -> Error {
+    let mut reducer = member.reducer(&vector(Codec::Rot4, 50_000)).unwrap();
+    let len = 50_000 - usize::from(member.rank == member.ranks - 1);
+    let error = reducer.all_reduce(vec![1.0_f32; len]).unwrap_err();
+    assert!(reducer.all_reduce(vec![1.0; 50_000]).is_err());
+    error
+}
+
+pub(crate) fn r8_a_restored_run_continues_bit_for_bit(member: &mut Member) {
+    let input = |step| gradient(member.rank, step, 20_000);
+    let inputs = [0, 1, 2].map(input);
+    for codec in [Codec::Rot2, Codec::Cntk1] {
+        let mut reducer = member.reducer(&vector(codec, 20_000).seed(3)).unwrap();
+        let first = reducer.all_reduce(inputs[0].clone()).unwrap();
+        let saved = either!(&reducer, save()).unwrap();
+        let rest = [1, 2].map(|step| reducer.all_reduce(inputs[step].clone()).unwrap());
+
+        let mut resumed = member
+            .reducer(&vector(codec, 20_000).chunk_len(1 << 20))
+            .unwrap();
+        either!(&mut resumed, restore(&saved)).unwrap();
+        assert!(rest == [1, 2].map(|step| resumed.all_reduce(inputs[step].clone()).unwrap()));
+        either!(&mut resumed, reset()).unwrap();
+        assert!(first == resumed.all_reduce(inputs[0].clone()).unwrap());
+
+        // R9: with the residuals scaled like the gradient, so is the result.
+        either!(&mut resumed, rescale(0.25)).unwrap();
+        let quarter = |values: &[f32]| values.iter().map(|v| v * 0.25).collect::<Vec<_>>();
+        assert!(quarter(&rest[0]) == resumed.all_reduce(quarter(&inputs[1])).unwrap());
+    }
+}

@@ -1,0 +1,146 @@
+//! One face for a rank on any engine and device, so that every case runs on all of them.
+
+use std::sync::Arc;
+
+use grad_reduce::quantize::gpu_device::{CudaStream, Device};
+use grad_reduce::quantize::{Cpu, Element, Gpu};
+use grad_reduce::{GpuReducer, Group, Plan, Reducer, Result, Setup};
+
+pub(crate) enum Engine<'a> {
+    Groups(Box<dyn FnMut() -> Group + Send + 'a>),
+    #[cfg(feature = "nccl")]
+    Nccl(grad_reduce::Nccl),
+}
+
+pub(crate) struct Member<'a> {
+    pub(crate) rank: usize,
+    pub(crate) ranks: usize,
+    pub(crate) engine: Engine<'a>,
+    pub(crate) gpu: Option<(Gpu, Arc<CudaStream>)>,
+}
+
+pub(crate) fn open_gpu() -> (Gpu, Arc<CudaStream>) {
+    let device = Device::open(0).unwrap();
+    (
+        Gpu::new(device.context()).unwrap(),
+        device.stream().unwrap(),
+    )
+}
+
+/// Runs `work` on a thread for each rank.
+pub(crate) fn on_threads<R: Send>(ranks: usize, work: impl Fn(&mut Member) -> R + Sync) -> Vec<R> {
+    let mut groups: Vec<Vec<Group>> = (0..ranks).map(|_| Vec::new()).collect();
+    for group in (0..32).flat_map(|_| Group::threads(ranks)) {
+        groups[group.rank()].push(group);
+    }
+    std::thread::scope(|scope| {
+        let start = |(rank, mut own): (usize, Vec<Group>)| {
+            let (engine, work) = (Engine::Groups(Box::new(move || own.pop().unwrap())), &work);
+            scope.spawn(move || {
+                work(&mut Member {
+                    rank,
+                    ranks,
+                    engine,
+                    gpu: None,
+                })
+            })
+        };
+        let threads: Vec<_> = groups.into_iter().enumerate().map(start).collect();
+        threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap())
+            .collect()
+    })
+}
+
+impl Member<'_> {
+    pub(crate) fn reducer<T: Element>(&mut self, setup: &Setup) -> Result<Any<T>> {
+        Ok(match (&mut self.engine, self.gpu.clone()) {
+            (Engine::Groups(group), None) => {
+                Any::Cpu(Reducer::new(setup, group(), Cpu::new().with_threads(1)?)?)
+            }
+            (Engine::Groups(group), Some((gpu, stream))) => {
+                Any::Gpu(GpuReducer::new(setup, group(), &gpu)?, stream)
+            }
+            #[cfg(feature = "nccl")]
+            (Engine::Nccl(nccl), gpu) => {
+                let (gpu, stream) = gpu.unwrap();
+                Any::Gpu(GpuReducer::with_nccl(setup, nccl, &gpu)?, stream)
+            }
+        })
+    }
+}
+
+#[derive(Debug)]
+pub(crate) enum Any<T: Element> {
+    Cpu(Reducer<T>),
+    Gpu(GpuReducer<T>, Arc<CudaStream>),
+}
+
+/// Calls a method that both reducers have.
+macro_rules! either {
+    ($any:expr, $($call:tt)*) => {
+        match $any {
+            $crate::support::member::Any::Cpu(reducer) => reducer.$($call)*,
+            $crate::support::member::Any::Gpu(reducer, _) => reducer.$($call)*,
+        }
+    };
+}
+pub(crate) use either;
+
+impl<T: Element> Any<T> {
+    pub(crate) fn plan(&self) -> &Plan {
+        either!(self, plan())
+    }
+
+    pub(crate) fn all_reduce(&mut self, mut values: Vec<T>) -> Result<Vec<T>> {
+        match self {
+            Self::Cpu(reducer) => reducer.all_reduce(&mut values).map(|()| values),
+            Self::Gpu(reducer, stream) => {
+                let mut values = stream.clone_htod(&values).unwrap();
+                reducer.all_reduce(stream, &mut values)?;
+                let values = stream.clone_dtoh(&values).unwrap();
+                reducer.synchronize().map(|()| values)
+            }
+        }
+    }
+
+    pub(crate) fn reduce_scatter(&mut self, values: Vec<T>, started: bool) -> Result<Vec<T>> {
+        let mut stripe = vec![T::default(); self.plan().stripe().len()];
+        match self {
+            Self::Cpu(reducer) if started => {
+                Ok(reducer.start_reduce_scatter(values, stripe)?.wait()?.1)
+            }
+            Self::Cpu(reducer) => reducer
+                .reduce_scatter(&values, &mut stripe)
+                .map(|()| stripe),
+            Self::Gpu(reducer, stream) => {
+                let [values, mut stripe] = [values, stripe].map(|v| stream.clone_htod(&v).unwrap());
+                if started {
+                    stripe = reducer
+                        .start_reduce_scatter(stream, values, stripe)?
+                        .wait()?
+                        .1;
+                } else {
+                    reducer.reduce_scatter(stream, &values, &mut stripe)?;
+                }
+                Ok(stream.clone_dtoh(&stripe).unwrap())
+            }
+        }
+    }
+
+    /// Starts an all-reduce, and gives what waits for it.
+    pub(crate) fn start(&mut self, values: Vec<T>) -> Box<dyn FnOnce() -> Vec<T>> {
+        match self {
+            Self::Cpu(reducer) => {
+                let pending = reducer.start_all_reduce(values).unwrap();
+                Box::new(|| pending.wait().unwrap())
+            }
+            Self::Gpu(reducer, stream) => {
+                let (values, stream) = (stream.clone_htod(&values).unwrap(), stream.clone());
+                let pending = reducer.start_all_reduce(&stream, values).unwrap();
+                Box::new(move || stream.clone_dtoh(&pending.wait().unwrap()).unwrap())
+            }
+        }
+    }
+}
