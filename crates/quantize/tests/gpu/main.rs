@@ -3,6 +3,10 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod large;
+mod pipeline;
+mod pipeline_order;
+mod pipeline_rig;
+mod pipeline_stress;
 
 use std::sync::OnceLock;
 
