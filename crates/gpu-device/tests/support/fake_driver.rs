@@ -1,7 +1,8 @@
 //! A stand-in for `libcuda` with three GPUs, whose memory is the host's. The tests build it with rustc.
 //!
 //! `--cfg stub` makes it the toolkit's stub, and `--cfg old` leaves out the memory pools.
-//! `FAKE_DRIVER` in the environment names a way to misbehave.
+//! `FAKE_DRIVER` in the environment names a way to misbehave. With `FAKE_GPUS` the three are alike,
+//! and that file has a word for each: `sound`, `taken` or `miscalculates`.
 #![allow(non_snake_case)]
 
 use std::ffi::{c_char, c_void};
@@ -13,6 +14,7 @@ static STREAMS: AtomicI32 = AtomicI32::new(0);
 static FAULT: AtomicI32 = AtomicI32::new(0);
 static SHORTAGES: AtomicI32 = AtomicI32::new(0);
 static RESERVED: AtomicUsize = AtomicUsize::new(0);
+static LAST_OPENED: AtomicUsize = AtomicUsize::new(0);
 static HANDLES: AtomicUsize = AtomicUsize::new(0x100);
 
 extern "C" {
@@ -22,6 +24,15 @@ extern "C" {
 
 fn told(behaviour: &str) -> bool {
     std::env::var("FAKE_DRIVER").as_deref() == Ok(behaviour)
+}
+
+fn role(device: usize) -> Option<String> {
+    let roles = std::fs::read_to_string(std::env::var_os("FAKE_GPUS")?).ok()?;
+    roles.split_whitespace().nth(device).map(String::from)
+}
+
+fn plays(device: usize, behaviour: &str) -> bool {
+    role(device).as_deref() == Some(behaviour)
 }
 
 /// Reports a fault once as an illegal address, and afterwards as a failed launch.
@@ -70,13 +81,14 @@ export! {
     cuDeviceGetName(out: *mut u8) { copy(out, b"Fake GPU\0".as_ptr(), 9) }
     cuDeviceTotalMem_v2(out: *mut usize) { put(out, MEMORY) }
     cuDeviceGetUuid(out: *mut [u8; 16], device: u8) { put(out, [0xa0 + device; 16]) }
-    cuDeviceGetUuid_v2(out: *mut [u8; 16], device: u8) { put(out, [if device == 2 { 0xee } else { 0xa0 + device }; 16]) }
+    cuDeviceGetUuid_v2(out: *mut [u8; 16], device: u8) { put(out, [if device == 2 && role(2).is_none() { 0xee } else { 0xa0 + device }; 16]) }
     cuDeviceGetAttribute(out: *mut i32, attribute: i32, device: i32) {
         put(out, match attribute {
             13 => 1_980_000,
             16 => 132,
             20 if device == 1 => 3,
             33 => 0x3b + device,
+            75 if role(0).is_some() => 9,
             75 => [9, 6, 99][device as usize],
             87 => 2,
             115 => 1,
@@ -85,7 +97,8 @@ export! {
     }
 
     cuDevicePrimaryCtxRetain(out: *mut usize, device: u8) {
-        if device == 1 && told("taken") { return 46; }
+        if device == 1 && told("taken") || plays(device.into(), "taken") { return 46; }
+        LAST_OPENED.store(device.into(), SeqCst);
         CONTEXTS.fetch_add(1, SeqCst);
         put(out, 0x10 + device as usize)
     }
@@ -147,7 +160,7 @@ export! {
         for at in 0..rows * columns {
             *product.add(at as usize) = (0..depth).map(|k| term(at, k)).sum();
         }
-        if told("miscalculates") {
+        if told("miscalculates") || plays(LAST_OPENED.load(SeqCst), "miscalculates") {
             *product.add((rows * columns - 1) as usize) += 0.25;
         }
         FAULT.store(if told("faults") { 700 } else { 0 }, SeqCst);
