@@ -1,11 +1,16 @@
 //! The `gradwire` command.
 
-#![allow(dead_code, reason = "the subcommands that use these helpers follow")]
-
 mod bench;
+mod compare;
 mod device;
+mod doctor;
+mod files;
+mod output;
+mod pack;
+mod pieces;
 mod terminal;
 mod timing;
+mod unpack;
 
 use std::process::ExitCode;
 
@@ -21,20 +26,30 @@ struct Cli {
 
 #[derive(Debug, Subcommand)]
 enum Command {
+    /// Show each codec's size, error and speed on your gradients
+    Compare(compare::Args),
+    /// Compress the floating-point tensors of a file
+    Pack(pack::Args),
+    /// Restore a packed file
+    Unpack(unpack::Args),
     /// Measure each codec's speed against the limit of the device's memory
     Bench(bench::Args),
-    /// Report which device is used
-    Doctor(device::DeviceArg),
+    /// Check the driver, the GPUs, the lock folder and NVIDIA's libraries
+    Doctor(doctor::Args),
 }
 
 fn main() -> ExitCode {
     let result = match Cli::parse().command {
+        Command::Compare(args) => compare::run(&args),
+        Command::Pack(args) => pack::run(&args),
+        Command::Unpack(args) => unpack::run(&args),
         Command::Bench(args) => bench::run(&args),
-        Command::Doctor(args) => args.open().and_then(terminal::print),
+        Command::Doctor(args) => doctor::run(&args),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
+            output::interrupt::resume();
             terminal::say(format_args!("{error:#}"));
             ExitCode::FAILURE
         }

@@ -1,0 +1,145 @@
+//! `gradwire pack`.
+
+mod feedback;
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use bytemuck::{cast_slice, cast_slice_mut};
+use bytesize::ByteSize;
+use gradwire::quantize::{Codec, Element, Encode, Layout};
+use indicatif::ProgressBar;
+
+use crate::device::{DeviceArg, Engine};
+use crate::files::packed::{Manifest, refuse_packed};
+use crate::files::{Checksum, Format, Hasher, Tensor, TensorFile};
+use crate::output::{Output, Target, commit};
+use crate::pieces::{Buffer, pass_through, pieces, with_element};
+use crate::terminal;
+use feedback::{Feedback, ResidualPlan};
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Args {
+    /// A safetensors or .npy file
+    #[arg(value_name = "IN")]
+    input: PathBuf,
+    /// The packed file to write, which is a safetensors file
+    #[arg(value_name = "OUT")]
+    output: PathBuf,
+    /// rot1, rot2, rot4, rot8; cntk1, cntk1-mean, cntk2, cntk4, cntk8, cntk16, cntk32, cntk64; or exact
+    #[arg(long, value_name = "C", default_value_t)]
+    codec: Codec,
+    #[command(flatten)]
+    device: DeviceArg,
+    /// Makes the output repeatable. Errors average out only over different seeds [default: a fresh one]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+    /// Error feedback: adds this file to the input if it exists, then replaces it with what was lost
+    #[arg(long, value_name = "FILE")]
+    residual: Option<PathBuf>,
+}
+
+pub(crate) fn run(args: &Args) -> Result<()> {
+    let input = TensorFile::open(&args.input)?;
+    let cannot_pack = || format!("cannot pack {:?}", args.input);
+    refuse_packed(&input).with_context(cannot_pack)?;
+    let mut manifest = Manifest::new(&input, args.codec, args.seed.map_or_else(fresh_seed, Ok)?);
+    let stored = manifest.stored_tensors().with_context(cannot_pack)?;
+    let target = Target::new(&args.output)?;
+    target.keep_apart(&args.input, "the input and the output")?;
+    let residual = args
+        .residual
+        .as_deref()
+        .map(|path| ResidualPlan::new(path, args, &input));
+    let residual = residual.transpose()?;
+
+    let engine = args.device.open()?;
+    let mut packer = Packer {
+        engine: &engine,
+        input: &input,
+        seed: manifest.seed,
+        output: Output::create(
+            target,
+            Format::Safetensors,
+            stored,
+            Some(&manifest.to_metadata()?),
+        )?,
+        feedback: residual.map(ResidualPlan::start).transpose()?,
+        buffers: Default::default(),
+        progress: terminal::progress("packing", input.data_size()),
+    };
+    for (name, tensor) in &input.tensors {
+        let checksum = match tensor.element().zip(tensor.layout(args.codec)?) {
+            Some((element, layout)) => {
+                with_element!(element, T => packer.encode::<T>(name, tensor, &layout))
+            }
+            None => pass_through(&input, name, &packer.output, &packer.progress)
+                .map(|bytes| bytes.checksum()),
+        };
+        let checksum = checksum.with_context(|| format!("{} at tensor {name:?}", cannot_pack()))?;
+        manifest.checksums.insert(name.clone(), checksum);
+    }
+    let size = packer.output.size();
+    let output = packer.output.finish(Some(&manifest.to_metadata()?))?;
+    commit(output, packer.feedback.map(Feedback::finish).transpose()?)?;
+
+    drop(packer.progress);
+    terminal::say(format_args!(
+        "packed {} with {}, from {} to {}, on {engine}",
+        terminal::counted(input.tensors.len(), "tensor"),
+        args.codec,
+        ByteSize(input.data_size()).display().si(),
+        ByteSize(size).display().si(),
+    ));
+    Ok(())
+}
+
+fn fresh_seed() -> Result<u64> {
+    getrandom::u64().map_err(|error| anyhow::anyhow!("cannot draw a seed: {error}; give --seed"))
+}
+
+struct Packer<'a> {
+    engine: &'a Engine,
+    input: &'a TensorFile,
+    seed: u64,
+    output: Output,
+    feedback: Option<Feedback<'a>>,
+    buffers: [Buffer; 3],
+    progress: ProgressBar,
+}
+
+impl Packer<'_> {
+    fn encode<T: Element>(
+        &mut self,
+        name: &str,
+        tensor: &Tensor,
+        layout: &Layout,
+    ) -> Result<Checksum> {
+        let [values, residual, packed] = &mut self.buffers;
+        let mut hasher = Hasher::default();
+        for piece in pieces(tensor, layout) {
+            let piece = piece?;
+            let values = values.take::<T>(piece.layout.len())?;
+            let packed = packed.take(piece.layout.packed_len())?;
+            self.input
+                .read(tensor, piece.start * size_of::<T>(), cast_slice_mut(values))?;
+            let how = Encode::new(&piece.layout).seed(self.seed);
+            if let Some(feedback) = &mut self.feedback {
+                let residual = residual.take::<T::Wide>(values.len())?;
+                let at = piece.start * size_of::<T::Wide>();
+                feedback.read(name, at, cast_slice_mut(residual))?;
+                self.engine.encode(how, values, Some(residual), packed)?;
+                feedback.write(name, at, cast_slice(residual))?;
+            } else {
+                self.engine.encode(how, values, None, packed)?;
+            }
+            hasher.update(packed);
+            self.output.write(name, piece.packed_start, packed)?;
+            self.progress.inc(size_of_val(values) as u64);
+        }
+        if let Some(feedback) = &mut self.feedback {
+            feedback.end_tensor(name)?;
+        }
+        Ok(hasher.checksum())
+    }
+}

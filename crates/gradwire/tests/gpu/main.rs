@@ -1,0 +1,136 @@
+//! The facade and the command on a real GPU.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+use gradwire::gpu_select::{Selector, Wait};
+use gradwire::{DeviceChoice, DeviceRequest};
+use safetensors::Dtype;
+use serde_json::Value;
+use support::{Model, Sandbox, Tensor, error, general_codecs};
+
+/// The command is where cargo builds it, or else on the `PATH`, as in the bundle.
+fn sandbox() -> Sandbox {
+    let test = std::env::current_exe().unwrap();
+    let built = test
+        .ancestors()
+        .nth(2)
+        .map(|folder| folder.join("gradwire"));
+    Sandbox::of(
+        built
+            .filter(|path| path.is_file())
+            .unwrap_or("gradwire".into()),
+    )
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn one_call_gives_a_locked_and_working_gpu() {
+    let locks = tempfile::tempdir().unwrap();
+    let open = |choice| {
+        DeviceRequest::new(choice)
+            .selector(Selector::new().lock_dir(locks.path()))
+            .open()
+    };
+    let chosen = open(DeviceChoice::Auto).unwrap();
+    let gpu = chosen.gpu().unwrap_or_else(|| panic!("{chosen:?}"));
+    let copy = gpu
+        .allocator()
+        .copy_of(&gpu.stream().unwrap(), &[1, 2, 3])
+        .unwrap();
+    assert_eq!(copy.to_vec().unwrap(), [1, 2, 3]);
+    assert!(chosen.selection().unwrap().is_locked() && chosen.skipped().is_empty());
+
+    let info = gpu.info().clone();
+    let by_name = [
+        DeviceChoice::Index(info.ordinal()),
+        info.uuid().to_string().parse().unwrap(),
+    ];
+    assert!(
+        open(by_name[0].clone())
+            .unwrap_err()
+            .to_string()
+            .contains("locked by")
+    );
+    drop(chosen);
+    for choice in by_name {
+        // A child that another test has just forked shares the lock until it starts its program.
+        let request = DeviceRequest::new(choice).wait(Wait::Forever);
+        let again = request
+            .selector(Selector::new().lock_dir(locks.path()))
+            .open()
+            .unwrap();
+        assert_eq!(again.gpu().unwrap().info().uuid(), info.uuid());
+    }
+}
+
+/// Packs twice with a residual on each device, and unpacks the GPU's file on both.
+#[test]
+#[ignore = "needs a GPU"]
+fn unsanitized_a_file_packed_on_the_gpu_unpacks_to_the_same_bits_on_the_cpu() {
+    let mut model = Model::mixed();
+    model
+        .tensors
+        .insert("large".into(), Tensor::noise(Dtype::F32, &[1000, 1100]));
+    let check = |codec| {
+        let sandbox = sandbox();
+        sandbox.save("in", &model);
+        for device in ["gpu", "cpu"] {
+            for seed in [1, 2] {
+                let options = format!("--codec {codec} --seed {seed} --residual {device}.residual");
+                let said = sandbox.run(&format!(
+                    "pack in {device}.packed {options} --device {device}"
+                ));
+                assert_eq!(said.contains("(cuda:"), device == "gpu", "{said}");
+            }
+            sandbox.run(&format!("unpack gpu.packed on-{device} --device {device}"));
+        }
+        let [on_gpu, on_cpu] = ["on-gpu", "on-cpu"].map(|file| sandbox.load(file).tensors);
+        for (name, tensor) in &on_gpu {
+            assert!(
+                *tensor == on_cpu[name],
+                "{codec} decodes {name:?} differently"
+            );
+        }
+        // The sums of an encode may round differently, and so move a few codes.
+        sandbox.run("unpack cpu.packed from-cpu --device cpu");
+        for files in [["from-cpu", "on-cpu"], ["cpu.residual", "gpu.residual"]] {
+            let [cpu, gpu] =
+                files.map(|file| sandbox.load(file).tensors["large"].floats().unwrap());
+            let limit = if files[0] == "from-cpu" { 1e-3 } else { 0.05 };
+            assert!(
+                error(&cpu, &gpu) < limit,
+                "{codec} {files:?}: {}",
+                error(&cpu, &gpu)
+            );
+        }
+    };
+    std::thread::scope(|scope| {
+        general_codecs().for_each(|codec| _ = scope.spawn(move || check(codec)))
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn unsanitized_compare_runs_on_the_gpu() {
+    let report: Value = sandbox().run("compare --json").parse().unwrap();
+    assert_eq!(report["device"]["kind"], "gpu", "{report:#}");
+    assert!(report["timed"]["bytes"].as_u64().unwrap() > 128 << 20);
+    let rot4 = report["codecs"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|row| row["codec"] == "rot4")
+        .unwrap();
+    assert!(
+        (0.01..0.013).contains(&rot4["error"].as_f64().unwrap()),
+        "{rot4}"
+    );
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn unsanitized_doctor_finds_a_healthy_gpu() {
+    let report = sandbox().run("doctor");
+    assert!(report.contains(": healthy"), "{report}");
+}
