@@ -10,4 +10,4 @@ pub use chosen::ChosenDevice;
 pub use error::{Error, Result, Skipped};
 pub use request::DeviceRequest;
 
-pub use {cudnn_tensor, gpu_device, gpu_select, ptx_jit, quantize};
+pub use {cudnn_tensor, gpu_device, gpu_select, grad_reduce, ptx_jit, quantize};

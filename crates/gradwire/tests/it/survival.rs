@@ -114,7 +114,10 @@ fn memory_does_not_grow_with_the_file() {
         "pack in packed --residual residual --device cpu",
         "unpack packed out --device cpu",
     ] {
-        assert!(limited(command).status().unwrap().success(), "{command}");
+        assert!(
+            limited(command).output().unwrap().status.success(),
+            "{command}"
+        );
     }
     // To CNTK's codecs a vector is one column, which is read whole.
     sandbox.assert_refused(
