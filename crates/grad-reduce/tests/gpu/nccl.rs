@@ -12,7 +12,9 @@ use crate::support::process::{expect, kill_this_process, role, this_test};
 const PASSED: &str = "this rank passed";
 
 fn wait_for(path: &Path) -> Vec<u8> {
+    let began = Instant::now();
     while !path.exists() {
+        assert!(began.elapsed().as_secs() < 120, "no rank wrote {path:?}");
         std::thread::sleep(Duration::from_millis(10));
     }
     std::fs::read(path).unwrap()
@@ -27,6 +29,7 @@ fn join(id_file: &Path, rank: usize, ranks: usize) -> Member<'static> {
     }
     let id = wait_for(id_file).try_into().unwrap();
     let engine = Engine::Nccl(Nccl::join(gpu.0.context(), &id, rank, ranks).unwrap());
+    eprintln!("rank {rank} has joined");
     Member {
         rank,
         ranks,
@@ -141,7 +144,8 @@ fn when_a_rank_is_killed_the_others_end_with_an_error_unsanitized() {
         }
         set_timeout(member, 3);
         let began = Instant::now();
-        reducer.all_reduce(vec![1.0; 100_000]).unwrap_err();
+        let error = reducer.all_reduce(vec![1.0; 100_000]).unwrap_err();
+        eprintln!("{error}, after {:?}", began.elapsed());
         assert!(began.elapsed() < Duration::from_secs(15));
     });
 }

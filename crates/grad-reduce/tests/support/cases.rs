@@ -9,14 +9,20 @@ use super::member::{Member, either};
 
 /// Those that leave the group usable.
 pub(crate) fn all(member: &mut Member) {
-    every_codec_gives_all_ranks_the_same_bits(member);
-    reduce_scatter_gives_the_mean_of_the_stripe(member);
-    started_calls_each_have_their_own_result(member);
-    r1_tiny_and_empty_buckets(member);
-    r2_an_infinity_reaches_every_rank_and_the_next_step_is_clean(member);
-    r3_f16_sums_do_not_overflow(member);
-    r5_ranks_that_disagree_all_get_an_error(member);
-    r8_a_restored_run_continues_bit_for_bit(member);
+    let cases = [
+        every_codec_gives_all_ranks_the_same_bits,
+        reduce_scatter_gives_the_mean_of_the_stripe,
+        started_calls_each_have_their_own_result,
+        r1_tiny_and_empty_buckets,
+        r2_an_infinity_reaches_every_rank_and_the_next_step_is_clean,
+        r3_f16_sums_do_not_overflow,
+        r5_ranks_that_disagree_all_get_an_error,
+        r8_a_restored_run_continues_bit_for_bit,
+    ];
+    for (index, case) in cases.into_iter().enumerate() {
+        eprintln!("rank {} starts case {index}", member.rank);
+        case(member);
+    }
 }
 
 pub(crate) fn vector(codec: Codec, len: usize) -> Setup {

@@ -30,7 +30,7 @@ pub(crate) fn open_gpu() -> (Gpu, Arc<CudaStream>) {
 /// Runs `work` on a thread for each rank.
 pub(crate) fn on_threads<R: Send>(ranks: usize, work: impl Fn(&mut Member) -> R + Sync) -> Vec<R> {
     let mut groups: Vec<Vec<Group>> = (0..ranks).map(|_| Vec::new()).collect();
-    for group in (0..32).flat_map(|_| Group::threads(ranks)) {
+    for group in (0..64).flat_map(|_| Group::threads(ranks)) {
         groups[group.rank()].push(group);
     }
     std::thread::scope(|scope| {
