@@ -21,6 +21,7 @@ const STEPS: &[(&str, Step)] = &[
     ("ptx", |_| ptx::run(&ptx::Options::check())),
     ("test", test),
     ("libs", libs),
+    ("train", train),
     ("mypy", mypy),
     ("pytest", pytest),
 ];
@@ -143,6 +144,18 @@ fn libs(options: &Options) -> Result<()> {
             .args(["test", "--locked", "--no-fail-fast"])
             .args(targets)
             .args(["--", "--ignored"]),
+    )
+}
+
+/// The example fails if one bit with error feedback costs accuracy, or without it does not.
+fn train(_: &Options) -> Result<()> {
+    let runner = "target.'cfg(all())'.runner='mpirun --allow-run-as-root --oversubscribe -n 4'";
+    let args = "run --locked --release --package=grad-reduce --features=mpi --example=train";
+    execute(tool("cargo")?.args(args.split(' ')))?;
+    execute(
+        tool("cargo")?
+            .args(args.split(' '))
+            .args(["--config", runner, "--", "--mpi"]),
     )
 }
 

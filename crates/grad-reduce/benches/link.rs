@@ -77,10 +77,7 @@ fn main() -> Result<()> {
 
     let mut uncompressed = None;
     for (codec, most_error) in CODECS {
-        let mut setup = Setup::new([Tensor::new(&[LEN])]).policy(Policy::new(codec));
-        if let Ok(n) = std::env::var("CHUNK") {
-            setup = setup.chunk_len(n.parse()?);
-        }
+        let setup = Setup::new([Tensor::new(&[LEN])]).policy(Policy::new(codec));
         let mut reducer = Reducer::new(&setup, Group::mpi(&world)?, cpu.clone())?;
         let mut values = input.clone();
         reducer.all_reduce(&mut values)?;

@@ -8,7 +8,6 @@ mod policy;
 mod reducer;
 mod seed;
 mod steps;
-mod window;
 
 pub use engine::Group;
 #[cfg(feature = "nccl")]

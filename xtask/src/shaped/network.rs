@@ -136,3 +136,17 @@ impl Network {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::Rate;
+
+    #[test]
+    fn only_whole_positive_rates_are_taken() {
+        assert!(matches!("10Gbit".parse(), Ok(Rate::Mbit(10_000))));
+        assert!(matches!("loopback".parse(), Ok(Rate::Loopback)));
+        for bad in ["", "100", "0mbit", "-1mbit", "9999999gbit", "1mbit limit 1"] {
+            assert!(bad.parse::<Rate>().is_err(), "{bad}");
+        }
+    }
+}

@@ -169,10 +169,11 @@ impl<C: Coder> Pipeline<C> {
     /// Does something that the other ranks wait for, and tells them if it fails.
     pub(super) fn together<R>(&mut self, work: impl FnOnce(&mut Self) -> Result<R>) -> Result<R> {
         self.check()?;
-        work(self).inspect_err(|error| {
-            self.link.fail(error);
-            self.broken = Some(error.to_string());
-        })
+        // This stands if `work` unwinds, as a buffer type of the caller's could make it.
+        self.broken = Some("a call panicked".to_owned());
+        let result = work(self).inspect_err(|error| self.link.fail(error));
+        self.broken = result.as_ref().err().map(Error::to_string);
+        result
     }
 
     pub(super) fn check(&self) -> Result<()> {

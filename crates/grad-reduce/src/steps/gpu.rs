@@ -5,8 +5,8 @@ use std::sync::Arc;
 use gpu_device::{CudaStream, DevicePtr, DevicePtrMut};
 use quantize::{DeviceResidual, Element, Gpu, Residual, Wide};
 
+use super::window::Window;
 use super::{Calls, Span};
-use crate::window::Window;
 use crate::{Plan, Result, Round};
 
 /// The arithmetic of one round on a GPU, over cudarc's slices or another library's memory

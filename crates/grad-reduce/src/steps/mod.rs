@@ -2,6 +2,7 @@
 
 mod cpu;
 mod gpu;
+mod window;
 
 use std::ops::Range;
 

@@ -13,7 +13,7 @@ pub(crate) fn role() -> Option<String> {
 pub(crate) fn this_test(launcher: &[&str], role: &str) -> Command {
     let mut command = Command::new("timeout");
     command
-        .args(["--kill-after=5", "240"])
+        .args(["--foreground", "--kill-after=5", "240"])
         .args(launcher)
         .arg(std::env::current_exe().unwrap())
         .args(["--ignored", "--nocapture", "--exact"])

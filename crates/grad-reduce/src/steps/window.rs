@@ -6,9 +6,9 @@ use gpu_device::cudarc::driver::SyncOnDrop;
 use gpu_device::{CudaStream, DevicePtr, DevicePtrMut, DeviceSlice};
 
 /// `R` is a reference to the buffer, and `range` must lie inside it.
-pub(crate) struct Window<R> {
-    pub(crate) buffer: R,
-    pub(crate) range: Range<usize>,
+pub(super) struct Window<R> {
+    pub(super) buffer: R,
+    pub(super) range: Range<usize>,
 }
 
 impl<R> Window<R> {
