@@ -61,6 +61,9 @@ pub(super) struct Communicator {
     unfinished: VecDeque<Arc<CudaEvent>>,
     /// When the oldest of those became the oldest.
     since: Instant,
+    /// Events that `queue` will destroy. The watch must not: that needs a lock of the driver's, which
+    /// a thread holds for as long as its copy to the host waits for a dead rank.
+    finished: Vec<Arc<CudaEvent>>,
 }
 
 // SAFETY: NCCL lets any thread use a communicator, one at a time.
@@ -92,13 +95,14 @@ impl Communicator {
             timeout: DEFAULT_TIMEOUT,
             unfinished: VecDeque::new(),
             since: Instant::now(),
+            finished: Vec::new(),
         })
     }
 
     pub(super) fn alive(&self) -> Result<sys::ncclComm_t> {
         self.raw
             .clone()
-            .map_err(|cause| Error::engine("finish an NCCL collective", cause))
+            .map_err(|cause| Error::engine("use the NCCL group", cause))
     }
 
     pub(super) fn unfinished(&self) -> usize {
@@ -115,6 +119,7 @@ impl Communicator {
         exchange: &mut Exchange<CudaSlice<u8>>,
     ) -> Result<Arc<CudaEvent>> {
         const QUEUE: &str = "queue an NCCL collective";
+        self.finished.clear();
         let (raw, stream, stride) = (self.alive()?, &self.stream, exchange.stride);
         stream.join(after).during(QUEUE, stream.context())?;
         let (from, _read) = exchange.from.device_ptr(stream);
@@ -166,7 +171,7 @@ impl Communicator {
             if !end.try_is_complete().during(WATCH, self.stream.context())? {
                 break;
             }
-            self.unfinished.pop_front();
+            self.finished.extend(self.unfinished.pop_front());
             self.since = Instant::now();
         }
         let mut state = ncclResult_t::ncclSuccess;
@@ -186,7 +191,7 @@ impl Communicator {
     pub(super) fn abort(&mut self, error: &Error) {
         let Ok(raw) = self.raw else { return };
         self.raw = Err(error.to_string());
-        self.unfinished.clear();
+        self.finished.extend(self.unfinished.drain(..));
         // The first error is the one to report.
         let _ = self.stream.context().bind_to_thread();
         // SAFETY: the communicator was alive, and is not used again.

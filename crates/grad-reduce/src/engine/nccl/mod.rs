@@ -3,9 +3,10 @@
 mod communicator;
 
 use std::collections::VecDeque;
+use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
-use std::{fmt, thread};
+use std::thread::{self, JoinHandle};
+use std::{fmt, time::Duration};
 
 use communicator::{Communicator, ID_LEN};
 use gpu_device::{CudaContext, CudaEvent, CudaSlice, CudaStream, During};
@@ -30,6 +31,7 @@ const MOST_UNFINISHED: usize = 64;
 /// later call give the error.
 #[derive(Clone)]
 pub struct Nccl {
+    _watchdog: Arc<Watchdog>,
     communicator: Arc<Mutex<Communicator>>,
     pub(crate) context: Arc<CudaContext>,
     rank: usize,
@@ -60,21 +62,8 @@ impl Nccl {
         }
         let stream = context.new_stream().during("make NCCL's stream", context)?;
         let communicator = Arc::new(Mutex::new(Communicator::new(stream, id, rank, ranks)?));
-        let watched = Arc::downgrade(&communicator);
-        let watch = move || {
-            while watched
-                .upgrade()
-                .map(|alive| lock(&alive).watch())
-                .is_some()
-            {
-                thread::sleep(WATCH_EVERY);
-            }
-        };
-        let watchdog = thread::Builder::new()
-            .name("nccl-watch".into())
-            .spawn(watch);
-        watchdog.map_err(|cause| Error::engine("start a thread", cause))?;
         Ok(Self {
+            _watchdog: Arc::new(Watchdog::start(communicator.clone())?),
             communicator,
             context: context.clone(),
             rank,
@@ -121,6 +110,33 @@ impl fmt::Debug for Nccl {
             .field("rank", &self.rank)
             .field("ranks", &self.ranks)
             .finish_non_exhaustive()
+    }
+}
+
+/// Ends with the last clone of its group, so that it never calls NCCL while the process exits.
+struct Watchdog(Option<(Sender<()>, JoinHandle<()>)>);
+
+impl Watchdog {
+    fn start(communicator: Arc<Mutex<Communicator>>) -> Result<Self> {
+        let (stop, stopped) = channel();
+        let thread = thread::Builder::new()
+            .name("nccl-watch".into())
+            .spawn(move || {
+                while stopped.recv_timeout(WATCH_EVERY) == Err(RecvTimeoutError::Timeout) {
+                    lock(&communicator).watch();
+                }
+            });
+        let thread = thread.map_err(|cause| Error::engine("start a thread", cause))?;
+        Ok(Self(Some((stop, thread))))
+    }
+}
+
+impl Drop for Watchdog {
+    fn drop(&mut self) {
+        if let Some((stop, thread)) = self.0.take() {
+            drop(stop);
+            let _ = thread.join();
+        }
     }
 }
 
