@@ -25,10 +25,10 @@ const CODECS: [(Codec, f64); 6] = [
     (Codec::Cntk1, 0.7),
 ];
 
-/// The best time of the slowest rank, in ms, over two runs at least and about two seconds.
+/// The best time of the slowest rank, in ms, over three runs at least and about two seconds.
 fn best(world: &impl Communicator, mut run: impl FnMut() -> Result<()>) -> Result<f64> {
     let mut times = Vec::new();
-    while times.len() < 2 || times.iter().sum::<f64>() < 2000.0 {
+    while times.len() < 3 || times.iter().sum::<f64>() < 2000.0 {
         world.barrier();
         let began = Instant::now();
         run()?;

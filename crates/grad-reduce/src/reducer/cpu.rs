@@ -6,7 +6,7 @@ use quantize::{Cpu, Element};
 
 use super::background::Queue;
 use super::pipeline::Pipeline;
-use super::{Coder, Decoder, Encoder, HOST_CHUNK_LEN, Pending, Setup};
+use super::{Coder, Decoder, Encoder, HOST_MESSAGE_BYTES, Pending, Setup};
 use crate::engine::HostLink;
 use crate::{Group, Plan, Result, Round};
 
@@ -28,7 +28,7 @@ impl<T: Element> Reducer<T> {
     pub fn new(setup: &Setup, group: Group, cpu: Cpu) -> Result<Self> {
         let residuals = Default::default();
         let (coder, link) = (OnCpu { cpu, residuals }, Box::new(HostLink::new(group)));
-        let pipeline = Pipeline::new::<T>(setup, HOST_CHUNK_LEN, coder, link)?;
+        let pipeline = Pipeline::new::<T>(setup, HOST_MESSAGE_BYTES, coder, link)?;
         Ok(Self {
             plan: pipeline.plan.clone(),
             queue: Queue::new(pipeline),

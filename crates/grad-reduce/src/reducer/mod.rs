@@ -45,7 +45,7 @@ impl Setup {
     }
 
     /// Sets how many values go to each rank in one message; see [`Plan::chunks`]. It changes no
-    /// result. The default is 2^18 on a [`Group`](crate::Group), and 2^24 on NCCL.
+    /// result. By default a message is about 60 KB on a [`Group`](crate::Group), and 8 MiB on NCCL.
     pub fn chunk_len(self, values_per_rank: usize) -> Self {
         Self {
             chunk_len: Some(values_per_rank),
@@ -54,7 +54,9 @@ impl Setup {
     }
 }
 
-const HOST_CHUNK_LEN: usize = 1 << 18;
+/// Open MPI sends up to 64 KiB over TCP at once. A larger message waits for a handshake, which
+/// queues behind the data that flows the other way.
+const HOST_MESSAGE_BYTES: usize = 60_000;
 
 /// The device that a reducer codes on, with its two residuals. Packed buffers may be longer than a
 /// step needs.

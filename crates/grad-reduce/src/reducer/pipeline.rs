@@ -31,19 +31,18 @@ pub(super) struct Pipeline<C: Coder> {
 impl<C: Coder> Pipeline<C> {
     pub(super) fn new<T: Element>(
         setup: &Setup,
-        default_chunk_len: usize,
+        message_bytes: usize,
         mut coder: C,
         mut link: Box<dyn Link<C::Packed>>,
     ) -> Result<Self> {
         let ((rank, ranks), round) = (link.place(), Round::new(setup.seed, 0));
         let mut prepare = || {
             let plan = Plan::new::<T>(&setup.policy, &setup.tensors, rank, ranks)?;
-            let chunks = plan.chunks(setup.chunk_len.unwrap_or(default_chunk_len))?;
+            let messages = widest(&plan).div_ceil(message_bytes).max(1);
+            let usual = (plan.len() / ranks).div_ceil(messages);
+            let chunks = plan.chunks(setup.chunk_len.unwrap_or(usual))?;
             coder.set_residuals(state::zeros(&plan)?)?;
-            let strides = chunks
-                .iter()
-                .map(|c| c.scatter_bytes().max(c.gather_bytes()));
-            let len = ranks * strides.fold(4, usize::max);
+            let len = ranks * chunks.iter().map(widest).fold(4, usize::max);
             let buffer = || coder.upload(state::zeroed(len)?);
             let pairs = chunks
                 .iter()
@@ -219,6 +218,10 @@ impl<C: Coder> Pipeline<C> {
         state::scale(residuals.iter_mut().flatten(), factor);
         self.coder.set_residuals(residuals)
     }
+}
+
+fn widest(plan: &Plan) -> usize {
+    plan.scatter_bytes().max(plan.gather_bytes())
 }
 
 /// Gathers every rank's vote. As an all-to-all, this also has an engine make all its connections.

@@ -11,7 +11,7 @@ use quantize::{Element, Gpu};
 
 use super::background::Queue;
 use super::pipeline::Pipeline;
-use super::{HOST_CHUNK_LEN, Pending, Setup};
+use super::{HOST_MESSAGE_BYTES, Pending, Setup};
 use crate::engine::{Link, Staged};
 use crate::{Error, Group, Plan, Result, Round};
 
@@ -41,7 +41,7 @@ impl<T: Element> GpuReducer<T> {
     /// # Errors
     /// If the ranks disagree, if the setup is refused on any of them, or if the engine or GPU fails.
     pub fn new(setup: &Setup, group: Group, gpu: &Gpu) -> Result<Self> {
-        Self::over(setup, HOST_CHUNK_LEN, gpu, |stream| {
+        Self::over(setup, HOST_MESSAGE_BYTES, gpu, |stream| {
             Staged::new(group, stream)
         })
     }
@@ -58,14 +58,14 @@ impl<T: Element> GpuReducer<T> {
                 "it was joined in another context",
             ));
         }
-        let mut reducer = Self::over(setup, 1 << 24, gpu, |stream| nccl.link(stream))?;
+        let mut reducer = Self::over(setup, 8 << 20, gpu, |stream| nccl.link(stream))?;
         reducer.only_queues = true;
         Ok(reducer)
     }
 
     fn over<L: Link<CudaSlice<u8>> + 'static>(
         setup: &Setup,
-        chunk_len: usize,
+        message_bytes: usize,
         gpu: &Gpu,
         link: impl FnOnce(Arc<CudaStream>) -> L,
     ) -> Result<Self> {
@@ -74,7 +74,7 @@ impl<T: Element> GpuReducer<T> {
             .new_stream()
             .during("make a reducer's stream", gpu.context())?;
         let (coder, link) = (OnGpu::new(gpu, &stream), Box::new(link(stream.clone())));
-        let pipeline = Pipeline::new::<T>(setup, chunk_len, coder, link)?;
+        let pipeline = Pipeline::new::<T>(setup, message_bytes, coder, link)?;
         Ok(Self {
             plan: pipeline.plan.clone(),
             queue: Queue::new(pipeline),
