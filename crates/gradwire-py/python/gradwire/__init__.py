@@ -1,0 +1,11 @@
+"""Compressed gradients for slow networks.
+
+`encode` and `decode` pack NumPy arrays and PyTorch tensors. `gradwire.torch` has the hook for
+DistributedDataParallel and the collectives; only it imports PyTorch.
+"""
+
+from ._gradwire import VERSION as _VERSION
+from ._packing import Packed, decode, encode
+
+__all__ = ["Packed", "decode", "encode"]
+__version__ = _VERSION

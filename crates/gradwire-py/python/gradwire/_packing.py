@@ -1,0 +1,81 @@
+"""Packs and unpacks one array."""
+
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar, overload
+
+from . import _arrays
+from ._gradwire import Layout, codec_name
+
+Array = TypeVar("Array")
+Out = TypeVar("Out")
+
+
+@dataclass(frozen=True, eq=False)
+class Packed(Generic[Array]):
+    """An encoded array. A receiver can make one from the same five fields."""
+
+    data: Array
+    """Exactly the codec's bytes, as a vector of uint8."""
+    codec: str
+    shape: tuple[int, ...]
+    dtype: str
+    """The type of the values: float16, bfloat16, float32 or float64."""
+    seed: int = 0
+
+
+def encode(
+    values: Array, codec: str = "rot4", *, seed: int = 0, residual: Array | None = None
+) -> Packed[Array]:
+    """Packs a contiguous NumPy array or tensor, on the device where it is.
+
+    The errors of the `rot` codecs average out over calls only if each has a new `seed`.
+
+    `residual` gives error feedback: it is added to the values, and then replaced by what was lost.
+    It has their shape, holds float32 (float64 for float64 values), and starts as zeros.
+    """
+    source = _arrays.inspect(values, "the input")
+    seed = _arrays.whole_number(seed, "the seed")
+    layout = Layout(codec, source.dtype, source.shape)
+    feedback = None
+    if residual is not None:
+        kept = _arrays.inspect(residual, "the residual", [_arrays.wide(source.dtype)], write=True)
+        _arrays.check_same_device(source, kept, "the input and the residual")
+        _check_shape(kept, source.shape, "the residual")
+        feedback = kept.span
+    data = _arrays.empty(values, [layout.packed_bytes], "uint8")
+    target = _arrays.inspect(data, "the packed data", ["uint8"])
+    with _arrays.running_on(source.device) as place:
+        layout.encode(place, seed, source.span, feedback, target.span)
+    return Packed(data, codec_name(codec), source.shape, source.dtype, seed)
+
+
+@overload
+def decode(packed: Packed[Array], *, out: None = None) -> Array: ...
+@overload
+def decode(packed: Packed[Any], *, out: Out) -> Out: ...
+def decode(packed: Packed[Any], *, out: Any = None) -> Any:
+    """Unpacks into `out`, or into a new array of the same kind and device as the packed data."""
+    if not isinstance(packed, Packed):
+        raise TypeError(f"decode takes a gradwire.Packed, not {type(packed).__name__}")
+    source = _arrays.inspect(packed.data, "the packed data", ["uint8"])
+    seed = _arrays.whole_number(packed.seed, "the seed")
+    shape = tuple(_arrays.whole_number(axis, "an axis") for axis in packed.shape)
+    layout = Layout(packed.codec, packed.dtype, shape)
+    if source.span[1] != layout.packed_bytes:
+        raise ValueError(
+            f"the packed data has {source.span[1]} bytes, "
+            f"but {packed.codec} packs shape {shape} into {layout.packed_bytes}"
+        )
+    if out is None:
+        out = _arrays.empty(packed.data, shape, packed.dtype)
+    target = _arrays.inspect(out, "the output", [packed.dtype], write=True)
+    _arrays.check_same_device(source, target, "the packed data and the output")
+    _check_shape(target, shape, "the output")
+    with _arrays.running_on(source.device) as place:
+        layout.decode(place, seed, source.span, target.span)
+    return out
+
+
+def _check_shape(memory: _arrays.Memory, shape: tuple[int, ...], role: str) -> None:
+    if memory.shape != shape:
+        raise ValueError(f"{role} must have shape {shape}, not {memory.shape}")

@@ -1,0 +1,99 @@
+//! Packing and unpacking one array.
+
+use gradwire::quantize::{self, Decode, DeviceResidual, Element, ElementType, Encode, Residual};
+use pyo3::prelude::*;
+
+use crate::error::Result;
+use crate::memory::{Span, check_apart, element_type, typed};
+use crate::place::{On, Place};
+
+/// The codec, type and shape of one array.
+#[pyclass(frozen, module = "gradwire._gradwire")]
+pub(crate) struct Layout {
+    layout: quantize::Layout,
+    element: ElementType,
+}
+
+#[pymethods]
+impl Layout {
+    #[new]
+    fn new(codec: &str, dtype: &str, shape: Vec<usize>) -> Result<Self> {
+        let (codec, element) = (codec.parse()?, element_type(dtype)?);
+        let layout = typed!(element, quantize::Layout::new(codec, &shape))?;
+        Ok(Self { layout, element })
+    }
+
+    #[getter]
+    fn packed_bytes(&self) -> usize {
+        self.layout.packed_len()
+    }
+
+    fn encode(
+        &self,
+        py: Python<'_>,
+        place: Place,
+        seed: u64,
+        values: Span,
+        residual: Option<Span>,
+        packed: Span,
+    ) -> Result<()> {
+        let (on, how) = (place.on(), Encode::new(&self.layout).seed(seed));
+        py.detach(|| typed!(self.element, encode(on, how, values, residual, packed)))
+    }
+
+    fn decode(
+        &self,
+        py: Python<'_>,
+        place: Place,
+        seed: u64,
+        packed: Span,
+        values: Span,
+    ) -> Result<()> {
+        let (on, how) = (place.on(), Decode::new(&self.layout).seed(seed));
+        py.detach(|| typed!(self.element, decode(on, how, packed, values)))
+    }
+}
+
+fn encode<T: Element>(
+    on: On<'_>,
+    how: Encode<'_>,
+    values: Span,
+    residual: Option<Span>,
+    packed: Span,
+) -> Result<()> {
+    check_apart(values, packed, residual)?;
+    // SAFETY: Python vouches for the spans, which are apart and hold plain numbers.
+    unsafe {
+        match on {
+            On::Cpu(cpu) => {
+                let residual = residual.map(|span| span.write()).transpose()?;
+                let residual = residual.map_or(Residual::None, Residual::InPlace);
+                cpu.encode::<T>(how, values.read()?, residual, packed.write()?)?;
+            }
+            On::Gpu(gpu, stream) => {
+                let mut residual = residual.map(|span| span.on(&stream)).transpose()?;
+                let residual = match &mut residual {
+                    Some(residual) => DeviceResidual::InPlace(residual),
+                    None => DeviceResidual::None,
+                };
+                let (values, mut packed) = (values.on(&stream)?, packed.on(&stream)?);
+                gpu.encode::<T>(&stream, how, &values, residual, &mut packed)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn decode<T: Element>(on: On<'_>, how: Decode<'_>, packed: Span, values: Span) -> Result<()> {
+    check_apart(packed, values, None)?;
+    // SAFETY: Python vouches for the spans, which are apart and hold plain numbers.
+    unsafe {
+        match on {
+            On::Cpu(cpu) => cpu.decode::<T>(how, packed.read()?, values.write()?)?,
+            On::Gpu(gpu, stream) => {
+                gpu.decode::<T>(&stream, how, &packed.on(&stream)?, &mut values.on(&stream)?)?;
+            }
+        }
+    }
+    Ok(())
+}

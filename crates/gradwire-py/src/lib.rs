@@ -1,0 +1,38 @@
+//! The native half of the Python package `gradwire`.
+//!
+//! It knows nothing of PyTorch or NumPy: it gets addresses, sizes and streams, so one build serves
+//! every version of both. It is private to the package, whose `_arrays.py` vouches for each address.
+
+mod error;
+mod layout;
+mod memory;
+mod place;
+mod plan;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+mod _gradwire {
+    use gradwire::grad_reduce::Fingerprint;
+    use gradwire::quantize::Codec;
+    use pyo3::prelude::*;
+
+    use crate::error::Result;
+    #[pymodule_export]
+    use crate::{layout::Layout, place::Processor, plan::Plan};
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    /// The usual spelling of a codec's name.
+    #[pyfunction]
+    fn codec_name(name: &str) -> Result<&'static str> {
+        Ok(name.parse::<Codec>()?.name())
+    }
+
+    /// Compares the fingerprints of all ranks, given back to back.
+    #[pyfunction]
+    fn check_fingerprints(gathered: &[u8]) -> Result<()> {
+        Ok(Fingerprint::check(gathered)?)
+    }
+}

@@ -1,0 +1,98 @@
+"""`state_dict` and `load_state_dict`."""
+
+import contextlib
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from gradwire.torch import State, all_reduce
+from ranks import DEVICE, Ranks
+from support import SHAPES, Probe, assert_error, backward, flat, gradients, noise, wrap
+
+SETTINGS = [{}, {"codec": "cntk1"}, {"codec": "rot2", "error_feedback": True, "warmup_steps": 5}]
+
+
+def train(folder, resume):
+    """Steps 4 to 7 of each setting, after saving or loading."""
+    results = []
+    for index, settings in enumerate(SETTINGS):
+        scaler = torch.amp.GradScaler(DEVICE, init_scale=8.0, growth_interval=2)
+        state = State(**settings, scaler=scaler)
+        model = wrap(Probe(SHAPES), state)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+        parts, path = [state, model, optimizer, scaler], folder / f"{index}-{dist.get_rank()}.pt"
+        if resume:
+            for part, saved in zip(parts, torch.load(path, weights_only=True), strict=True):
+                part.load_state_dict(saved)
+        for step in range(4 * resume, 8):
+            if step == 4 and not resume:
+                torch.save([part.state_dict() for part in parts], path)
+            optimizer.zero_grad()
+            scaler.scale(model(gradients(step))).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            loose = noise(5000, dist.get_rank(), step)
+            all_reduce(loose, state, name="outer")
+        results.append(flat([*model.parameters(), loose]).detach().cpu().numpy().tobytes())
+    return results
+
+
+def test_r8_new_processes_continue_bit_for_bit(tmp_path):
+    runs = []
+    for resume in [False, True]:
+        with contextlib.closing(Ranks(3)) as ranks:
+            runs.append(ranks.run(train, folder=tmp_path, resume=resume))
+    assert runs[0] == runs[1]
+
+
+@pytest.mark.ranks
+def test_a_saved_state_is_a_snapshot_that_a_running_state_can_return_to():
+    state = State("cntk1")
+    model = wrap(Probe(SHAPES), state)
+    backward(model, gradients(0))
+    saved = state.state_dict()
+    first = [flat(backward(model, gradients(step))) for step in (1, 2)]
+    state.load_state_dict(saved)
+    assert state.step == 1
+    assert torch.equal(flat(first), flat([flat(backward(model, gradients(s))) for s in (1, 2)]))
+
+
+@pytest.mark.ranks
+def test_residuals_of_another_rank_or_model_are_refused():
+    state = State("cntk1")
+    backward(wrap(Probe(SHAPES), state), gradients(0))
+    saved, fresh = state.state_dict(), State("cntk1")
+    with pytest.raises(ValueError, match="each rank saves and loads its own"):
+        fresh.load_state_dict({**saved, "rank_and_ranks": [dist.get_rank(), 4]})
+    assert fresh.step == 0
+    fresh.load_state_dict(saved)
+    with pytest.raises(ValueError, match=r"has shape \[96, 128\], not \[128, 96\]"):
+        backward(wrap(Probe([(128, 96)]), fresh), gradients(0, shapes=[(128, 96)]))
+
+
+def test_what_is_not_a_saved_state_is_refused():
+    good = State().state_dict()
+    short = {"shape": [8], "sender": torch.zeros(7), "owner": torch.zeros(0), "start": 0}
+    for match, saved in [
+        ("no 'format'", {}),
+        ("has format 2", {**good, "format": 2}),
+        ("step must be", {**good, "step": -1}),
+        ("does not fit", {**good, "residuals": {"x": {**short, "scale": torch.ones(())}}}),
+        ("cannot load", None),
+    ]:
+        with pytest.raises(ValueError, match=match):
+            State().load_state_dict(saved)
+
+
+@pytest.mark.ranks
+def test_the_state_saved_by_version_0_1_0_still_continues():
+    """Each rank's state after two steps, its next gradients and their result. Keep the file."""
+    fixture = torch.load(Path(__file__).parent / "data/state-0.1.0.pt", weights_only=True)
+    inputs = [x.float().to(DEVICE) for x in fixture["gradients"][dist.get_rank()]]
+    state = State("rot2", error_feedback=True, exact_below=100)
+    state.load_state_dict(fixture["states"][dist.get_rank()])
+    result = backward(wrap(Probe([x.shape for x in inputs]), state), inputs)
+    # Another seed, step or residual would leave an error of about 0.3. A GPU may round otherwise.
+    assert_error(flat(result), fixture["result"].to(DEVICE), below=1e-3)
+    assert state.step == 3
