@@ -8,6 +8,7 @@ use anyhow::{Result, ensure};
 use clap::builder::PossibleValuesParser;
 use walkdir::WalkDir;
 
+use crate::python::Python;
 use crate::tools::{Group, Tools};
 use crate::{ptx, run as execute, workspace};
 
@@ -166,14 +167,14 @@ fn ruff(_: &Options) -> Result<()> {
 }
 
 fn mypy(_: &Options) -> Result<()> {
-    on_python_files("mypy", |path| {
+    on_python_files(Tools::fetch_torch()?.command("mypy")?, |path| {
         !is_test(path) && !path.iter().any(|part| part == "tests")
     })
 }
 
 /// The tests in `scripts/gpu` need a GPU, so the bundle runs them.
 fn pytest(_: &Options) -> Result<()> {
-    on_python_files("pytest", |path| {
+    on_python_files(Python::build()?.command("pytest")?, |path| {
         is_test(path) && !path.starts_with("./scripts/gpu")
     })
 }
@@ -183,7 +184,7 @@ fn is_test(path: &Path) -> bool {
         .is_some_and(|name| name.as_encoded_bytes().starts_with(b"test_"))
 }
 
-fn on_python_files(program: &str, wanted: impl Fn(&Path) -> bool) -> Result<()> {
+fn on_python_files(mut command: Command, wanted: impl Fn(&Path) -> bool) -> Result<()> {
     let is_ours = |entry: &walkdir::DirEntry| {
         let name = entry.file_name().to_string_lossy();
         let is_made = name.starts_with('.') || ["target", "gpu-bundle"].contains(&&*name);
@@ -200,9 +201,5 @@ fn on_python_files(program: &str, wanted: impl Fn(&Path) -> bool) -> Result<()> 
             files.push(path);
         }
     }
-    if files.is_empty() {
-        eprintln!("there are no files for {program}");
-        return Ok(());
-    }
-    execute(tool(program)?.args(files))
+    execute(command.args(files))
 }

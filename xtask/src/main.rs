@@ -3,6 +3,7 @@
 mod bundle;
 mod ci;
 mod ptx;
+mod python;
 mod shaped;
 mod tools;
 mod workspace;

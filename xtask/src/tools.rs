@@ -43,6 +43,15 @@ pub(crate) struct Tools {
 impl Tools {
     /// Installs whatever has changed since the last call. Several checkouts may share the folder.
     pub(crate) fn fetch(groups: &[Group]) -> Result<Self> {
+        Self::fetch_into("venv", groups)
+    }
+
+    /// PyTorch, in an environment of its own.
+    pub(crate) fn fetch_torch() -> Result<Self> {
+        Self::fetch_into("torch", &[Group::LINT, Group("torch.txt")])
+    }
+
+    fn fetch_into(venv: &str, groups: &[Group]) -> Result<Self> {
         let folder = env::var_os("GRADWIRE_TOOLS").filter(|folder| !folder.is_empty());
         let folder = std::path::absolute(folder.unwrap_or("target/tools".into()))?;
         fs::create_dir_all(&folder).with_context(|| format!("cannot make {}", folder.display()))?;
@@ -55,7 +64,7 @@ impl Tools {
             lock.lock()?;
         }
 
-        let venv = folder.join("venv");
+        let venv = folder.join(venv);
         let python = venv.join("bin/python");
         // A virtual environment holds its own path, so one that was moved is made again.
         let place = venv.to_string_lossy();

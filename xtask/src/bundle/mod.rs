@@ -10,7 +10,7 @@ use serde::Deserialize;
 use walkdir::WalkDir;
 
 use crate::workspace::{self, Package, Target};
-use crate::{output, run as execute};
+use crate::{output, python, run as execute};
 
 const FOLDER: &str = "gpu-bundle";
 const SCRIPTS: &str = "scripts/gpu";
@@ -35,6 +35,7 @@ enum Part {
     Benches,
     Commands,
     Scripts,
+    Python,
 }
 
 impl Options {
@@ -82,6 +83,12 @@ pub(crate) fn run(options: &Options) -> Result<()> {
             }
         }
     }
+    let chosen = |name: &String| python::PACKAGE.ends_with(&format!("/{name}"));
+    if options.wants(Part::Python)
+        && (options.packages.is_empty() || options.packages.iter().any(chosen))
+    {
+        add_python_package(&folder.join("python"), &options.profile)?;
+    }
     fs::write(folder.join("run.sh"), include_str!("run.sh"))?;
     fs::set_permissions(folder.join("run.sh"), fs::Permissions::from_mode(0o755))?;
 
@@ -104,6 +111,13 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         MAX_BYTES / 1_000_000
     );
     Ok(())
+}
+
+/// The installed package in `site`, with its tests and the example that they run.
+fn add_python_package(folder: &Path, profile: &str) -> Result<()> {
+    python::install(&folder.join("site"), profile)?;
+    let parts = ["tests", "examples"].map(|part| Path::new(python::PACKAGE).join(part));
+    execute(Command::new("cp").arg("-R").args(parts).arg(folder))
 }
 
 /// A folder with a `libcuda.so` to link against, which the test of `cuda-driver-sys` needs.

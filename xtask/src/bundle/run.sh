@@ -8,7 +8,7 @@ usage() {
     cat <<'END'
 usage: run.sh [tests|sanitize|bench|all] [FILTER]
 
-  tests     the GPU tests, and scripts/test_*.py under pytest
+  tests     the GPU tests; under pytest, the Python package's and scripts/test_*.py
   sanitize  the GPU tests under memcheck and racecheck, but for those named *unsanitized*
   bench     the benchmarks, `gradwire bench`, and the other scripts that do not start with _
   all       all three (the default)
@@ -22,6 +22,7 @@ mode=${1:-all}
 filter=${2:-}
 python=${PYTHON:-python3}
 export PATH="$PWD/bin:$PATH:${CUDA_HOME:-/usr/local/cuda}/bin"
+export PYTHONPATH="$PWD/python/site${PYTHONPATH:+:$PYTHONPATH}"
 summary=()
 failures=0
 # `timeout` gives a job a process group of its own, which our signals would not reach.
@@ -78,6 +79,10 @@ run_tests() {
     for script in scripts/test_*.py; do
         named_job "$script" "$python" -m pytest -q -p no:cacheprovider "$script"
     done
+    if [ -d python/tests ]; then
+        named_job "gradwire-py" env GRADWIRE_TEST_DEVICE=cuda \
+            "$python" -m pytest -q -p no:cacheprovider python/tests
+    fi
 }
 
 run_sanitizers() {

@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use self::network::{Network, Rate};
+use crate::python::Python;
 use crate::tools::{Group, Tools};
 use crate::{describe, output, run as execute};
 
@@ -23,6 +24,9 @@ pub(crate) struct Options {
     /// Start the ranks with Open MPI's mpirun, over TCP
     #[arg(long)]
     mpi: bool,
+    /// Run the command where Python can import PyTorch and this checkout's gradwire
+    #[arg(long, conflicts_with = "mpi", requires = "command")]
+    torch: bool,
     /// What each rank runs, in the workspace's root. It gets SHAPED_MBIT (0 for loopback) and,
     /// without --mpi, the variables that torchrun would set
     #[arg(trailing_var_arg = true)]
@@ -35,12 +39,16 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         [] => (vec![build_benchmark(&tools)?], true),
         command => (command.to_vec(), options.mpi),
     };
+    let python = options.torch.then(Python::build).transpose()?;
     for &rate in &options.rate {
         let network = Network::new(options.ranks, rate)?;
         let mbit = if let Rate::Mbit(mbit) = rate { mbit } else { 0 };
         let inside = |rank| {
             let enter = network.enter(rank);
-            let mut inside = tools.command(&enter[0])?;
+            let mut inside = match &python {
+                Some(python) => python.command(&enter[0])?,
+                None => tools.command(&enter[0])?,
+            };
             inside
                 .args(&enter[1..])
                 .env("SHAPED_MBIT", mbit.to_string());

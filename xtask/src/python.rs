@@ -1,0 +1,46 @@
+//! Builds the Python package, and runs commands that can import it and PyTorch.
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::run as execute;
+use crate::tools::{Group, Tools};
+
+pub(crate) const PACKAGE: &str = "crates/gradwire-py";
+
+/// Installs the package into `folder` with pip, as a user would, but with the pinned maturin.
+pub(crate) fn install(folder: &Path, profile: &str) -> Result<()> {
+    let args = "-m pip install --quiet --disable-pip-version-check --no-build-isolation \
+                --no-deps --no-compile --upgrade --target";
+    execute(
+        Tools::fetch(&[Group::TEST])?
+            .command("python")?
+            .args(args.split(' '))
+            .args([folder, &Path::new(".").join(PACKAGE)])
+            .env("MATURIN_PEP517_ARGS", format!("--profile {profile}")),
+    )
+}
+
+/// PyTorch's environment, with this checkout's package beside it: checkouts may share the tools.
+pub(crate) struct Python {
+    tools: Tools,
+    package: PathBuf,
+}
+
+impl Python {
+    pub(crate) fn build() -> Result<Self> {
+        let package = std::path::absolute("target/python")?;
+        install(&package, "release")?;
+        let tools = Tools::fetch_torch()?;
+        Ok(Self { tools, package })
+    }
+
+    pub(crate) fn command(&self, program: impl AsRef<OsStr>) -> Result<Command> {
+        let mut command = self.tools.command(program)?;
+        command.env("PYTHONPATH", &self.package);
+        Ok(command)
+    }
+}
