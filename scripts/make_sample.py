@@ -1,7 +1,8 @@
 """Makes the sample of real gradients that `gradwire compare` embeds.
 
 It takes one backward pass of distilgpt2 (Hugging Face, Apache-2.0) over the text of the Apache
-licence, and keeps whole rows, so that CNTK's codecs see columns of their real length.
+licence, and keeps whole rows, so that CNTK's codecs see columns of their real length. Biases and
+norms are left out: beside a few rows of each matrix, they would make up most of the sample's norm.
 
     pip install torch transformers safetensors
     python scripts/make_sample.py
@@ -24,7 +25,6 @@ DENSE_ROWS = {
     "h.5.mlp.c_proj.weight": 48,
 }
 EMBEDDING, EMBEDDING_ROWS = "wte.weight", 128
-WHOLE = ["h.2.ln_2.weight", "h.2.mlp.c_fc.bias"]
 
 
 def gradients() -> dict[str, torch.Tensor]:
@@ -51,7 +51,6 @@ def main() -> None:
     full = gradients()
     rows = {**DENSE_ROWS, EMBEDDING: EMBEDDING_ROWS}
     sample = {name: typical_rows(full[name], count) for name, count in rows.items()}
-    sample |= {name: full[name] for name in WHOLE}
     source = f"gradients of {MODEL} (Apache-2.0), by scripts/make_sample.py"
     save_file(sample, OUTPUT, metadata={"source": source})
     for name, tensor in sample.items():
