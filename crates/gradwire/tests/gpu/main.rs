@@ -112,20 +112,20 @@ fn unsanitized_a_file_packed_on_the_gpu_unpacks_to_the_same_bits_on_the_cpu() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn unsanitized_compare_runs_on_the_gpu() {
+fn unsanitized_compare_finds_the_same_errors_on_both_devices() {
     let report: Value = sandbox().run("compare --json").parse().unwrap();
     assert_eq!(report["device"]["kind"], "gpu", "{report:#}");
     assert!(report["timed"]["bytes"].as_u64().unwrap() > 128 << 20);
-    let rot4 = report["codecs"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .find(|row| row["codec"] == "rot4")
+    let on_cpu: Value = sandbox()
+        .run("compare --json --device cpu --timed-mib 1")
+        .parse()
         .unwrap();
-    assert!(
-        (0.01..0.013).contains(&rot4["error"].as_f64().unwrap()),
-        "{rot4}"
-    );
+    let [gpu, cpu] = [&report, &on_cpu].map(|report| report["codecs"].as_array().unwrap());
+    assert_eq!((gpu.len(), cpu.len()), (11, 11));
+    for (gpu, cpu) in gpu.iter().zip(cpu) {
+        let [found, expected] = [gpu, cpu].map(|row| row["error"].as_f64().unwrap());
+        assert!((found - expected).abs() <= 0.01 * expected, "{gpu} {cpu}");
+    }
 }
 
 #[test]

@@ -90,6 +90,17 @@ fn a_header_past_the_limit_is_refused_without_reading_it() {
 }
 
 #[test]
+fn millions_of_axes_are_refused_in_little_memory() {
+    let (sandbox, axes) = (sandbox(), "0,".repeat(2_000_000));
+    let header = format!(r#"{{"w":{{"dtype":"U8","data_offsets":[0,0],"shape":[{axes}0]}}}}"#);
+    sandbox.write("in", with_header(&header));
+    sandbox.assert_refused(
+        sandbox.limited("-d 50000", "pack in out"),
+        "the limit is 64",
+    );
+}
+
+#[test]
 fn no_changed_byte_of_a_packed_file_goes_unseen() {
     let sandbox = sandbox();
     let tensors = [

@@ -120,7 +120,7 @@ fn the_seed_is_fresh_unless_it_is_given() {
 }
 
 #[test]
-fn cntk64_is_lossless_and_only_for_f64() {
+fn huge_f64_values_need_cntk64_which_takes_no_other_type() {
     let sandbox = sandbox();
     let model = Model::of([(
         "w",
@@ -130,6 +130,7 @@ fn cntk64_is_lossless_and_only_for_f64() {
     sandbox.run("pack in packed --codec cntk64");
     sandbox.run("unpack packed out");
     assert_eq!(sandbox.read("out"), sandbox.read("in"));
+    sandbox.refuses("pack in packed", "1e300 is too large for rot4");
     sandbox.save("in", &Model::mixed());
     sandbox.refuses("pack in packed --codec cntk64", "cntk64 needs f64");
 }

@@ -2,10 +2,11 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::fmt;
 
 use anyhow::{Context, Result, ensure};
 use safetensors::tensor::TensorInfo;
-use serde::Serialize;
+use serde::{Deserializer, Serialize, de};
 
 use super::{Format, Metadata, Source, Tensor, TensorFile, Tensors, check_data_size, read_header};
 
@@ -16,8 +17,7 @@ const LENGTH_BYTES: u64 = 8;
 pub(super) fn parse(source: Source) -> Result<TensorFile> {
     let len = u64::from_le_bytes(source.array(0)?);
     let text = read_header(&source, LENGTH_BYTES, len, HEADER_LIMIT)?;
-    let header: safetensors::tensor::Metadata =
-        serde_json::from_slice(&text).context("its safetensors header is corrupt")?;
+    let (metadata, header) = parse_header(&text).context("its safetensors header is corrupt")?;
     let data_start = LENGTH_BYTES + len;
     check_data_size(header.data_len() as u64, source.len() - data_start)?;
     let tensors = header.tensors().into_iter().map(|(name, info)| {
@@ -29,10 +29,42 @@ pub(super) fn parse(source: Source) -> Result<TensorFile> {
     Ok(TensorFile {
         format: Format::Safetensors,
         tensors: tensors.collect::<Result<_>>()?,
-        metadata: header.metadata().clone().map(Metadata::from_iter),
+        metadata,
         data: source,
         data_start,
     })
+}
+
+fn parse_header(text: &[u8]) -> Result<(Option<Metadata>, safetensors::tensor::Metadata)> {
+    let mut json = serde_json::Deserializer::from_slice(text);
+    let (metadata, tensors) = json.deserialize_map(Entries)?;
+    json.end()?;
+    let mut tensors = Vec::from_iter(tensors);
+    tensors.sort_by_key(|(_, info)| info.data_offsets);
+    Ok((metadata, safetensors::tensor::Metadata::new(None, tensors)?))
+}
+
+/// Reads a header's entries one by one. The library first buffers them all, at 20 times their size.
+struct Entries;
+
+impl<'de> de::Visitor<'de> for Entries {
+    type Value = (Option<Metadata>, BTreeMap<String, TensorInfo>);
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("an object of tensors")
+    }
+
+    fn visit_map<A: de::MapAccess<'de>>(self, mut entries: A) -> Result<Self::Value, A::Error> {
+        let (mut metadata, mut tensors) = Self::Value::default();
+        while let Some(name) = entries.next_key::<String>()? {
+            if name == "__metadata__" {
+                metadata = entries.next_value()?;
+            } else {
+                tensors.insert(name, entries.next_value()?);
+            }
+        }
+        Ok((metadata, tensors))
+    }
 }
 
 /// Unlike the library's, it is written in the same order each time.

@@ -4,10 +4,10 @@ mod feedback;
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use bytemuck::{cast_slice, cast_slice_mut};
 use bytesize::ByteSize;
-use gradwire::quantize::{Codec, Element, Encode, Layout};
+use gradwire::quantize::{Codec, Element, ElementType, Encode, Layout};
 use indicatif::ProgressBar;
 
 use crate::device::{DeviceArg, Engine};
@@ -57,6 +57,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let mut packer = Packer {
         engine: &engine,
         input: &input,
+        codec: args.codec,
         seed: manifest.seed,
         output: Output::create(
             target,
@@ -98,9 +99,19 @@ fn fresh_seed() -> Result<u64> {
     getrandom::u64().map_err(|error| anyhow::anyhow!("cannot draw a seed: {error}; give --seed"))
 }
 
+/// The rotated codecs compute in f32, where such a value would turn its block into NaN.
+fn check_range(values: &[f64], codec: Codec) -> Result<()> {
+    let overflows = |value: &&f64| value.is_finite() && (**value as f32).is_infinite();
+    if let Some(value) = values.iter().find(overflows) {
+        bail!("{value:e} is too large for {codec}, which computes in f32; CNTK's codecs take f64");
+    }
+    Ok(())
+}
+
 struct Packer<'a> {
     engine: &'a Engine,
     input: &'a TensorFile,
+    codec: Codec,
     seed: u64,
     output: Output,
     feedback: Option<Feedback<'a>>,
@@ -123,6 +134,9 @@ impl Packer<'_> {
             let packed = packed.take(piece.layout.packed_len())?;
             self.input
                 .read(tensor, piece.start * size_of::<T>(), cast_slice_mut(values))?;
+            if T::TYPE == ElementType::F64 && self.codec.is_rotated() {
+                check_range(cast_slice(values), self.codec)?;
+            }
             let how = Encode::new(&piece.layout).seed(self.seed);
             if let Some(feedback) = &mut self.feedback {
                 let residual = residual.take::<T::Wide>(values.len())?;
