@@ -79,6 +79,7 @@ def train(task: Text | Digits, scheme: str, seed: int, steps: int) -> dict[str, 
     picks = picks[:, dist.get_rank()].to(device)
     if device.type == "cuda":
         # Processes take turns on a shared GPU, so each should bring a whole pass at once.
+        torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(False)
         torch.cuda.make_graphed_callables(module, tuple(part[picks[0]] for part in task.training))
     # One bucket, since PowerSGD's hook hangs on gloo with several.
     model = DistributedDataParallel(module, bucket_cap_mb=100)

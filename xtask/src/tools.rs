@@ -55,7 +55,7 @@ impl Tools {
         let folder = env::var_os("GRADWIRE_TOOLS").filter(|folder| !folder.is_empty());
         let folder = std::path::absolute(folder.unwrap_or("target/tools".into()))?;
         fs::create_dir_all(&folder).with_context(|| format!("cannot make {}", folder.display()))?;
-        let lock = fs::File::create(folder.join("lock"))?;
+        let lock = fs::File::create(folder.join(format!("{venv}.lock")))?;
         if lock.try_lock().is_err() {
             eprintln!(
                 "waiting for another xtask to finish with {}",

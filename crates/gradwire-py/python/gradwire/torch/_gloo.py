@@ -63,14 +63,12 @@ class GlooLink(Link):
 
     def start(self, job: Job) -> Future[torch.Tensor]:
         done: Future[torch.Tensor] = Future(devices=[self.device] if self.side else None)
-        # Made here, as the thread count and the stream are this thread's.
+        # The thread count and the current stream are this thread's, so they are read here.
         if self.side is None:
             place = _arrays.host()
         else:
-            self.side.wait_stream(torch.cuda.current_stream(self.device))
-            job.keep_for(self.side)
-            with torch.cuda.stream(self.side):
-                place = _arrays.gpu(self.device.index), self.side.cuda_stream
+            self.side.take(job)
+            place = self.side.place
         # DDP would take a Python exception for the result. Raised in a callback, it is an error.
         checked = done.then(lambda future: future.value())
         self.thread.submit(self._work, job, place, done)
@@ -79,7 +77,7 @@ class GlooLink(Link):
     def _work(self, job: Job, place: _arrays.Place, done: Future[torch.Tensor]) -> None:
         try:
             if self.side is not None:
-                torch.cuda.set_stream(self.side)
+                torch.cuda.set_stream(self.side.stream)
             for first in range(0, len(job.chunks), CHUNKS_IN_FLIGHT):
                 self._pipeline(job, place, job.chunks[first : first + CHUNKS_IN_FLIGHT])
             done.set_result(job.result)

@@ -11,10 +11,27 @@ from .. import _arrays
 from ._job import Job
 
 
-@functools.cache
-def side_stream(device: torch.device) -> torch.cuda.Stream:
-    """Its priority lets the short kernels between collectives pass those of the backward pass."""
-    return torch.cuda.Stream(device, priority=-1)
+class Side:
+    """The stream on which a GPU's reductions run beside the backward pass."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.index = device.index
+        # The priority lets the short kernels between collectives go first.
+        self.stream = torch.cuda.Stream(device, priority=-1)
+        with torch.cuda.device(device):
+            self.place = _arrays.gpu(device.index), self.stream.cuda_stream
+
+    def take(self, job: Job) -> torch.Stream:
+        """Puts the job after all that is on the current stream. The result is a `with` guard."""
+        # These calls go straight to C++; those of torch.cuda would double the hook's host time.
+        own = self.stream
+        guard = torch.Stream(own.stream_id, own.device_index, own.device_type)
+        guard.wait_stream(torch.accelerator.current_stream(self.index))
+        job.keep_for(own)
+        return guard
+
+
+side_of = functools.cache(Side)
 
 
 def finished(tensor: torch.Tensor) -> Future[torch.Tensor]:
@@ -30,14 +47,14 @@ class Link:
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self.group, self.device = group, device
         self.rank, self.ranks = group.rank(), group.size()
-        self.side = side_stream(device) if device.type == "cuda" else None
+        self.side = side_of(device) if device.type == "cuda" else None
         # Bounds the buffers: in its first step, DDP puts the whole model in one bucket.
         self.values_per_rank = 2**24 // self.ranks
         self.wire_device = device
 
     def gather(self, message: bytes) -> list[bytes]:
         """Every rank's message. It waits for the other ranks, but not for the current stream."""
-        with torch.cuda.stream(self.side) if self.side else nullcontext():
+        with torch.cuda.stream(self.side.stream) if self.side else nullcontext():
             own = torch.frombuffer(bytearray(message), dtype=torch.uint8).to(self.wire_device)
             gathered = own.new_empty(self.ranks * len(message))
             dist.all_gather_into_tensor(gathered, own, self.group)
@@ -53,10 +70,8 @@ class Link:
         if self.side is None:
             self.run(job)
             return finished(job.result)
-        self.side.wait_stream(torch.cuda.current_stream(self.device))
-        job.keep_for(self.side)
-        with torch.cuda.stream(self.side):
-            self._exchange(job, (_arrays.gpu(self.device.index), self.side.cuda_stream))
+        with self.side.take(job):
+            self._exchange(job, self.side.place)
             return finished(job.result)
 
     def _exchange(self, job: Job, place: _arrays.Place) -> None:
