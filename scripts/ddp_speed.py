@@ -5,6 +5,7 @@
 The schemes take turns, so that a disturbance meets them all, and each gives its median.
 """
 
+import argparse
 import contextlib
 import os
 import statistics
@@ -17,13 +18,13 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
-WIDTH, LAYERS, BATCH = 1024, 6, 4
+WIDTH, LAYERS = 1024, 12
 # The most squared error that each may have, over the squared norm of the exact mean.
 ERRORS = {"exact": 1e-12, "bf16": 1e-4, "rot4": 0.03, "rot2": 0.35, "rot1": 1.7}
 
 
 class Trainer:
-    def __init__(self, scheme: str) -> None:
+    def __init__(self, scheme: str, batch: int) -> None:
         torch.manual_seed(0)
         layers = [nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh()) for _ in range(LAYERS)]
         self.model = DistributedDataParallel(nn.Sequential(*layers), gradient_as_bucket_view=True)
@@ -34,7 +35,7 @@ class Trainer:
         self.syncing = self.model.no_sync if scheme == "alone" else contextlib.nullcontext
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=1e-3)
         torch.manual_seed(1 + dist.get_rank())
-        self.batch = torch.randn(BATCH, WIDTH)
+        self.batch = torch.randn(batch, WIDTH)
 
     def step(self) -> float:
         dist.barrier()
@@ -52,10 +53,13 @@ class Trainer:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--batch", type=int, default=1, help="more makes a step compute more")
+    batch = parser.parse_args().batch
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
     mbit = int(os.environ.get("SHAPED_MBIT", 0))
-    trainers = {scheme: Trainer(scheme) for scheme in ["alone", *ERRORS]}
+    trainers = {scheme: Trainer(scheme, batch) for scheme in ["alone", *ERRORS]}
     gradients = {scheme: trainer.first_gradient() for scheme, trainer in trainers.items()}
     for scheme, limit in ERRORS.items():
         error = (gradients[scheme] - gradients["exact"]).norm() / gradients["exact"].norm()
