@@ -1,4 +1,4 @@
-// Encodes rotated and exact tensors, a block to a warp.
+// Encodes rotated and exact tensors.
 // variant f16: ELEMENT=f16
 // variant bf16: ELEMENT=bf16
 // variant f32: ELEMENT=float
@@ -9,16 +9,20 @@ template <bool RESIDUAL>
 INLINE void run(const Table& table, const Element* values, Residuals residuals, u64 mixed_seed, u8* packed) {
     const Warp warp = this_warp();
     if (warp.index >= table.warps) return;
-    const Block block = block_of(table, find_entry(table, warp.index), warp.index);
-    Wide v[HELD];
-    load_block(block.in(values), block.len, v);
-    encode_block<RESIDUAL>(v, block, residuals, mixed_seed, packed, warp.tile);
+    Block block = block_of(table, find_entry(table, warp.index), warp.index);
+    const Keys keys(mixed_seed, block);
+    do {
+        Wide v[HELD];
+        load_block(block.in(values), block.len(), v);
+        if (block.left > int(BLOCK + lane() * HELD)) prefetch(block.in(values) + BLOCK + lane() * HELD);
+        encode_block<RESIDUAL>(v, block, residuals, keys, packed, warp.tile);
+    } while (block.next());
 }
 
-BLOCK_KERNEL encode_blocks(Table table, const Element* values, Residuals residuals, u64 mixed_seed, u8* packed) {
+BLOCK_KERNEL(1) encode_blocks(Table table, const Element* values, Residuals residuals, u64 mixed_seed, u8* packed) {
     run<false>(table, values, residuals, mixed_seed, packed);
 }
 
-WIDE_BLOCK_KERNEL encode_blocks_residual(Table table, const Element* values, Residuals residuals, u64 mixed_seed, u8* packed) {
+BLOCK_KERNEL(2) encode_blocks_residual(Table table, const Element* values, Residuals residuals, u64 mixed_seed, u8* packed) {
     run<true>(table, values, residuals, mixed_seed, packed);
 }

@@ -8,20 +8,23 @@ INLINE void run(const Table& from, const Inputs& inputs, const Table& to, Residu
     const Warp warp = this_warp();
     if (warp.index >= from.warps) return;
     const u32 found = find_entry(from, warp.index);
-    const Block block = block_of(from, found, warp.index);
-    Wide v[HELD];
-    sum_inputs<true>(inputs, block, warp.tile, v);
-    // What decodes past a tensor's end is noise, and is not part of the sum.
-    if (block.len < BLOCK) {
-        UNROLL for (int i = 0; i < HELD; i++) v[i] = held(i) < block.len ? v[i] : 0;
-    }
-    encode_block<RESIDUAL>(v, block_of(to, found, warp.index), residuals, mixed_seed, packed, warp.tile);
+    Block source = block_of(from, found, warp.index), target = block_of(to, found, warp.index);
+    const Keys source_keys(inputs.mixed_seed, source), target_keys(mixed_seed, target);
+    do {
+        Wide v[HELD];
+        sum_inputs<true>(inputs, source_keys, source, warp.tile, v);
+        // What decodes past a tensor's end is noise, and is not part of the sum.
+        if (source.len() < BLOCK) {
+            UNROLL for (int i = 0; i < HELD; i++) v[i] = held(i) < source.len() ? v[i] : 0;
+        }
+        encode_block<RESIDUAL>(v, target, residuals, target_keys, packed, warp.tile);
+    } while (source.next() && target.next());
 }
 
-BLOCK_KERNEL recode_blocks(Table from, Inputs inputs, Table to, Residuals residuals, u64 mixed_seed, u8* packed) {
+BLOCK_KERNEL(2) recode_blocks(Table from, Inputs inputs, Table to, Residuals residuals, u64 mixed_seed, u8* packed) {
     run<false>(from, inputs, to, residuals, mixed_seed, packed);
 }
 
-WIDE_BLOCK_KERNEL recode_blocks_residual(Table from, Inputs inputs, Table to, Residuals residuals, u64 mixed_seed, u8* packed) {
+BLOCK_KERNEL(2) recode_blocks_residual(Table from, Inputs inputs, Table to, Residuals residuals, u64 mixed_seed, u8* packed) {
     run<true>(from, inputs, to, residuals, mixed_seed, packed);
 }

@@ -21,16 +21,48 @@ struct Table {
     const Entry* entries;
     u64 count;
     u64 warps;
+    // Blocks for each warp, at most 32. Several share the cost of finding their tensor and their keys.
+    u64 run;
 };
 
+// The block that a warp is at, in its run of blocks of one tensor.
 struct Block {
     u64 address, offset, packed_offset, index;
-    u32 len, bits;
+    // Values from here to the end of the run.
+    int left;
+    u32 bits, step;
 
     INLINE bool exact() const { return bits == WORD_BITS; }
+    INLINE u32 len() const { return min(left, int(BLOCK)); }
+    INLINE u32 bytes() const { return exact() ? BLOCK * sizeof(Wide) : packed_bytes(bits); }
     template <class T> INLINE T* in(T* values) const {
         return reinterpret_cast<T*>(__cvta_global_to_generic(u64(values) + address));
     }
+
+    INLINE void advance(u64 blocks) {
+        address += blocks * BLOCK * sizeof(Element);
+        offset += blocks * BLOCK;
+        packed_offset += blocks * bytes();
+        index += blocks;
+    }
+
+    // Moves to the next block, if the run has one.
+    INLINE bool next() {
+        advance(1);
+        step++;
+        left -= BLOCK;
+        return in_all_lanes(left > 0);
+    }
+};
+
+INLINE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address))); }
+
+// The keys of a run's blocks, one in each lane.
+struct Keys {
+    u64 of_lane;
+
+    INLINE Keys(u64 mixed_seed, const Block& first) : of_lane(key_of(mixed_seed, first.index + lane())) {}
+    INLINE u64 of(const Block& block) const { return __shfl_sync(ALL_LANES, of_lane, block.step); }
 };
 
 struct Warp {
@@ -60,10 +92,11 @@ INLINE u32 find_entry(const Table& table, u64 warp) {
 INLINE Block block_of(const Table& table, u32 found, u64 warp) {
     Entry entry = table.only;
     if (table.count > 1) entry = table.entries[found];
-    const u64 unit = warp - entry.first_warp, start = unit * BLOCK;
-    const u32 bits = entry.bits, bytes = bits == WORD_BITS ? BLOCK * sizeof(Wide) : packed_bytes(bits);
-    return {entry.address + start * sizeof(Element), entry.offset + start, entry.packed_offset + unit * bytes,
-            entry.first_block + unit, u32(min(entry.len - start, u64(BLOCK))), bits};
+    const u64 first = (warp - entry.first_warp) * table.run;
+    const int left = min(entry.len - first * BLOCK, table.run * BLOCK);
+    Block block = {entry.address, entry.offset, entry.packed_offset, entry.first_block, left, uniform(entry.bits), 0};
+    block.advance(first);
+    return block;
 }
 
 // The value of the block that register `i` holds.
@@ -95,33 +128,36 @@ template <class T> INLINE void store_block(T* values, u32 len, Wide (&v)[HELD]) 
     }
 }
 
-INLINE void decode_input(const Inputs& inputs, u32 input, const Block& block, Tile& tile, Wide (&v)[HELD]) {
-    const u8* packed = inputs.packed + input * inputs.stride + block.packed_offset;
+template <bool CONSTANT_WIDTH>
+INLINE void decode_input(const u8* packed, u64 key, const Block& block, Tile& tile, Wide (&v)[HELD]) {
+    packed += block.packed_offset;
     if (block.exact()) {
         UNROLL for (int i = 0; i < HELD; i++) {
-            v[i] = held(i) < block.len ? wide_of(load_word(packed + held(i) * sizeof(Word))) : 0;
+            v[i] = held(i) < block.len() ? wide_of(load_word(packed + held(i) * sizeof(Word))) : 0;
         }
         return;
     }
-    float decoded[HELD];
-    const u64 mixed_seed = input == 0 ? inputs.mixed_seed : mix64(inputs.seed + input);
-    decode(load_packed(packed, block.bits), block.bits, signs_of(mixed_seed, block.index), tile, decoded);
+    float decoded[HELD], scale;
+    with_width<CONSTANT_WIDTH>(block.bits, [&](u32 bits) { scale = unpack(load_packed(packed, bits), bits, decoded); });
+    rotate_back(decoded, scale, signs_of(key), tile);
     UNROLL for (int i = 0; i < HELD; i++) v[i] = decoded[i];
 }
 
-// Without SEVERAL there is one input, and no registers are spent on a sum.
+// `keys` are the first input's. Without SEVERAL it is the only one, and no registers are spent on a sum.
 template <bool SEVERAL>
-INLINE void sum_inputs(const Inputs& inputs, const Block& block, Tile& tile, Wide (&sum)[HELD]) {
+INLINE void sum_inputs(const Inputs& inputs, Keys keys, const Block& block, Tile& tile, Wide (&sum)[HELD]) {
+    u64 key = keys.of(block);
     if constexpr (SEVERAL) {
         // Adding to minus zero changes no bit.
         UNROLL for (int i = 0; i < HELD; i++) sum[i] = -0.0;
         _Pragma("unroll 1") for (u32 input = 0; input < inputs.count; input++) {
             Wide term[HELD];
-            decode_input(inputs, input, block, tile, term);
+            if (input > 0) key = key_of(mix64(inputs.seed + input), block.index);
+            decode_input<false>(inputs.packed + input * inputs.stride, key, block, tile, term);
             UNROLL for (int i = 0; i < HELD; i++) sum[i] += term[i];
         }
     } else {
-        decode_input(inputs, 0, block, tile, sum);
+        decode_input<true>(inputs.packed, key, block, tile, sum);
     }
     if (inputs.factor != 1) {
         UNROLL for (int i = 0; i < HELD; i++) sum[i] *= Wide(inputs.factor);
@@ -130,28 +166,37 @@ INLINE void sum_inputs(const Inputs& inputs, const Block& block, Tile& tile, Wid
 
 // Packs `v`, plus the old residual, and leaves the new one.
 template <bool RESIDUAL>
-INLINE void encode_block(Wide (&v)[HELD], const Block& block, Residuals residuals, u64 mixed_seed, u8* packed, Tile& tile) {
-    if constexpr (RESIDUAL) add_block(residuals.old + block.offset, block.len, v);
+INLINE void encode_block(Wide (&v)[HELD], const Block& block, Residuals residuals, Keys keys, u8* packed, Tile& tile) {
+    if constexpr (RESIDUAL) add_block(residuals.old + block.offset, block.len(), v);
     packed += block.packed_offset;
     if (block.exact()) {
         UNROLL for (int i = 0; i < HELD; i++) {
-            if (held(i) < block.len) store_word(packed + held(i) * sizeof(Word), word_of(v[i]));
+            if (held(i) < block.len()) store_word(packed + held(i) * sizeof(Word), word_of(v[i]));
             v[i] = 0;
         }
     } else {
-        const Signs signs = signs_of(mixed_seed, block.index);
+        const Signs signs = signs_of(keys.of(block));
         float work[HELD];
         UNROLL for (int i = 0; i < HELD; i++) work[i] = v[i];
-        const Packed codes = encode(work, block.bits, signs, tile);
-        store_packed(codes, block.bits, packed, tile);
+        const Norm norm = rotate(work, signs, tile);
+        Packed codes = trivial(norm);
+        if (is_trivial(norm)) {
+            store_packed(codes, block.bits, packed, tile);
+        } else {
+            with_width<!RESIDUAL>(block.bits, [&](u32 bits) {
+                codes = quantize(work, bits, norm);
+                store_packed(codes, bits, packed, tile);
+            });
+        }
         if constexpr (RESIDUAL) {
-            decode(codes, block.bits, signs, tile, work);
+            rotate_back(work, unpack(codes, block.bits, work), signs, tile);
             UNROLL for (int i = 0; i < HELD; i++) v[i] = finite_or_zero(v[i] - work[i]);
         }
     }
-    if constexpr (RESIDUAL) store_block(residuals.next + block.offset, block.len, v);
+    if constexpr (RESIDUAL) store_block(residuals.next + block.offset, block.len(), v);
 }
 
-#define BLOCK_KERNEL extern "C" __global__ void __launch_bounds__(WARPS * WARP)
-// For kernels that hold two blocks at once. Left alone, the assembler spills to gain occupancy.
-#define WIDE_BLOCK_KERNEL extern "C" __global__ void __launch_bounds__(WARPS * WARP, 16 / sizeof(Wide))
+// Thread blocks that must fit a multiprocessor, where a thread holds `blocks` blocks at once. Left
+// alone, the assembler either spills or takes more registers than it needs.
+#define BLOCK_KERNEL(blocks) \
+    extern "C" __global__ void __launch_bounds__(WARPS * WARP, sizeof(Wide) == 8 ? 2 : blocks == 1 ? 7 : 3)

@@ -7,7 +7,7 @@
 #include "common.cuh"
 
 constexpr u32 BLOCK = 1024, ROW = 128, ROWS = 8, HELD = BLOCK / WARP;
-// Must match `WARPS` in src/gpu/blocks.rs.
+// Must match `WARPS` in src/gpu/call.rs.
 constexpr u32 WARPS = 4;
 
 // A warp's shared memory. The padding keeps both sides of a transpose free of bank conflicts.
@@ -35,17 +35,22 @@ INLINE u32 mix32(u32 x) {
 // One bit for each register of this lane, in each round.
 struct Signs { u32 first, second; };
 
-INLINE Signs signs_of(u64 mixed_seed, u64 block) {
-    const u64 key = mix64(mixed_seed + (block + 1) * 0x9e3779b97f4a7c15);
+INLINE u64 key_of(u64 mixed_seed, u64 block) { return mix64(mixed_seed + (block + 1) * 0x9e3779b97f4a7c15); }
+
+INLINE Signs signs_of(u64 key) {
     const u32 word = lane() * 0x9e3779b9;
     return {mix32(u32(key) + word), mix32(u32(key >> 32) + word)};
 }
 
 INLINE void flip(float (&v)[HELD], u32 signs) {
-    // One instruction moves a byte to predicates, but the assembler uses it on the low two only.
-    u32 halves[2] = {signs};
-    asm("prmt.b32 %0, %1, 0, 0x4432;" : "=r"(halves[1]) : "r"(signs));
-    UNROLL for (int i = 0; i < HELD; i++) v[i] = halves[i / 16] & 1u << i % 16 ? -v[i] : v[i];
+    // The assembler moves bits 1 to 6, or 8 to 14, to predicates in one instruction, and any other
+    // bit in one of its own. So the signs are rotated through those places.
+    UNROLL for (int first = 0; first < HELD; first += 13) {
+        const u32 low = __funnelshift_r(signs, signs, first + 31), high = __funnelshift_r(signs, signs, first + 30);
+        UNROLL for (int i = first; i < first + 13 && i < HELD; i++) {
+            v[i] = (i - first < 6 ? low & 2u << (i - first) : high & 4u << (i - first)) ? -v[i] : v[i];
+        }
+    }
 }
 
 INLINE void hadamard32(float (&v)[HELD]) {
@@ -101,44 +106,63 @@ struct Packed {
 
 INLINE u32 packed_bytes(u32 bits) { return 4 + BLOCK / 8 * bits; }
 
-// Overwrites `v`.
-INLINE Packed encode(float (&v)[HELD], u32 bits, Signs signs, Tile& tile) {
-    float squares = sum_of_squares(v), restore = 1;
-    if (in_all_lanes(squares < 0x1p-60f || squares > 0x1p60f)) {
-        const float prescale = squares < 1 ? 0x1p90f : 0x1p-80f;
-        restore = squares < 1 ? 0x1p-90f : 0x1p80f;
-        UNROLL for (int i = 0; i < HELD; i++) v[i] *= prescale;
-        squares = sum_of_squares(v);
-    }
-    if (in_all_lanes(squares == 0 || !finite(squares))) return {squares == 0 ? 0 : __uint_as_float(0x7fc00000)};
+// A block's sum of squares after it was scaled into range, and the factor that undoes the scaling.
+struct Norm { float squares, restore; };
 
-    const float top = (1 << bits) - 1, whole = 0x1p23f;
-    const float step = bits == 1 ? 1.0f : bits == 2 ? 0.9957f : bits == 4 ? 0.3352f : 0.0308f;
-    const float gain = 1.0f / (32.0f * step * top * sqrtf(squares));
+INLINE Norm rotate(float (&v)[HELD], Signs signs, Tile& tile) {
+    Norm norm = {sum_of_squares(v), 1};
+    if (in_all_lanes(norm.squares < 0x1p-60f || norm.squares > 0x1p60f)) {
+        const bool tiny = norm.squares < 1;
+        UNROLL for (int i = 0; i < HELD; i++) v[i] *= tiny ? 0x1p90f : 0x1p-80f;
+        norm = {sum_of_squares(v), tiny ? 0x1p-90f : 0x1p80f};
+    }
     flip(v, signs.first);
     two_rounds(v, signs.second, tile);
+    return norm;
+}
 
+INLINE float reciprocal_root(float x) {
+    float guess = __uint_as_float(0x5f3759df - (__float_as_uint(x) >> 1));
+    UNROLL for (int i = 0; i < 2; i++) guess *= fmaf(-0.5f * x * guess, guess, 1.5f);
+    return guess;
+}
+
+// Rounds a rotated block.
+INLINE Packed quantize(const float (&v)[HELD], u32 bits, Norm norm) {
+    const float top = (1 << bits) - 1, whole = 0x1p23f;
+    const float per_norm = bits == 2 ? 1 / (32 * 0.9957f * 3) : bits == 4 ? 1 / (32 * 0.3352f * 15) : 1 / (32 * 0.0308f * 255);
+    const float gain = per_norm * reciprocal_root(norm.squares);
     // A code is added to its word with the bits of `whole` above it, which are taken out first.
     const u32 place[4] = {1, 1u << bits, 1u << 2 * bits, 1u << 3 * bits};
-    const u32 excess = __float_as_uint(whole) * (place[0] + place[1] + place[2] + place[3]);
+    const u32 excess = bits == 1 ? 0 : __float_as_uint(whole) * (place[0] + place[1] + place[2] + place[3]);
     Packed packed;
     float dots[4] = {};
-    UNROLL for (int k = 0; k < 4; k++) {
-        packed.low[k] = packed.high[k] = -excess;
-        UNROLL for (int row = 0; row < ROWS; row++) {
-            const float y = v[4 * row + k];
-            const float rounded = fmaf(__saturatef(fmaf(y, gain, 0.5f)), top, whole);
-            dots[k] = fmaf(y, (rounded - whole) - 0.5f * top, dots[k]);
+    UNROLL for (int k = 0; k < 4; k++) packed.low[k] = packed.high[k] = -excess;
+    if (bits == 1) {
+        UNROLL for (int i = 0; i < HELD; i++) {
+            dots[i % 4] = fmaf(fabsf(v[i]), 0.5f, dots[i % 4]);
+            if (v[i] > 0) (i < 16 ? packed.low : packed.high)[i % 4] |= 1 << i / 4 % 4;
+        }
+    } else {
+        UNROLL for (int i = 0; i < HELD; i++) {
+            const float rounded = fmaf(__saturatef(fmaf(v[i], gain, 0.5f)), top, whole);
+            const float centred = fmaf(rounded, 1 - 0x1p-24f, -(whole + (0.5f * top - 0.5f)));
+            dots[i % 4] = fmaf(v[i], centred, dots[i % 4]);
             // One multiply-add, which the compiler would otherwise turn into a shift and an add.
-            u32& word = (row < 4 ? packed.low : packed.high)[k];
-            asm("mad.lo.u32 %0, %1, %2, %0;" : "+r"(word) : "r"(__float_as_uint(rounded)), "r"(place[row % 4]));
+            u32& word = (i < 16 ? packed.low : packed.high)[i % 4];
+            asm("mad.lo.u32 %0, %1, %2, %0;" : "+r"(word) : "r"(__float_as_uint(rounded)), "r"(place[i / 4 % 4]));
         }
     }
-    packed.scale = fminf(squares / total(dots) * 512.0f * restore, 3.40282347e38f);
+    packed.scale = fminf(norm.squares / total(dots) * 512.0f * norm.restore, 3.40282347e38f);
     return packed;
 }
 
-INLINE void decode(const Packed& packed, u32 bits, Signs signs, Tile& tile, float (&v)[HELD]) {
+// A block of zeros, or one that is not finite, needs no codes.
+INLINE bool is_trivial(Norm norm) { return in_all_lanes(norm.squares == 0 || !finite(norm.squares)); }
+INLINE Packed trivial(Norm norm) { return {norm.squares == 0 ? 0 : __uint_as_float(0x7fc00000)}; }
+
+// Gives each code's level over 1,024, and the scale.
+INLINE float unpack(const Packed& packed, u32 bits, float (&v)[HELD]) {
     // A code is read where it lies, into a float whose exponent makes that bit worth 2 / 1,024.
     // It is moved up one place first, so that half a step can be subtracted in the same addition.
     const u32 top = (1 << bits) - 1;
@@ -148,15 +172,31 @@ INLINE void decode(const Packed& packed, u32 bits, Signs signs, Tile& tile, floa
         UNROLL for (int k = 0; k < 4; k++) {
             const u32 word = (row < 4 ? packed.low : packed.high)[k];
             const u32 pair = row % 4 < 2 ? word << 1 : word >> (2 * bits - 1);
-            v[4 * row + k] = __uint_as_float((pair & top << place) | base) - centre;
+            u32 level;
+            asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(level) : "r"(pair), "r"(top << place), "r"(base));
+            v[4 * row + k] = __uint_as_float(level) - centre;
         }
     }
+    return packed.scale;
+}
+
+// Turns levels back into values.
+INLINE void rotate_back(float (&v)[HELD], float scale, Signs signs, Tile& tile) {
     two_rounds(v, signs.second, tile);
     flip(v, signs.first);
-    UNROLL for (int i = 0; i < HELD; i++) v[i] = fmaf(v[i], packed.scale, 0.0f);
-    if (fabsf(packed.scale) > 0x1p114f && finite(packed.scale)) {
+    UNROLL for (int i = 0; i < HELD; i++) v[i] = fmaf(v[i], scale, 0.0f);
+    if (in_all_lanes(fabsf(scale) > 0x1p114f && finite(scale))) {
         UNROLL for (int i = 0; i < HELD; i++) v[i] = fminf(fmaxf(v[i], -3.40282347e38f), 3.40282347e38f);
     }
+}
+
+// Calls `work(bits)`. With CONSTANT, each width gets a copy of it in which that is a constant.
+template <bool CONSTANT, class Work> INLINE void with_width(u32 bits, Work work) {
+    if (!CONSTANT) work(bits);
+    else if (bits == 4) work(4);
+    else if (bits == 2) work(2);
+    else if (bits == 1) work(1);
+    else work(8);
 }
 
 INLINE void store_packed(const Packed& packed, u32 bits, u8* block, Tile& tile) {

@@ -217,7 +217,8 @@ fn finish<L: Lanes>(
             let place = l.mul_add(group[v], l.splat(gain), l.splat(0.5_f32));
             let place = l.min(l.max(place, zero), l.splat(1.0_f32));
             let code = l.sub(l.mul_add(place, l.splat(top), l.splat(WHOLE)), l.splat(WHOLE));
-            *dot = l.mul_add(group[v], l.sub(code, l.splat(0.5 * top)), *dot);
+            let centred = l.mul_add(code, l.splat(rot::code_weight(bits)), l.splat(-0.5 * top));
+            *dot = l.mul_add(group[v], centred, *dot);
             group[v] = code;
         });
         // Two codes at a time are joined as floats, where that is one exact operation.

@@ -84,6 +84,7 @@ pub(super) struct Table {
     pub(super) entries: u64,
     pub(super) count: u64,
     pub(super) warps: u64,
+    pub(super) run: u64,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]

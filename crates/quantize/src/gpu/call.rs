@@ -10,7 +10,9 @@ use ptx_jit::{Arg, LaunchConfig, args};
 use super::Shared;
 use super::arguments::{Inputs, Matrix, Residuals, SPLIT, SQUARES, TOTAL, Table};
 use super::modules::Source;
-use super::plan::{self, Spans, TALL_SUMS_BYTES, TALL_THREADS, Tiles, WARP};
+use super::plan::{
+    self, DECODE_RUN, ENCODE_RUN, Spans, TALL_SUMS_BYTES, TALL_THREADS, Tiles, WARP,
+};
 use crate::layout::Part;
 use crate::reference::rot::mix64;
 use crate::{Codec, Decode, ElementType, Encode, Layout, Result};
@@ -83,7 +85,10 @@ impl Call<'_> {
         packed: u64,
     ) -> Result<()> {
         self.aligned(packed, how.layout.packed_len(), true, |packed| {
-            let (table, _entries) = self.gpu.memory.table(self.stream, how.layout, values)?;
+            let (table, _entries) =
+                self.gpu
+                    .memory
+                    .table(self.stream, how.layout, values, ENCODE_RUN)?;
             let name = if residuals.is_some() {
                 "encode_blocks_residual"
             } else {
@@ -110,7 +115,10 @@ impl Call<'_> {
             false,
             |packed| {
                 let inputs = Inputs::new(how, packed);
-                let (table, _entries) = self.gpu.memory.table(self.stream, how.layout, values)?;
+                let (table, _entries) =
+                    self.gpu
+                        .memory
+                        .table(self.stream, how.layout, values, DECODE_RUN)?;
                 let name = if how.inputs > 1 || how.accumulate {
                     "sum_blocks"
                 } else {
@@ -145,9 +153,13 @@ impl Call<'_> {
                         element_size: self.element.size(),
                     };
                     let (old, _old_entries) =
-                        self.gpu.memory.table(self.stream, from.layout, nowhere)?;
+                        self.gpu
+                            .memory
+                            .table(self.stream, from.layout, nowhere, DECODE_RUN)?;
                     let (new, _new_entries) =
-                        self.gpu.memory.table(self.stream, to.layout, nowhere)?;
+                        self.gpu
+                            .memory
+                            .table(self.stream, to.layout, nowhere, DECODE_RUN)?;
                     let name = if residuals.is_some() {
                         "recode_blocks_residual"
                     } else {

@@ -9,15 +9,21 @@ use gpu_device::{CudaSlice, CudaStream, DevicePtr, During};
 
 use super::arguments::{Entry, Table};
 use super::call::Values;
+use super::plan;
 use crate::layout::Parts;
 use crate::{Layout, Result};
 
 /// Tables kept for one layout, which differ in their stream or in their tensors' addresses.
-const TABLES_FOR_A_LAYOUT: usize = 8;
+const TABLES_FOR_A_LAYOUT: usize = 16;
 const SCRATCH_BUFFERS: usize = 32;
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// `CU_STREAM_PER_THREAD` is another stream in each thread, so nothing can be kept for it.
+fn is_per_thread(stream: &CudaStream) -> bool {
+    stream.cu_stream().addr() == 2
 }
 
 pub(super) struct Allocation {
@@ -57,8 +63,9 @@ impl Memory {
         stream: &Arc<CudaStream>,
         layout: &Layout,
         values: Values<'_>,
+        longest_run: u64,
     ) -> Result<(Table, Option<Arc<Allocation>>)> {
-        let mut warps = 0;
+        let (mut warps, run) = (0, plan::run(layout, longest_run));
         let parts = layout.parts().iter().enumerate();
         let mut entries = parts
             .filter(|(_, part)| !part.codec.is_cntk() && part.len > 0)
@@ -72,7 +79,7 @@ impl Memory {
                     first_block: part.first_block,
                     bits: part.bits() as u64,
                 };
-                warps += part.units() as u64;
+                warps += (part.units() as u64).div_ceil(run);
                 entry
             });
         let Some(only) = entries.next() else {
@@ -85,6 +92,7 @@ impl Memory {
                     entries: 0,
                     count: 1,
                     warps,
+                    run,
                 },
                 None,
             ));
@@ -95,6 +103,7 @@ impl Memory {
         let found = tables.iter().find(|kept| {
             of_layout(kept)
                 && kept.entries.is_on(stream)
+                && kept.table.run == run
                 && (kept.element_size, &kept.addresses[..])
                     == (values.element_size(), values.list())
         });
@@ -112,7 +121,11 @@ impl Memory {
             entries: entries.address,
             count: list.len() as u64,
             warps,
+            run,
         };
+        if is_per_thread(stream) {
+            return Ok((table, Some(entries)));
+        }
         let mut newer = tables.iter().filter(|kept| of_layout(kept)).count();
         tables.retain(|kept| {
             newer -= usize::from(of_layout(kept));
@@ -149,6 +162,9 @@ impl Memory {
             ),
         };
         let result = work(scratch.address);
+        if is_per_thread(stream) {
+            return result;
+        }
         let mut free = lock(&self.scratch);
         if free.len() == SCRATCH_BUFFERS {
             free.remove(0);

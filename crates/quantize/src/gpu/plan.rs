@@ -1,11 +1,11 @@
-//! Launch shapes for CNTK's codecs. Pure, and independent of the number of columns, so that a
+//! Launch shapes. Those of CNTK's codecs do not depend on the number of columns, so that a
 //! column is summed in the same order wherever it lies.
 
 use ptx_jit::LaunchConfig;
 
 use super::arguments::Tiling;
 use crate::layout::Part;
-use crate::{Error, Result};
+use crate::{Error, Layout, Result};
 
 pub(super) const WARP: usize = 32;
 pub(super) const TALL_THREADS: usize = 256;
@@ -24,6 +24,16 @@ pub(super) fn grid(blocks: usize, threads: usize, shared_bytes: usize) -> Result
         block_dim: (threads as u32, 1, 1),
         shared_mem_bytes: shared_bytes as u32,
     })
+}
+
+/// The most blocks that a warp takes. Encoding is bound by instructions, and gains from sharing its
+/// set-up. Decoding is bound by its stores, which are faster when warps stay close together.
+pub(super) const ENCODE_RUN: u64 = 8;
+pub(super) const DECODE_RUN: u64 = 2;
+
+/// Blocks for each warp: several, once there are enough to keep every multiprocessor busy anyway.
+pub(super) fn run(layout: &Layout, most: u64) -> u64 {
+    (layout.len() as u64 >> 23).clamp(1, most)
 }
 
 /// Whole columns in shared memory.
@@ -102,7 +112,7 @@ impl Spans {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Codec, Layout};
+    use crate::Codec;
 
     #[test]
     fn every_tiling_keeps_the_promises_that_the_kernels_rely_on() {

@@ -97,17 +97,34 @@ pub(crate) fn top(bits: usize) -> f32 {
     ((1 << bits) - 1) as f32
 }
 
+/// Two of Newton's steps from the well-known first guess: within 5e-6, the same on every device,
+/// and a third of the instructions of an exact root and division on a GPU.
+#[inline(always)]
+fn reciprocal_root(x: f32) -> f32 {
+    let guess = f32::from_bits(0x5f37_59df - (x.to_bits() >> 1));
+    (0..2).fold(guess, |guess, _| {
+        guess * (-0.5 * x * guess).mul_add(guess, 1.5)
+    })
+}
+
 /// The factor that maps the outermost levels of a rotated block to -0.5 and 0.5.
+#[inline(always)]
 pub(crate) fn gain(bits: usize, squares: f32) -> f32 {
     // The steps that lose least on a Gaussian. At one bit only the sign counts.
     let step = match bits {
-        1 => 1.0,
+        1 => return power_of_two(127),
         2 => 0.9957,
         4 => 0.3352,
         _ => 0.0308,
     };
     // Two rounds multiply the norm by 1,024, so the rotated RMS is 32 times the input's norm.
-    1.0 / (32.0 * step * top(bits) * squares.sqrt())
+    1.0 / (32.0 * step * top(bits)) * reciprocal_root(squares)
+}
+
+/// A code's weight in the dot product. One place under 1, it lets a GPU centre a code that still
+/// has `WHOLE` added to it in a single operation.
+pub(crate) fn code_weight(bits: usize) -> f32 {
+    if bits == 1 { 1.0 } else { 1.0_f32.next_down() }
 }
 
 /// The scale that makes a block unbiased, from its dot product with the centred codes.
@@ -149,7 +166,10 @@ pub(super) fn encode(bits: usize, keys: [u32; 2], block: [f32; BLOCK], packed: &
         }
         scale(
             squares,
-            dot(&block, &codes.map(|code| code - 0.5 * top)),
+            dot(
+                &block,
+                &codes.map(|code| code.mul_add(code_weight(bits), -0.5 * top)),
+            ),
             prescale,
         )
     });

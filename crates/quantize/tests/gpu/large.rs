@@ -93,6 +93,85 @@ fn q8_two_billion_values_are_right_to_the_last_unsanitized() {
     }
 }
 
+/// From 2^24 values on, a warp takes a run of blocks, which may end early at a tensor's end.
+#[test]
+#[ignore = "needs a GPU"]
+fn runs_of_blocks_match_the_cpu_unsanitized() {
+    let mut builder = Layout::builder::<f32>();
+    for (i, &codec) in Codec::ALL
+        .iter()
+        .filter(|codec| !codec.is_cntk())
+        .cycle()
+        .take(15)
+        .enumerate()
+    {
+        builder
+            .tensor(
+                codec,
+                &[if i < 10 {
+                    2_600_001 + 1024 * i
+                } else {
+                    1025 * i
+                }],
+            )
+            .unwrap();
+    }
+    let layout = builder.build();
+    let values = gaussian::<f32>(1, layout.len(), 1.0);
+    let [gpu, cpu] = [crate::gpu(), Engine::Cpu(Cpu::new())].map(|engine| {
+        let (path, mut residual) = (Path::from(engine), values.clone());
+        let inputs = [
+            path.encode(&layout, 1, &values, None),
+            path.encode(&layout, 2, &values, Some(&mut residual)),
+        ]
+        .concat();
+        let sum = Decode::new(&layout).seed(1).inputs(2);
+        let recoded = path
+            .recode(sum, &inputs, (&layout, 3), Some(&mut residual))
+            .unwrap();
+        let decoded = [
+            path.decode(&layout, 3, &recoded),
+            path.try_decode(sum, &inputs, &values).unwrap(),
+            residual,
+        ];
+        ([inputs, recoded].concat(), decoded.concat())
+    });
+    assert_same_bytes(&gpu.0, &cpu.0, "packed");
+    assert_same(&gpu.1, &cpu.1, "decoded");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn threads_on_the_per_thread_stream_share_no_scratch() {
+    let Engine::Gpu(gpu, _) = crate::gpu() else {
+        unreachable!()
+    };
+    let mut builder = Layout::builder::<f32>();
+    builder
+        .tensor(Codec::Cntk4, &[70_000])
+        .unwrap()
+        .tensor(Codec::Rot4, &[9])
+        .unwrap();
+    let layout = builder.tensor(Codec::Rot1, &[2000]).unwrap().build();
+    let run = |scale: f64| {
+        let values = gaussian::<f32>(1, layout.len(), scale);
+        let expected = Path::from(crate::gpu()).encode(&layout, 0, &values, None);
+        let path = Path::from(Engine::Gpu(gpu.clone(), gpu.context().per_thread_stream()));
+        for _ in 0..10 {
+            assert_same_bytes(
+                &path.encode(&layout, 0, &values, None),
+                &expected,
+                "a thread",
+            );
+        }
+    };
+    std::thread::scope(|scope| {
+        for scale in [1.0, 2.0, 3.0, 4.0] {
+            scope.spawn(move || run(scale));
+        }
+    });
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn a_long_list_follows_its_tensors_when_they_move() {
@@ -104,7 +183,7 @@ fn a_long_list_follows_its_tensors_when_they_move() {
     let layout = builder.build();
     let cpu = Path::from(Engine::Cpu(Cpu::new()));
     // More places than tables are kept for, and then the first again.
-    for skew in (0..10).chain([0]) {
+    for skew in (0..18).chain([0]) {
         let values = gaussian::<f32>(skew as u64, layout.len(), 1.0);
         let gpu = Path {
             skew: [skew, 0, 0],
