@@ -127,6 +127,20 @@ def test_r5_every_rank_learns_of_a_disagreement_and_can_go_on():
 
 
 @on_ranks
+def test_r5_a_disagreement_leaves_the_residuals_alone():
+    results = []
+    for quarrel in [False, True]:
+        state, values = State("cntk1"), noise(8192, dist.get_rank())
+        all_reduce(values.clone(), state, name="x")
+        if quarrel:
+            with pytest.raises(ValueError, match="disagree"):
+                all_reduce(values[: 8000 if dist.get_rank() else None], state, name="x")
+        all_reduce(values, state, name="x")
+        results.append(values)
+    assert torch.equal(*results)
+
+
+@on_ranks
 def test_errors_average_out_over_calls():
     state, total = State("rot2"), 0
     for _ in range(16):

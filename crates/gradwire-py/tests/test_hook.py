@@ -308,6 +308,21 @@ def test_a_copy_of_a_model_and_its_state_goes_on_alike():
     assert torch.equal(flat(backward(twin, gradients(1))), flat(backward(model, gradients(1))))
 
 
+def outlive_the_group(folder):
+    state, probe, rank = State(), Probe(SHAPES), dist.get_rank()
+    backward(wrap(probe, state, find_unused_parameters=True), gradients(0))
+    dist.barrier()
+    dist.destroy_process_group()
+    dist.init_process_group(BACKEND, f"file://{folder}/store", rank=rank, world_size=2)
+    result = backward(wrap(probe, state, find_unused_parameters=True), gradients(1))
+    assert_error(flat(result), flat(mean_gradients(1, (0, 1))), below=0.03)
+
+
+def test_a_state_outlives_its_process_group(tmp_path):
+    with contextlib.closing(Ranks(2)) as pair:
+        pair.run(outlive_the_group, folder=tmp_path)
+
+
 def leave_in_mid_step():
     state = State()
     model = wrap(Probe(SHAPES), state)

@@ -64,7 +64,7 @@ def _inspect_tensor(torch: Any, tensor: Any, role: str) -> Memory:
     end = tensor.storage_offset() * tensor.element_size() + tensor.nbytes
     if tensor.nbytes and end > tensor.untyped_storage().nbytes():
         raise ValueError(f"the storage of {role} has been freed or shrunk")
-    return Memory(span(tensor), dtype_name(tensor), tuple(tensor.shape), str(tensor.device))
+    return Memory(span(tensor), dtype_name(tensor.dtype), tuple(tensor.shape), str(tensor.device))
 
 
 def span(tensor: Any) -> tuple[int, int]:
@@ -72,8 +72,8 @@ def span(tensor: Any) -> tuple[int, int]:
     return tensor.data_ptr(), tensor.nbytes
 
 
-def dtype_name(tensor: Any) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
+def dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def wide(dtype: str) -> str:

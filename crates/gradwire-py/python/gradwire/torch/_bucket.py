@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from .._arrays import dtype_name
 from .._gradwire import Plan, check_fingerprints
 from ._feedback import Residuals
 from ._link import Link
@@ -63,8 +64,7 @@ class Bucket:
         return Route(self._plan(Policy("exact", None, 0, None), entries), self.link, self.gathers)
 
     def _plan(self, policy: Policy, entries: Sequence[Entry]) -> Plan:
-        dtype = str(self.dtype).removeprefix("torch.")
-        return Plan(policy, dtype, entries, self.link.rank, self.link.ranks)
+        return Plan(policy, dtype_name(self.dtype), entries, self.link.rank, self.link.ranks)
 
     def agree(self, when: tuple[int, int], facts: dict[str, int]) -> None:
         """Raises the same error on every rank, unless all have this plan and these facts."""

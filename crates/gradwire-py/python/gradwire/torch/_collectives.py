@@ -150,8 +150,11 @@ def _label(operation: str, name: str | None, values: torch.Tensor) -> str:
 
 
 def _warn_of_shared_residuals(state: State, bucket: Bucket, name: str | None) -> None:
-    unnamed = (label for label in state._kept if " of shape " in label and ":" not in label)
-    if name is None and bucket.residuals and next(unnamed, None) and next(unnamed, None):
+    """A second unnamed shape suggests a loop over layers, where some shapes will repeat."""
+    if name is not None or bucket.residuals is None:
+        return
+    state._unnamed.add(bucket.entries[0].shape)
+    if len(state._unnamed) > 1:
         warnings.warn(
             "with error feedback, unnamed tensors of one shape share a residual; pass name=",
             stacklevel=3,

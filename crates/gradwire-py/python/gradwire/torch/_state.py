@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._arrays import whole_number
+from .._arrays import inspect, whole_number
 from .._gradwire import Plan, codec_name
 from ._bucket import Bucket, Entry, Policy
 from ._feedback import Kept, Residuals, copied
@@ -69,6 +69,7 @@ class State:
         self._kept: dict[str, Kept] = {}
         self._kept_by: list[int] | None = None
         self._keys: dict[torch.Tensor, int] = {}
+        self._unnamed: set[tuple[int, ...]] = set()
         self._forget_plans()
 
     @property
@@ -160,8 +161,10 @@ class State:
     def _bucket_of(self, parameters: list[torch.Tensor], buffer: torch.Tensor) -> Bucket:
         """The plan of one of DDP's buckets. Ranks meet new ones together, and compare those."""
         identity = (buffer.dtype, *map(id, parameters))
-        if known := self._buckets.get(identity):
+        known = self._buckets.get(identity)
+        if known and self._is_current(known):
             return known
+        inspect(buffer, "a bucket of gradients")
         # DDP's first buckets run from the model's end, so these keys don't depend on their size.
         for parameter in reversed(parameters):
             self._keys.setdefault(parameter, len(self._keys))
@@ -181,8 +184,8 @@ class State:
     ) -> Bucket:
         """The plan of a collective. Any rank may pass a new tensor, so all compare each time."""
         identity = (name, values.dtype, values.device, *entries)
-        bucket = self._loose.pop(identity, None)
-        if bucket is None or bucket.link.group is not (self._group or dist.group.WORLD):
+        bucket = self._loose.get(identity)
+        if bucket is None or not self._is_current(bucket):
             link = connect(self._group, values.device)
             bucket = Bucket(link, self._policy, values.dtype, entries, gathers)
         if bucket.residuals and self._kept[name] is not bucket.residuals.views[name]:
@@ -192,6 +195,10 @@ class State:
         if len(self._loose) > MOST_LOOSE_PLANS:
             del self._loose[next(iter(self._loose))]
         return bucket
+
+    def _is_current(self, bucket: Bucket) -> bool:
+        """False once the default group has been destroyed and made again."""
+        return bucket.link.group is (self._group or dist.group.WORLD)
 
     def _prepare(self, bucket: Bucket, shapes: Mapping[str, Sequence[int]], order: int = 0) -> None:
         """Checks that the ranks agree, and gives the bucket its residuals if it lacks them."""
