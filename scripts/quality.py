@@ -26,6 +26,7 @@ import torch._dynamo  # DDP needs it; imported here, it is loaded once for all r
 import torch.distributed as dist
 from quality_tasks import TASKS, Digits, Text
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.multiprocessing.spawn import start_processes
 from torch.nn.parallel import DistributedDataParallel
 
 RANKS, EVALUATIONS = 4, 8
@@ -147,7 +148,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         arguments = (options, scratch, time.monotonic() + options.seconds)
         processes = RANKS * options.groups
-        torch.multiprocessing.start_processes(work, arguments, processes, start_method="fork")
+        start_processes(work, arguments, processes, start_method="fork")
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ import gradwire.torch
 import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+from torch.multiprocessing.spawn import start_processes
 
 BYTES, REPEATS = 25 * 2**20, 100
 
@@ -119,9 +120,7 @@ def main() -> None:
     print("ranks hook       bucket           GPU us  host us  memory (buckets)", flush=True)
     for ranks in (2, 4):
         with tempfile.TemporaryDirectory() as scratch:
-            torch.multiprocessing.start_processes(
-                work, (ranks, scratch), ranks, start_method="fork"
-            )
+            start_processes(work, (ranks, scratch), ranks, start_method="fork")
 
 
 if __name__ == "__main__":

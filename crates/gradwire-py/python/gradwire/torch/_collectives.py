@@ -5,6 +5,7 @@ from typing import Any, Literal, overload
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import GradBucket
 from torch.futures import Future
 
 from .. import _arrays
@@ -14,7 +15,7 @@ from ._state import State
 
 
 # DDP inspects this signature: it wants the name `bucket`, and these annotations as objects.
-def hook(state: State, bucket: dist.GradBucket) -> Future[torch.Tensor]:
+def hook(state: State, bucket: GradBucket) -> Future[torch.Tensor]:
     """Averages a bucket of gradients. Pass it to `DistributedDataParallel.register_comm_hook`."""
     _check_state(state)
     buffer = bucket.buffer()

@@ -49,8 +49,9 @@ class State:
         scaler: torch.amp.GradScaler | None = None,
         seed: int = 0,
     ) -> None:
-        outsider = process_group == dist.GroupMember.NON_GROUP_MEMBER
-        if not (outsider or isinstance(process_group, dist.ProcessGroup | None)):
+        # What `new_group` gives to the ranks that it leaves out.
+        outside: object = dist.GroupMember.NON_GROUP_MEMBER
+        if process_group != outside and not isinstance(process_group, dist.ProcessGroup | None):
             raise TypeError(f"process_group is a {type(process_group).__name__}, not a group")
         if not isinstance(scaler, torch.amp.GradScaler | None):
             raise TypeError(f"scaler is a {type(scaler).__name__}, not a GradScaler")
