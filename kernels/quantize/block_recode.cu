@@ -25,6 +25,6 @@ BLOCK_KERNEL(2) recode_blocks(Table from, Inputs inputs, Table to, Residuals res
     run<false>(from, inputs, to, residuals, mixed_seed, packed);
 }
 
-BLOCK_KERNEL(2) recode_blocks_residual(Table from, Inputs inputs, Table to, Residuals residuals, u64 mixed_seed, u8* packed) {
+BLOCK_KERNEL(3) recode_blocks_residual(Table from, Inputs inputs, Table to, Residuals residuals, u64 mixed_seed, u8* packed) {
     run<true>(from, inputs, to, residuals, mixed_seed, packed);
 }

@@ -199,4 +199,4 @@ INLINE void encode_block(Wide (&v)[HELD], const Block& block, Residuals residual
 // Thread blocks that must fit a multiprocessor, where a thread holds `blocks` blocks at once. Left
 // alone, the assembler either spills or takes more registers than it needs.
 #define BLOCK_KERNEL(blocks) \
-    extern "C" __global__ void __launch_bounds__(WARPS * WARP, sizeof(Wide) == 8 ? 2 : blocks == 1 ? 7 : 3)
+    extern "C" __global__ void __launch_bounds__(WARPS * WARP, sizeof(Wide) == 8 ? 2 : blocks == 1 ? 7 : 6 - blocks)

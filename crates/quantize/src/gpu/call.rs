@@ -85,10 +85,12 @@ impl Call<'_> {
         packed: u64,
     ) -> Result<()> {
         self.aligned(packed, how.layout.packed_len(), true, |packed| {
-            let (table, _entries) =
-                self.gpu
-                    .memory
-                    .table(self.stream, how.layout, values, ENCODE_RUN)?;
+            // With a residual, memory is the limit, and a run only takes warps out of flight.
+            let run = if residuals.is_some() { 1 } else { ENCODE_RUN };
+            let (table, _entries) = self
+                .gpu
+                .memory
+                .table(self.stream, how.layout, values, run)?;
             let name = if residuals.is_some() {
                 "encode_blocks_residual"
             } else {
