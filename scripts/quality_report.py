@@ -57,7 +57,7 @@ def main() -> None:
         print(f"\n{title}\n")
         print_table(schemes)
         axes = figure.add_subplot(1, 2, column, title=title, xlabel="step")
-        axes.set(ylabel="validation loss, mean of seeds", yscale="log" if column == 2 else "linear")
+        axes.set_ylabel("validation loss, mean of seeds")
         for name, runs in schemes.items():
             steps = [int(step) for step in next(iter(runs.values()))["loss"]]
             axes.plot(steps, curves(runs).mean(axis=0), STYLES[name], label=name)

@@ -23,7 +23,7 @@ class State:
     """What `hook`, `all_reduce` and `reduce_scatter` need. Make it alike on every rank.
 
     Args:
-        codec: `rot4` sends an eighth of float32's bytes and trains as well as it.
+        codec: `rot4` sends an eighth of float32's bytes, and trains nearly as well.
         process_group: The ranks that take part, by default all. For the hook, give DDP's.
         rule: Other codecs for some parameters: a mapping from modules or parameters to codecs, or
             a function from a parameter to a codec or None.
