@@ -11,10 +11,10 @@ INLINE void run(const Table& table, const Element* values, Residuals residuals, 
     if (warp.index >= table.warps) return;
     Block block = block_of(table, find_entry(table, warp.index), warp.index);
     const Keys keys(mixed_seed, block);
+    // The next block is not prefetched: that gains 2% on an H200, and loses 10% on an H100.
     do {
         Wide v[HELD];
         load_block(block.in(values), block.len(), v);
-        if (block.left > int(BLOCK + lane() * HELD)) prefetch(block.in(values) + BLOCK + lane() * HELD);
         encode_block<RESIDUAL>(v, block, residuals, keys, packed, warp.tile);
     } while (block.next());
 }

@@ -7,7 +7,6 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
-use walkdir::WalkDir;
 
 use crate::workspace::{self, Package, Target};
 use crate::{output, python, run as execute};
@@ -60,10 +59,12 @@ impl Options {
 
 pub(crate) fn run(options: &Options) -> Result<()> {
     let binaries = build(options, &workspace::packages(&options.packages)?)?;
-    let folder = Path::new(FOLDER);
-    if folder.exists() {
-        fs::remove_dir_all(folder)?;
+    if Path::new(FOLDER).exists() {
+        fs::remove_dir_all(FOLDER)?;
     }
+    fs::create_dir(FOLDER)?;
+    let contents = tempfile::tempdir_in("target")?;
+    let folder = contents.path();
     for part in ["tests", "benches", "bin", "scripts"] {
         fs::create_dir_all(folder.join(part))?;
     }
@@ -89,20 +90,23 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     {
         add_python_package(&folder.join("python"), &options.profile)?;
     }
-    fs::write(folder.join("run.sh"), include_str!("run.sh"))?;
-    fs::set_permissions(folder.join("run.sh"), fs::Permissions::from_mode(0o755))?;
+    // Most binaries embed the same megabytes of PTX, which compresses tenfold.
+    let archive = Path::new(FOLDER).join("contents.tar.gz");
+    execute(
+        Command::new("tar")
+            .arg("-czf")
+            .arg(&archive)
+            .arg("-C")
+            .arg(folder)
+            .arg("."),
+    )?;
+    let script = Path::new(FOLDER).join("run.sh");
+    fs::write(&script, include_str!("run.sh"))?;
+    fs::set_permissions(script, fs::Permissions::from_mode(0o755))?;
 
-    let mut total = 0;
-    for entry in WalkDir::new(folder).sort_by_file_name() {
-        let entry = entry?;
-        if entry.file_type().is_file() {
-            let bytes = entry.metadata()?.len();
-            println!("{:8} KB  {}", bytes.div_ceil(1000), entry.path().display());
-            total += bytes;
-        }
-    }
+    let total = fs::metadata(archive)?.len();
     println!(
-        "{:8} KB  in all. Copy the folder to a GPU machine, and start its run.sh",
+        "{FOLDER} has {} KB. Copy it to a GPU machine, and start its run.sh",
         total / 1000
     );
     ensure!(

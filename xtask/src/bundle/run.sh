@@ -21,6 +21,9 @@ END
 mode=${1:-all}
 filter=${2:-}
 python=${PYTHON:-python3}
+unpacked=$(mktemp -d "$PWD/unpacked.XXXXXX") || exit 2
+trap 'rm -rf "$unpacked"' EXIT
+tar -xzf contents.tar.gz -C "$unpacked" && cd "$unpacked" || exit 2
 export PATH="$PWD/bin:$PATH:${CUDA_HOME:-/usr/local/cuda}/bin"
 export PYTHONPATH="$PWD/python/site${PYTHONPATH:+:$PYTHONPATH}"
 summary=()

@@ -6,7 +6,7 @@ use std::process::Command;
 /// Lists three tests, records each other call, and fails if its name or arguments hold `$FAIL`.
 const STAND_IN: &str = r#"#!/bin/sh
 case "$*" in *--list*) printf 'a::one: test\na::two: test\nfault_unsanitized: test\n'; exit;; esac
-echo "${0##*/} $*" >>calls
+echo "${0##*/} $*" >>../calls
 case "$0 $*" in *"$FAIL"*) exit 3;; esac
 "#;
 
@@ -31,7 +31,8 @@ fn run(args: &[&str], fail: &str) -> Run {
         touch scripts/peers.py scripts/_shared.py scripts/test_hook.py
         for name in tests/codec benches/codec-gpu_speed bin/gradwire bin/compute-sanitizer bin/python3; do
             printf %s "$0" >$name && chmod +x $name
-        done"#;
+        done
+        tar -czf contents.tar.gz --remove-files tests benches bin scripts"#;
     assert!(
         Command::new("sh")
             .args(["-ec", setup, STAND_IN])

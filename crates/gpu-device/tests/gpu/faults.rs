@@ -79,7 +79,7 @@ fn d9_handles_in_thread_locals_are_dropped_quietly_at_exit() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn d12_an_illegal_access_stays_the_cause_and_fails_the_health_check() {
+fn d12_an_illegal_access_stays_the_cause_and_fails_the_health_check_unsanitized() {
     alone(|| {
         let device = open();
         let (stream, cublas) = (device.stream().unwrap(), device.cublas().unwrap());
@@ -106,7 +106,7 @@ fn d12_an_illegal_access_stays_the_cause_and_fails_the_health_check() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn an_illegal_access_aborts_the_process_on_request() {
+fn an_illegal_access_aborts_the_process_on_request_unsanitized() {
     let output = output_of(
         |_| (),
         || {

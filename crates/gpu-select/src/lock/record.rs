@@ -162,10 +162,10 @@ mod tests {
 
     #[test]
     fn the_stored_formats_are_read_with_fields_from_later_versions() {
-        let owner = r#""owner":{"user":"ann","pid":7,"label":"train","since":60,"new":1}"#;
+        let owner = r#""owner":{"user":"one","pid":7,"label":"train","since":60,"new":1}"#;
         let card: CardRecord =
             parse(format!("{{{owner},\"job\":\"j\"}}\nold tail").as_bytes()).unwrap();
-        assert_eq!(Holder::from(&card.owner).to_string(), "ann (pid 7, train)");
+        assert_eq!(Holder::from(&card.owner).to_string(), "one (pid 7, train)");
         assert_eq!((card.job.as_deref(), card.process), (Some("j"), None));
         let line = format!(r#"{{{owner},"arrival":5,"wanted":2,"cards":["GPU-a"]}}"#);
         let ticket: Ticket = parse(line.as_bytes()).unwrap();

@@ -42,12 +42,12 @@ GPU  NAME                     FREE MEMORY       LOAD  JOBS  SCORE  STATUS
         [&holder, &waiter].map(|job| job.child.id()),
     );
     assert!(
-        table.contains(&format!("locked by ann (pid {holder}, sh train.sh) for ")),
+        table.contains(&format!("locked by one (pid {holder}, sh train.sh) for ")),
         "{table}"
     );
     assert!(
         table.contains(&format!(
-            "1      2     ann (pid {waiter}, sweep)  waiting for "
+            "1      2     one (pid {waiter}, sweep)  waiting for "
         )),
         "{table}"
     );

@@ -13,7 +13,7 @@ fn s5_jobs_that_each_see_one_card_do_not_conflict() {
     let mut machine = Machine::new(&[H100; 4]);
     machine.see("2");
     let _first = machine.hold("");
-    machine.run("").fails(BUSY, "GPU 2: locked by ann");
+    machine.run("").fails(BUSY, "GPU 2: locked by one");
     machine.see("3");
     assert_eq!(machine.choice(""), uuid(3));
 }
@@ -75,7 +75,7 @@ fn s14_a_waiter_follows_a_folder_that_was_made_anew() {
     eventually(|| machine.list("")["queue"][0]["pid"] == waiter.child.id());
     machine.set_cards(&[H100]);
     waiter.line();
-    machine.run("").fails(BUSY, "locked by ann");
+    machine.run("").fails(BUSY, "locked by one");
 }
 
 #[test]
@@ -99,7 +99,7 @@ fn s16_the_lock_outlives_the_launcher() {
     let keeps_job_alive = launcher.child.stdin.take();
     launcher.signal(Signal::KILL);
     launcher.end();
-    machine.run("").fails(BUSY, "locked by ann");
+    machine.run("").fails(BUSY, "locked by one");
     drop(keeps_job_alive);
     eventually(|| machine.run("").status.success());
 }
@@ -111,7 +111,7 @@ fn s16_the_lock_outlives_a_hangup_that_the_job_ignores() {
     let mut job = Job::start(nohup.args([GPU_SELECT, "run", "--", "sh", "-c", Job::SCRIPT]));
     job.line();
     job.signal(Signal::HUP);
-    machine.run("").fails(BUSY, "locked by ann");
+    machine.run("").fails(BUSY, "locked by one");
     assert!(job.end().success());
 }
 
@@ -125,7 +125,7 @@ fn s16_the_lock_outlives_the_descriptors_of_the_job() {
         .unwrap()
         .try_lock()
         .expect("the descriptors are closed");
-    machine.run("").fails(BUSY, "locked by ann");
+    machine.run("").fails(BUSY, "locked by one");
     job.end();
     assert_eq!(machine.choice(""), uuid(0));
 }

@@ -110,7 +110,7 @@ fn a_timeout_gives_up_and_says_what_for() {
     assert!(started.elapsed().as_millis() >= 300);
     outcome.fails(
         BUSY,
-        "waiting: 1 GPU wanted, 0 of 1 free; GPU 0: locked by ann (pid ",
+        "waiting: 1 GPU wanted, 0 of 1 free; GPU 0: locked by one (pid ",
     );
     outcome.fails(BUSY, "training)\ngpu-select: gave up after 300ms");
     assert_eq!(outcome.stderr().lines().count(), 2);

@@ -166,7 +166,7 @@ impl Machine {
         command
             .env_clear()
             .envs(std::env::var_os("PATH").map(|path| ("PATH", path)))
-            .env("USER", "ann")
+            .env("USER", "one")
             .env("GPU_SELECT", GPU_SELECT)
             .env("FAKE_MACHINE", self.path())
             .env("LD_LIBRARY_PATH", self.path())

@@ -9,11 +9,11 @@ use std::process::{Command, ExitCode};
 use libtest_mimic::{Arguments, Trial};
 use support::*;
 
-const ANN: u32 = 65533;
-const BOB: u32 = 65534;
+const FIRST_USER: u32 = 65533;
+const SECOND_USER: u32 = 65534;
 
 fn main() -> ExitCode {
-    let can_switch = [ANN, BOB].map(|id| {
+    let can_switch = [FIRST_USER, SECOND_USER].map(|id| {
         Command::new("/bin/sh")
             .args(["-c", ""])
             .uid(id)
@@ -71,7 +71,7 @@ fn s12() {
     std::fs::create_dir(machine.locks()).unwrap();
     set_mode(&machine.locks(), 0o555);
     // Root may write anywhere.
-    let user = rustix::process::geteuid().is_root().then_some(BOB);
+    let user = rustix::process::geteuid().is_root().then_some(SECOND_USER);
     Outcome::of(&mut run_as(&machine, user, "--wait"))
         .fails(125, machine.locks().to_str().unwrap())
         .fails(125, "Permission denied")
@@ -81,10 +81,10 @@ fn s12() {
 fn s13() {
     let machine = shared_machine();
     let start = |user, options| Job::start(&mut run_as(&machine, Some(user), options));
-    let mut holder = start(ANN, "");
+    let mut holder = start(FIRST_USER, "");
     assert_eq!(holder.line(), uuid(0));
     // Each user in turn waits in, and locks, files that the other made.
-    for (user, other) in [(BOB, ANN), (ANN, BOB)] {
+    for (user, other) in [(SECOND_USER, FIRST_USER), (FIRST_USER, SECOND_USER)] {
         Outcome::of(&mut run_as(&machine, Some(user), "")).fails(75, &format!("by uid {other}"));
         let mut waiter = start(user, "--wait");
         waiter.message();

@@ -28,7 +28,7 @@ pub(super) fn grid(blocks: usize, threads: usize, shared_bytes: usize) -> Result
 
 /// The most blocks that a warp takes. Encoding is bound by instructions, and gains from sharing its
 /// set-up. Decoding is bound by its stores, which are faster when warps stay close together.
-pub(super) const ENCODE_RUN: u64 = 8;
+pub(super) const ENCODE_RUN: u64 = 4;
 pub(super) const DECODE_RUN: u64 = 2;
 
 /// Blocks for each warp: several, once there are enough to keep every multiprocessor busy anyway.
