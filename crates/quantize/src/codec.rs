@@ -73,6 +73,7 @@ impl Codec {
         Self::Exact,
     ];
 
+    #[inline]
     const fn facts(self) -> (&'static str, Family, Option<u32>) {
         match self {
             Self::Rot1 => ("rot1", Family::Rot, Some(1)),
@@ -111,11 +112,13 @@ impl Codec {
         matches!(self.family(), Family::Cntk)
     }
 
+    #[inline]
     pub(crate) const fn family(self) -> Family {
         self.facts().1
     }
 
     /// Bits in one code, where values are computed in `word_bytes` bytes.
+    #[inline]
     pub(crate) fn width(self, word_bytes: usize) -> usize {
         self.bits().map_or(8 * word_bytes, |bits| bits as usize)
     }

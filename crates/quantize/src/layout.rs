@@ -22,6 +22,7 @@ pub(crate) struct Part {
 }
 
 impl Part {
+    #[inline]
     pub(crate) fn bits(&self) -> usize {
         self.codec.width(self.word_bytes)
     }
@@ -31,10 +32,12 @@ impl Part {
     }
 
     /// Words of codes in a column.
+    #[inline]
     pub(crate) fn words(&self) -> usize {
         self.unit_len.div_ceil(8 * self.word_bytes / self.bits())
     }
 
+    #[inline]
     pub(crate) fn unit_bytes(&self) -> usize {
         match self.codec.family() {
             Family::Rot => size_of::<f32>() + BLOCK / 8 * self.bits(),

@@ -176,7 +176,7 @@ impl<F: Wide> Job<'_, F> {
                     bits,
                     keys,
                     packed,
-                    values: scratch,
+                    values: &mut scratch.0,
                     ahead: &mut Ahead::default(),
                 });
                 self.simd.run(

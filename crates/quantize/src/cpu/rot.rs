@@ -241,7 +241,7 @@ pub(super) struct DecodeBlock<'a> {
     pub(super) bits: usize,
     pub(super) keys: [u32; 2],
     pub(super) packed: &'a [u8],
-    pub(super) values: &'a mut Block,
+    pub(super) values: &'a mut [f32; BLOCK],
     pub(super) ahead: &'a mut Ahead,
 }
 
@@ -260,7 +260,7 @@ fn decode<L: Lanes>(l: L, job: DecodeBlock<'_>) {
         bits,
         keys,
         packed,
-        values: Block(block),
+        values: block,
         ..
     } = job;
     let mut ahead = std::mem::take(job.ahead);

@@ -150,20 +150,25 @@ impl Sum<'_> {
                 let seed = self.how.seed.wrapping_add(input as u64);
                 let keys = block_key(seed, part.first_block + unit as u64);
                 let packed = &packed[..unit_bytes];
-                self.simd.run(DecodeBlock {
-                    bits: part.bits(),
-                    keys,
-                    packed,
-                    values: block,
-                    ahead,
-                });
+                let mut decode = |values: &mut [f32; BLOCK]| {
+                    self.simd.run(DecodeBlock {
+                        bits: part.bits(),
+                        keys,
+                        packed,
+                        values,
+                        ahead,
+                    })
+                };
+                let direct = bytemuck::cast_slice_mut(values).first_chunk_mut();
+                if let Some(values) = direct.filter(|_| size_of::<F>() == size_of::<f32>()) {
+                    return decode(values);
+                }
+                decode(&mut block.0);
                 self.simd.run(
                     #[inline(always)]
                     || {
-                        values
-                            .iter_mut()
-                            .zip(&block.0)
-                            .for_each(|(to, &from)| *to = F::of(from.into()));
+                        let pairs = values.iter_mut().zip(&block.0);
+                        pairs.for_each(|(to, &from)| *to = F::of(from.into()));
                     },
                 );
             }

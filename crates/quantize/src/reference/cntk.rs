@@ -143,6 +143,7 @@ impl<F: Wide> Levels<F> {
 }
 
 /// Whether a code is the value's own bit pattern.
+#[inline]
 pub(crate) fn is_lossless(column: &Part) -> bool {
     column.bits() == 8 * column.word_bytes
 }

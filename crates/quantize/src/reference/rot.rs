@@ -16,6 +16,7 @@ pub(crate) const MIX32: [u32; 2] = [0x85eb_ca6b, 0xc2b2_ae35];
 /// Adding this rounds to a whole number, which is then in the low bits of the sum.
 pub(crate) const WHOLE: f32 = power_of_two(23);
 
+#[inline(always)]
 pub(crate) const fn power_of_two(exponent: i32) -> f32 {
     f32::from_bits(((127 + exponent) as u32) << 23)
 }
@@ -82,6 +83,7 @@ fn dot(a: &[f32; BLOCK], b: &[f32; BLOCK]) -> f32 {
 
 /// The power of two that brings a block with this sum of squares to where squares neither
 /// overflow nor vanish.
+#[inline(always)]
 pub(crate) fn prescale(squares: f32) -> f32 {
     if squares < power_of_two(-60) {
         power_of_two(90)
@@ -93,6 +95,7 @@ pub(crate) fn prescale(squares: f32) -> f32 {
 }
 
 /// The largest code.
+#[inline(always)]
 pub(crate) fn top(bits: usize) -> f32 {
     ((1 << bits) - 1) as f32
 }
@@ -102,9 +105,8 @@ pub(crate) fn top(bits: usize) -> f32 {
 #[inline(always)]
 fn reciprocal_root(x: f32) -> f32 {
     let guess = f32::from_bits(0x5f37_59df - (x.to_bits() >> 1));
-    (0..2).fold(guess, |guess, _| {
-        guess * (-0.5 * x * guess).mul_add(guess, 1.5)
-    })
+    let guess = guess * (-0.5 * x * guess).mul_add(guess, 1.5);
+    guess * (-0.5 * x * guess).mul_add(guess, 1.5)
 }
 
 /// The factor that maps the outermost levels of a rotated block to -0.5 and 0.5.
@@ -123,16 +125,23 @@ pub(crate) fn gain(bits: usize, squares: f32) -> f32 {
 
 /// A code's weight in the dot product. One place under 1, it lets a GPU centre a code that still
 /// has `WHOLE` added to it in a single operation.
+#[inline(always)]
 pub(crate) fn code_weight(bits: usize) -> f32 {
-    if bits == 1 { 1.0 } else { 1.0_f32.next_down() }
+    if bits == 1 {
+        1.0
+    } else {
+        const { 1.0_f32.next_down() }
+    }
 }
 
 /// The scale that makes a block unbiased, from its dot product with the centred codes.
+#[inline(always)]
 pub(crate) fn scale(squares: f32, dot: f32, prescale: f32) -> f32 {
     (squares / dot * 512.0 / prescale).min(f32::MAX)
 }
 
 /// The scale of a block that needs no codes: all zeros, or not finite.
+#[inline(always)]
 pub(crate) fn trivial_scale(squares: f32) -> Option<f32> {
     if squares == 0.0 {
         Some(0.0)
