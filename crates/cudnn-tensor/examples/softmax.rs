@@ -1,10 +1,10 @@
 //! A softmax over the classes of each sample, for two batch sizes.
 
+use cudnn_tensor::gpu_device::{Device, DevicePtr, DevicePtrMut};
 use cudnn_tensor::sys::{
     cudnnSoftmaxAlgorithm_t as Algorithm, cudnnSoftmaxForward, cudnnSoftmaxMode_t as Mode,
 };
 use cudnn_tensor::{Descriptor, Element, Handle, Layout};
-use gpu_device::{Device, DevicePtr, DevicePtrMut};
 
 fn main() -> anyhow::Result<()> {
     let device = Device::open(0)?;

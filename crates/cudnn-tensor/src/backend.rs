@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use crate::library::log_failure;
+use crate::status::log_failure;
 use crate::sys::cudnnBackendAttributeName_t::{
     self as Name, CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, CUDNN_ATTR_TENSOR_DATA_TYPE,
     CUDNN_ATTR_TENSOR_DIMENSIONS, CUDNN_ATTR_TENSOR_IS_VIRTUAL, CUDNN_ATTR_TENSOR_STRIDES,
@@ -14,7 +14,7 @@ use crate::sys::cudnnBackendAttributeType_t::{
 use crate::{Element, Layout, Result, check, sys};
 
 /// What a graph needs to know about a tensor, besides its layout and type.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[must_use]
 pub struct BackendOptions {
     id: i64,
@@ -39,7 +39,7 @@ impl BackendOptions {
     }
 
     /// Whether it only passes between two operations of the graph, and so needs no buffer.
-    pub fn is_virtual(mut self, is_virtual: bool) -> Self {
+    pub fn virtual_tensor(mut self, is_virtual: bool) -> Self {
         self.is_virtual = is_virtual;
         self
     }

@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use crate::library::log_failure;
+use crate::status::log_failure;
 use crate::{Element, Layout, Result, check, sys};
 
 /// A `cudnnTensorDescriptor_t` for elements of type `T`. It spans fewer than 2^31 elements.

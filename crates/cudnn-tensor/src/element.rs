@@ -1,6 +1,7 @@
 //! The types that a tensor can hold.
 
 use std::ffi::c_void;
+use std::fmt::Debug;
 
 use half::{bf16, f16};
 
@@ -11,7 +12,7 @@ mod sealed {
 }
 
 /// `f32`, `f64`, `f16` or `bf16`.
-pub trait Element: sealed::Sealed + Copy + Send + Sync + 'static {
+pub trait Element: sealed::Sealed + Copy + Debug + Send + Sync + 'static {
     /// The type of cuDNN's `alpha` and `beta`, and the usual one to compute in: `f64` for `f64`,
     /// and `f32` for the rest.
     type Scale: Element;
@@ -19,14 +20,14 @@ pub trait Element: sealed::Sealed + Copy + Send + Sync + 'static {
     /// cuDNN's name for the type.
     const DATA_TYPE: DataType;
     /// The scaling factor 1.
-    const ONE: Self::Scale;
+    const SCALE_ONE: Self::Scale;
     /// The scaling factor 0.
-    const ZERO: Self::Scale;
+    const SCALE_ZERO: Self::Scale;
 
-    /// [`ONE`](Self::ONE) as cuDNN's calls take it. The pointer is always valid.
+    /// [`SCALE_ONE`](Self::SCALE_ONE) as cuDNN's calls take it. The pointer is always valid.
     fn one_ptr() -> *const c_void;
 
-    /// [`ZERO`](Self::ZERO) as cuDNN's calls take it. The pointer is always valid.
+    /// [`SCALE_ZERO`](Self::SCALE_ZERO) as cuDNN's calls take it. The pointer is always valid.
     fn zero_ptr() -> *const c_void;
 }
 
@@ -37,16 +38,16 @@ macro_rules! element {
         impl Element for $element {
             type Scale = $scale;
             const DATA_TYPE: DataType = DataType::$data_type;
-            const ONE: $scale = 1.0;
-            const ZERO: $scale = 0.0;
+            const SCALE_ONE: $scale = 1.0;
+            const SCALE_ZERO: $scale = 0.0;
 
             fn one_ptr() -> *const c_void {
-                static ONE: $scale = <$element as Element>::ONE;
+                static ONE: $scale = <$element as Element>::SCALE_ONE;
                 (&raw const ONE).cast()
             }
 
             fn zero_ptr() -> *const c_void {
-                static ZERO: $scale = <$element as Element>::ZERO;
+                static ZERO: $scale = <$element as Element>::SCALE_ZERO;
                 (&raw const ZERO).cast()
             }
         }

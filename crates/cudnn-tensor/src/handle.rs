@@ -7,7 +7,7 @@ use std::sync::Arc;
 use cudarc::driver::sys::{CUresult, cuStreamQuery};
 use gpu_device::{Capability, CudaContext, CudaStream, During};
 
-use crate::library::log_failure;
+use crate::status::log_failure;
 use crate::{Result, Version, check, sys};
 
 const OPERATION: &str = "use cuDNN";
@@ -76,7 +76,7 @@ impl Handle {
         operation: &str,
         call: impl FnOnce(sys::cudnnHandle_t) -> sys::cudnnStatus_t,
     ) -> Result<()> {
-        let outcome = check(call(self.as_raw()?), operation);
+        let outcome = check(call(self.bind()?), operation);
         if outcome.is_err() {
             // SAFETY: the stream is alive.
             let polled = unsafe { cuStreamQuery(self.stream.cu_stream()) };
@@ -94,7 +94,7 @@ impl Handle {
     /// # Errors
     ///
     /// cuDNN's or the driver's own.
-    pub fn as_raw(&self) -> Result<sys::cudnnHandle_t> {
+    pub fn bind(&self) -> Result<sys::cudnnHandle_t> {
         make_current(self.stream.context())?;
         // SAFETY: the handle and the stream are alive, and of one context.
         let status = unsafe { sys::cudnnSetStream(self.owned.raw, self.stream.cu_stream().cast()) };
@@ -102,14 +102,14 @@ impl Handle {
         Ok(self.owned.raw)
     }
 
-    /// As [`as_raw`](Self::as_raw), for the calls in `cudnn-sys`.
+    /// As [`bind`](Self::bind), for the calls in `cudnn-sys`.
     ///
     /// # Errors
     ///
     /// cuDNN's or the driver's own.
     #[cfg(feature = "cudnn-sys")]
-    pub fn as_cudnn_sys(&self) -> Result<cudnn_sys::cudnnHandle_t> {
-        self.as_raw().map(<*mut _>::cast)
+    pub fn bind_cudnn_sys(&self) -> Result<cudnn_sys::cudnnHandle_t> {
+        self.bind().map(<*mut _>::cast)
     }
 
     /// The stream on which its work runs.

@@ -162,7 +162,8 @@ impl Layout {
     }
 
     /// The number of elements in the tensor.
-    pub fn element_count(&self) -> usize {
+    #[allow(clippy::len_without_is_empty, reason = "a layout is never empty")]
+    pub fn len(&self) -> usize {
         self.dims().iter().product()
     }
 

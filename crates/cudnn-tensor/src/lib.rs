@@ -7,11 +7,14 @@ mod error;
 mod handle;
 mod layout;
 mod library;
+mod status;
 
 /// cudarc's bindings. They can be called once [`version`], or making a descriptor or a handle, has
 /// succeeded, and before that they panic if cuDNN is not on the system's search path.
 pub use cudarc::cudnn::sys;
-pub use gpu_device;
+#[cfg(feature = "cudnn-sys")]
+pub use cudnn_sys;
+pub use {gpu_device, half};
 
 pub use backend::{BackendDescriptor, BackendOptions};
 pub use classic::Descriptor;
@@ -19,4 +22,5 @@ pub use element::Element;
 pub use error::{Error, Result};
 pub use handle::Handle;
 pub use layout::Layout;
-pub use library::{Version, check, version};
+pub use library::{Version, version};
+pub use status::check;

@@ -205,15 +205,15 @@ impl Device {
 }
 
 fn open_context(info: &DeviceInfo) -> Result<Arc<CudaContext>> {
-    let (ordinal, mode) = (info.ordinal(), info.compute_mode());
-    CudaContext::new(ordinal).map_err(|error| {
+    let (index, mode) = (info.index(), info.compute_mode());
+    CudaContext::new(index).map_err(|error| {
         // Older drivers report a GPU that is taken or prohibited as an invalid one.
         let refused = error.0 == CUresult::CUDA_ERROR_DEVICE_UNAVAILABLE
             || (error.0 == CUresult::CUDA_ERROR_INVALID_DEVICE && mode != ComputeMode::Shared)
             || mode == ComputeMode::Prohibited;
-        match without_context(error, &format!("open GPU {ordinal}")) {
+        match without_context(error, &format!("open GPU {index}")) {
             Error::Driver(failure) if refused => Error::Unavailable {
-                ordinal,
+                index,
                 mode,
                 failure,
             },

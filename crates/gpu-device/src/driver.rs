@@ -1,13 +1,12 @@
 //! Starting the driver, and noticing a fork.
 
-use std::fmt;
 use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use cudarc::driver::{result, sys};
 
 use crate::failure::without_context;
-use crate::{Error, Library, Result};
+use crate::{CudaVersion, Error, Library, Result};
 
 /// What enumeration calls. cudarc panics on a missing symbol, so each is looked up beforehand.
 const ENUMERATION_SYMBOLS: &str = "cuInit cuGetErrorName cuGetErrorString cuDeviceGetCount \
@@ -24,36 +23,6 @@ pub(crate) const CONTEXT_SYMBOLS: &str = "cuDevicePrimaryCtxRetain cuDevicePrima
     cuMemcpyDtoDAsync_v2 cuModuleLoadData cuModuleUnload cuModuleGetFunction cuLaunchKernel";
 
 static FORKED: AtomicBool = AtomicBool::new(false);
-
-/// A release of CUDA, such as 12.4.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct CudaVersion {
-    major: u32,
-    minor: u32,
-}
-
-impl CudaVersion {
-    /// The release `major.minor`.
-    pub const fn new(major: u32, minor: u32) -> Self {
-        Self { major, minor }
-    }
-
-    /// The 12 of 12.4.
-    pub const fn major(self) -> u32 {
-        self.major
-    }
-
-    /// The 4 of 12.4.
-    pub const fn minor(self) -> u32 {
-        self.minor
-    }
-}
-
-impl fmt::Display for CudaVersion {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.{}", self.major, self.minor)
-    }
-}
 
 /// The newest CUDA release that the driver supports. This does not start the driver.
 ///

@@ -2,10 +2,13 @@
 
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream};
 
+use crate::Device;
+use crate::sealed::Sealed;
+
 /// Gives a handle as its `cuda-driver-sys` type. It is valid while `self` lives.
 ///
 /// Addresses need no conversion: both bindings make `CUdeviceptr` a `u64`.
-pub trait AsDriverSys {
+pub trait AsDriverSys: Sealed {
     /// The handle's type in `cuda-driver-sys`.
     type Raw;
 
@@ -13,34 +16,23 @@ pub trait AsDriverSys {
     fn as_driver_sys(&self) -> Self::Raw;
 }
 
-impl AsDriverSys for CudaContext {
-    type Raw = cuda_driver_sys::CUcontext;
+macro_rules! handles {
+    ($($owner:ty as $raw:ident: $get:expr;)+) => {$(
+        impl Sealed for $owner {}
 
-    fn as_driver_sys(&self) -> Self::Raw {
-        self.cu_ctx().cast()
-    }
+        impl AsDriverSys for $owner {
+            type Raw = cuda_driver_sys::$raw;
+
+            fn as_driver_sys(&self) -> Self::Raw {
+                $get(self) as Self::Raw
+            }
+        }
+    )+};
 }
 
-impl AsDriverSys for CudaStream {
-    type Raw = cuda_driver_sys::CUstream;
-
-    fn as_driver_sys(&self) -> Self::Raw {
-        self.cu_stream().cast()
-    }
-}
-
-impl AsDriverSys for CudaEvent {
-    type Raw = cuda_driver_sys::CUevent;
-
-    fn as_driver_sys(&self) -> Self::Raw {
-        self.cu_event().cast()
-    }
-}
-
-impl AsDriverSys for crate::Device {
-    type Raw = cuda_driver_sys::CUdevice;
-
-    fn as_driver_sys(&self) -> Self::Raw {
-        self.context().cu_device()
-    }
+handles! {
+    CudaContext as CUcontext: CudaContext::cu_ctx;
+    CudaStream as CUstream: CudaStream::cu_stream;
+    CudaEvent as CUevent: CudaEvent::cu_event;
+    Device as CUdevice: |device: &Device| device.context().cu_device();
 }

@@ -56,12 +56,12 @@ pub enum Error {
 
     /// The GPU refuses a context: another process holds it in exclusive mode, or it is prohibited.
     #[error(
-        "GPU {ordinal} is unavailable: {failure}. Its compute mode is {mode}; choose another \
+        "GPU {index} is unavailable: {failure}. Its compute mode is {mode}; choose another \
         GPU, or wait until this one is free"
     )]
     #[non_exhaustive]
     Unavailable {
-        ordinal: usize,
+        index: usize,
         mode: ComputeMode,
         failure: DriverFailure,
     },
@@ -96,7 +96,7 @@ pub enum Error {
         library: Library,
         operation: String,
         status: u32,
-        name: &'static str,
+        name: String,
     },
 
     /// The card or its driver is too old for this project's kernels.
@@ -112,34 +112,37 @@ pub enum Error {
 
     /// The GPU got the health check's matrix product wrong.
     #[error(
-        "GPU {ordinal} multiplies wrongly: it gave {mismatch}; use another GPU, and look for \
+        "GPU {index} multiplies wrongly: it gave {mismatch}; use another GPU, and look for \
         Xid errors in the kernel's log"
     )]
     #[non_exhaustive]
-    Unhealthy { ordinal: usize, mismatch: String },
+    Unhealthy { index: usize, mismatch: String },
 
-    /// The allocator's cap, or the GPU, has no room for `asked` bytes.
-    #[error("out of GPU memory: asked for {} with {usage}", crate::memory::mib(*asked))]
+    /// The allocator's cap, or the GPU, has no room for a request.
+    #[error("out of GPU memory: asked for {} with {usage}", crate::memory::mib(*asked_bytes))]
     #[non_exhaustive]
-    OutOfMemory { asked: u64, usage: MemoryUsage },
+    OutOfMemory {
+        asked_bytes: u64,
+        usage: MemoryUsage,
+    },
 
     /// A stream cannot be allocated on.
     #[error(
-        "the allocator of GPU {ordinal} needs a stream of its own context, and not CUDA's \
+        "the allocator of GPU {index} needs a stream of its own context, and not CUDA's \
         per-thread default stream; use `Device::stream`"
     )]
     #[non_exhaustive]
-    WrongStream { ordinal: usize },
+    WrongStream { index: usize },
 
     /// A buffer would be larger than the address space.
-    #[error("{len} elements of {element_size} bytes are more than can be addressed")]
+    #[error("{len} values of {value_bytes} bytes are more than can be addressed")]
     #[non_exhaustive]
-    TooLarge { len: usize, element_size: usize },
+    TooLarge { len: usize, value_bytes: usize },
 
-    /// The destination of a copy is shorter than its source.
-    #[error("cannot copy {len} elements into a buffer of {capacity}")]
+    /// A pinned buffer is shorter than the device memory that it is copied to or from.
+    #[error("the pinned buffer holds {len} values, but the copy needs {needed}")]
     #[non_exhaustive]
-    TooShort { len: usize, capacity: usize },
+    TooShort { len: usize, needed: usize },
 }
 
 impl Error {
@@ -200,12 +203,14 @@ impl fmt::Display for DriverFailure {
     }
 }
 
+impl std::error::Error for DriverFailure {}
+
 /// The size in bytes of `len` values of `T`.
 pub(crate) fn byte_size<T>(len: usize) -> Result<usize> {
     std::alloc::Layout::array::<T>(len)
         .map(|layout| layout.size())
         .map_err(|_| Error::TooLarge {
             len,
-            element_size: size_of::<T>(),
+            value_bytes: size_of::<T>(),
         })
 }

@@ -8,6 +8,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use cudarc::driver::sys::CUresult;
 use cudarc::driver::{CudaContext, DriverError};
 
+use crate::sealed::Sealed;
 use crate::{DriverFailure, Error, Library, LoadedLibrary, Result, driver};
 
 /// Turns the result of a driver call into a [`Result`] that says what was being done.
@@ -19,7 +20,7 @@ use crate::{DriverFailure, Error, Library, LoadedLibrary, Result, driver};
 /// device.stream()?.synchronize().during("wait for the step", device.context())?;
 /// # Ok::<(), gpu_device::Error>(())
 /// ```
-pub trait During {
+pub trait During: Sealed {
     /// What the call gives when it succeeds.
     type Output;
 
@@ -34,6 +35,9 @@ pub trait During {
     /// otherwise [`Error::Driver`].
     fn during(self, operation: &str, context: &CudaContext) -> Result<Self::Output>;
 }
+
+impl<T> Sealed for Result<T, DriverError> {}
+impl Sealed for CUresult {}
 
 impl<T> During for Result<T, DriverError> {
     type Output = T;

@@ -35,7 +35,7 @@ impl Handle {
 
     /// The raw handle, as the pointer type that the bindings in use ask for, such as
     /// `cudarc::cublas::sys::cublasHandle_t`. It is valid while this value lives.
-    pub fn as_ptr<T>(&self) -> *mut T {
+    pub fn as_raw<T>(&self) -> *mut T {
         self.owned.raw.cast()
     }
 
@@ -122,7 +122,7 @@ impl OwnedHandle {
         const CURAND_RNG_PSEUDO_DEFAULT: c_int = 100;
         let loaded = library.load()?;
         let mut raw = null_mut();
-        // SAFETY: the three calls have these signatures in all four libraries.
+        // SAFETY: the callers above name each library's calls, which have these signatures.
         unsafe {
             let destroy = loaded.symbol(destroy)?;
             let status = if library == Library::Curand {
@@ -199,7 +199,7 @@ fn check(library: Library, stream: &CudaStream, status: u32, operation: &str) ->
         library,
         operation: operation.into(),
         status,
-        name: status_name(library, status),
+        name: status_name(library, status).into(),
     })
 }
 

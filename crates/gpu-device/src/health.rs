@@ -44,7 +44,7 @@ impl Device {
                 let mismatch =
                     format!("{actual} at row {row}, column {column}, where the CPU has {expected}");
                 return Err(Error::Unhealthy {
-                    ordinal: self.info().ordinal(),
+                    index: self.info().index(),
                     mismatch,
                 });
             }

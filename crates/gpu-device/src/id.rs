@@ -62,7 +62,7 @@ impl DeviceId {
             Self::Index(_) => Err(missing),
             // A broken GPU must not hide a sound one.
             Self::Uuid(uuid) => (0..visible)
-                .filter_map(|ordinal| DeviceInfo::query(ordinal).ok())
+                .filter_map(|index| DeviceInfo::query(index).ok())
                 .find(|info| info.uuid() == uuid)
                 .ok_or(missing),
         }

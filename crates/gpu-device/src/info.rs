@@ -6,7 +6,7 @@ use cudarc::driver::sys::{CUdevice, CUdevice_attribute as Attribute, CUresult};
 use cudarc::driver::{DriverError, result};
 
 use crate::failure::without_context;
-use crate::{Library, Result, Uuid, driver};
+use crate::{Capability, Library, Result, Uuid, driver};
 
 /// Lists the GPUs that CUDA shows to this process, in CUDA's order, without making a context.
 ///
@@ -20,46 +20,6 @@ pub fn devices() -> Result<Vec<DeviceInfo>> {
     (0..driver::device_count()?)
         .map(DeviceInfo::query)
         .collect()
-}
-
-/// A compute capability, such as 9.0.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Capability {
-    major: u32,
-    minor: u32,
-}
-
-impl Capability {
-    /// The capability `major.minor`.
-    pub const fn new(major: u32, minor: u32) -> Self {
-        Self { major, minor }
-    }
-
-    /// The 8 of 8.6.
-    pub const fn major(self) -> u32 {
-        self.major
-    }
-
-    /// The 6 of 8.6.
-    pub const fn minor(self) -> u32 {
-        self.minor
-    }
-
-    /// The f32 lanes of one multiprocessor, or `None` for an architecture that is not known here.
-    pub const fn cores_per_multiprocessor(self) -> Option<u32> {
-        match (self.major, self.minor) {
-            (3, _) => Some(192),
-            (6 | 8, 0) | (7, _) => Some(64),
-            (5 | 6 | 8..=12, _) => Some(128),
-            _ => None,
-        }
-    }
-}
-
-impl fmt::Display for Capability {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.{}", self.major, self.minor)
-    }
 }
 
 /// Who may make a context on a GPU, as set by `nvidia-smi --compute-mode`.
@@ -87,7 +47,7 @@ impl fmt::Display for ComputeMode {
 /// The fixed facts about one GPU.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DeviceInfo {
-    ordinal: usize,
+    index: usize,
     name: String,
     uuid: Uuid,
     pci_bus_id: String,
@@ -101,9 +61,9 @@ pub struct DeviceInfo {
 
 impl DeviceInfo {
     /// The driver must have been started.
-    pub(crate) fn query(ordinal: usize) -> Result<Self> {
-        let failed = |error: DriverError| without_context(error, &format!("query GPU {ordinal}"));
-        let device = result::device::get(ordinal as i32).map_err(failed)?;
+    pub(crate) fn query(index: usize) -> Result<Self> {
+        let failed = |error: DriverError| without_context(error, &format!("query GPU {index}"));
+        let device = result::device::get(index as i32).map_err(failed)?;
         let attribute = |attribute| {
             // SAFETY: `device` came from `cuDeviceGet`.
             let value = unsafe { result::device::get_attribute(device, attribute) };
@@ -123,7 +83,7 @@ impl DeviceInfo {
         uuid.mig = read_uuid("cuDeviceGetUuid").is_ok_and(|card| card != uuid);
 
         Ok(Self {
-            ordinal,
+            index,
             name: result::device::get_name(device).map_err(failed)?,
             uuid,
             pci_bus_id: format!(
@@ -152,8 +112,8 @@ impl DeviceInfo {
     }
 
     /// CUDA's index for it in this process, which need not be `nvidia-smi`'s.
-    pub fn ordinal(&self) -> usize {
-        self.ordinal
+    pub fn index(&self) -> usize {
+        self.index
     }
 
     /// The product name.
@@ -217,7 +177,7 @@ impl DeviceInfo {
 impl fmt::Display for DeviceInfo {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self {
-            ordinal,
+            index,
             name,
             capability,
             total_memory,
@@ -225,7 +185,7 @@ impl fmt::Display for DeviceInfo {
         } = self;
         write!(
             f,
-            "GPU {ordinal}: {name}, capability {capability}, {} MiB",
+            "GPU {index}: {name}, capability {capability}, {} MiB",
             total_memory >> 20
         )
     }

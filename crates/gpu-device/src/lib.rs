@@ -1,5 +1,8 @@
 #![doc = include_str!("../README.md")]
 
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+compile_error!("gpu-device supports only 64-bit Linux");
+
 mod device;
 mod driver;
 #[cfg(feature = "cuda-driver-sys")]
@@ -18,7 +21,15 @@ mod per_thread;
 mod pinned;
 mod profile;
 mod uuid;
+mod version;
 
+mod sealed {
+    pub trait Sealed {}
+}
+
+pub use bytemuck;
+#[cfg(feature = "cuda-driver-sys")]
+pub use cuda_driver_sys;
 pub use cudarc;
 pub use cudarc::driver::{
     CudaContext, CudaEvent, CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut,
@@ -26,7 +37,7 @@ pub use cudarc::driver::{
 };
 
 pub use device::Device;
-pub use driver::{CudaVersion, driver_version};
+pub use driver::driver_version;
 #[cfg(feature = "cuda-driver-sys")]
 pub use driver_sys::AsDriverSys;
 pub use error::{DriverFailure, Error, Result};
@@ -34,10 +45,11 @@ pub use failure::{During, abort_on_context_loss, check_context};
 pub use foreign::{ForeignSlice, borrow_stream};
 pub use handle::Handle;
 pub use id::DeviceId;
-pub use info::{Capability, ComputeMode, DeviceInfo, devices};
+pub use info::{ComputeMode, DeviceInfo, devices};
 pub use library::{Library, LoadedLibrary};
 pub use memory::{Allocator, DeviceBuffer, MemoryUsage};
 pub use options::DeviceOptions;
 pub use pinned::PinnedBuffer;
 pub use profile::{Profile, ProfileEntry, Profiler, Scope};
 pub use uuid::Uuid;
+pub use version::{Capability, CudaVersion};

@@ -113,8 +113,8 @@ impl<T: Pod> PinnedBuffer<T> {
     ) -> Result<()> {
         if source.len() > self.len {
             return Err(Error::TooShort {
-                len: source.len(),
-                capacity: self.len,
+                len: self.len,
+                needed: source.len(),
             });
         }
         self.enqueue(stream, "copy from the GPU to pinned memory", |host| {
@@ -143,8 +143,8 @@ impl<T: Pod> PinnedBuffer<T> {
     ) -> Result<()> {
         if target.len() > self.len {
             return Err(Error::TooShort {
-                len: target.len(),
-                capacity: self.len,
+                len: self.len,
+                needed: target.len(),
             });
         }
         let bytes = target.num_bytes();

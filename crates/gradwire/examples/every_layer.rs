@@ -17,7 +17,7 @@ fn main() -> anyhow::Result<()> {
 
     let len = cudnn_tensor::Layout::nchw([64, 32, 3, 3])?.span();
     let mut gradient = device.allocator().zeroed::<f32>(&stream, len)?;
-    let module = Compiler::find()?.load(&Program::new(WAVE), device.context())?;
+    let module = Compiler::find()?.load(device.context(), &Program::new(WAVE))?;
     let wave = module.kernel("wave")?;
     let arguments = args![Arg::device_mut(&mut gradient), len as u32];
     // SAFETY: the kernel writes the `len` floats that it is given.

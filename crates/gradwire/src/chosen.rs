@@ -60,7 +60,7 @@ impl ChosenDevice {
 impl fmt::Display for ChosenDevice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.gpu().map(Device::info) {
-            Some(info) => write!(f, "{} (cuda:{})", info.name(), info.ordinal()),
+            Some(info) => write!(f, "{} (cuda:{})", info.name(), info.index()),
             None => f.write_str("CPU"),
         }
     }

@@ -25,7 +25,7 @@ fn milliseconds(
         let program = Program::new(source).include_path(toolkit.join("include"));
         kept.push(
             compiler
-                .load(&program, device.context())?
+                .load(device.context(), &program)?
                 .kernel("scalars")?,
         );
         times.push(start.elapsed().as_secs_f64() * 1e3);

@@ -1,5 +1,6 @@
 //! Compiles a kernel, runs it on host slices, and shows a wrong launch being refused.
 
+use ptx_jit::gpu_device::Device;
 use ptx_jit::{Arg, Compiler, Program, args};
 
 const SOURCE: &str = r#"
@@ -9,10 +10,10 @@ extern "C" __global__ void saxpy(float a, const float* x, float* y, unsigned n) 
 }"#;
 
 fn main() -> anyhow::Result<()> {
-    let device = gpu_device::Device::open(0)?;
+    let device = Device::open(0)?;
     let stream = device.stream()?;
     let saxpy = Compiler::find()?
-        .load(&Program::new(SOURCE), device.context())?
+        .load(device.context(), &Program::new(SOURCE))?
         .kernel("saxpy")?;
     let (x, mut y) = ([1.0_f32, 2.0, 3.0], [10.0_f32; 3]);
     let config = saxpy.config_for(x.len())?;

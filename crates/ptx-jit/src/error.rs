@@ -1,7 +1,7 @@
 //! What can go wrong, and what to do about it.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use gpu_device::CudaVersion;
 
@@ -74,9 +74,9 @@ pub enum Error {
     },
 
     /// An input's file cannot be read.
-    #[error("cannot read {}: {source}", path.display())]
+    #[error("cannot read {}: {cause}", path.display())]
     #[non_exhaustive]
-    Read { path: PathBuf, source: io::Error },
+    Read { path: PathBuf, cause: io::Error },
 
     /// An input or an option was refused before it reached the driver or the compiler.
     #[error("cannot use {name}: {reason}")]
@@ -94,12 +94,12 @@ pub enum Error {
     UnknownGlobal { name: String, known: Vec<String> },
 
     /// The values do not fill a global variable exactly.
-    #[error("the global `{name}` has {size} bytes, which does not match {given} bytes")]
+    #[error("the global `{name}` has {bytes} bytes, which does not match {given_bytes} bytes")]
     #[non_exhaustive]
     GlobalSize {
         name: String,
-        size: usize,
-        given: usize,
+        bytes: usize,
+        given_bytes: usize,
     },
 
     /// A kernel cannot have that much dynamic shared memory on this GPU.
@@ -130,6 +130,13 @@ impl Error {
             _ => None,
         }
     }
+}
+
+pub(crate) fn read_file(path: &Path) -> Result<Vec<u8>> {
+    std::fs::read(path).map_err(|cause| Error::Read {
+        path: path.to_owned(),
+        cause,
+    })
 }
 
 fn below(log: &str) -> String {

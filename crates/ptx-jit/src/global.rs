@@ -22,7 +22,7 @@ impl Global {
     }
 
     /// Its size in bytes.
-    pub fn size(&self) -> usize {
+    pub fn size_in_bytes(&self) -> usize {
         self.size
     }
 
@@ -82,11 +82,11 @@ impl Global {
             .during(operation, context)?)
     }
 
-    fn wrong_size(&self, given: usize) -> Error {
+    fn wrong_size(&self, given_bytes: usize) -> Error {
         Error::GlobalSize {
             name: self.name.clone(),
-            size: self.size,
-            given,
+            bytes: self.size,
+            given_bytes,
         }
     }
 }

@@ -9,6 +9,7 @@ use gpu_device::cudarc::driver::sys::{self, CUresult};
 use gpu_device::cudarc::driver::{DriverError, result};
 use gpu_device::{CudaContext, During};
 
+use crate::context::make_current;
 use crate::cubin::CubinInfo;
 use crate::kernel::Function;
 use crate::{Arch, Error, Global, Input, Kernel, Linker, Result, Signature};
@@ -85,9 +86,7 @@ impl Module {
         let mut image = vec![0_u64; cubin.len().div_ceil(size_of::<u64>())];
         bytemuck::cast_slice_mut(&mut image)[..cubin.len()].copy_from_slice(cubin);
 
-        context
-            .bind_to_thread()
-            .during("make the context current", context)?;
+        make_current(context)?;
         // SAFETY: the image is a whole ELF file, which the driver copies.
         let loaded = unsafe { result::module::load_data(image.as_ptr().cast()) };
         if let Err(DriverError(code)) = loaded {
@@ -148,19 +147,20 @@ impl Module {
             Some(function) => function,
             None => {
                 let context = self.context();
-                context
-                    .bind_to_thread()
-                    .during("make the context current", context)?;
+                make_current(context)?;
                 // SAFETY: the module is loaded.
                 let handle = unsafe { result::module::get_function(self.0.handle, c_name(symbol)) };
                 let handle = handle.during("load a kernel", context)?;
-                let function = Function::new(
-                    context,
-                    handle,
-                    symbol,
-                    self.label(symbol),
-                    entry.signature.clone(),
-                )?;
+                // SAFETY: the handle is this module's, and every `Kernel` keeps the module loaded.
+                let function = unsafe {
+                    Function::new(
+                        context,
+                        handle,
+                        symbol,
+                        self.label(symbol),
+                        entry.signature.clone(),
+                    )
+                }?;
                 entry.function.get_or_init(|| Arc::new(function))
             }
         };
@@ -173,9 +173,7 @@ impl Module {
     /// [`Error::UnknownGlobal`], which lists the known ones.
     pub fn global(&self, name: &str) -> Result<Global> {
         let context = self.context();
-        context
-            .bind_to_thread()
-            .during("make the context current", context)?;
+        make_current(context)?;
         match self.find_global(&c_name(self.symbol(name))) {
             Err(DriverError(
                 CUresult::CUDA_ERROR_NOT_FOUND | CUresult::CUDA_ERROR_INVALID_VALUE,

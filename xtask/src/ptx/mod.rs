@@ -104,7 +104,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 fn build_all(modules: &[Module]) -> Result<Vec<Result<Built>>> {
     let tools = Tools::fetch(&[Group::PTX])?;
     // SAFETY: the library is from NVIDIA's pinned wheel.
-    let compiler = unsafe { Compiler::open(&tools.wheel_path(NVRTC_12)) }?;
+    let compiler = unsafe { Compiler::open(tools.wheel_path(NVRTC_12)) }?;
     let compiler = compiler.with_cache(Cache::new(tools.cache("nvrtc")));
     let assembler = Assembler::new(&tools)?;
     let threads = rayon::ThreadPoolBuilder::new()

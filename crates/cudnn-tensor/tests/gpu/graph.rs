@@ -94,7 +94,7 @@ fn plan<T: Real>(
     handle: &Handle,
     [input, filter, output]: &[BackendDescriptor<T>; 3],
 ) -> Result<(Node, Vec<Node>)> {
-    let cudnn = [handle.as_raw()?];
+    let cudnn = [handle.bind()?];
     let convolution = Node::new(
         CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR,
         &[
@@ -153,12 +153,12 @@ fn plan<T: Real>(
             values(
                 CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA,
                 scale,
-                &[T::ONE],
+                &[T::SCALE_ONE],
             ),
             values(
                 CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA,
                 scale,
-                &[T::ZERO],
+                &[T::SCALE_ZERO],
             ),
         ],
     )?;

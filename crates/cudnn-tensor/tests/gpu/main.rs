@@ -33,7 +33,7 @@ for_each_type!(softmax: softmax, nchw_to_nhwc: change_layout, convolution: convo
 fn two_threads_work_at_once_with_handles_of_their_own() {
     let (device, both_started) = (open(), std::sync::Barrier::new(2));
     let work = || {
-        let raw = Handle::for_stream(&device.stream().unwrap()).and_then(|handle| handle.as_raw());
+        let raw = Handle::for_stream(&device.stream().unwrap()).and_then(|handle| handle.bind());
         both_started.wait();
         for _ in 0..5 {
             classic::convolve::<f32>(&device);
@@ -53,7 +53,7 @@ fn two_threads_work_at_once_with_handles_of_their_own() {
 fn one_handle_follows_each_callers_stream() {
     let [first, second] =
         [open(), open()].map(|device| Handle::for_stream(&device.stream().unwrap()).unwrap());
-    assert_eq!(first.as_raw(), second.as_raw());
+    assert_eq!(first.bind(), second.bind());
     assert_eq!(first.version().major(), 9);
     for handle in [&first, &second, &first] {
         let mut bound = std::ptr::null_mut();
@@ -67,8 +67,8 @@ fn one_handle_follows_each_callers_stream() {
     }
     Handle::release(first.stream().context());
     assert_ne!(
-        Handle::for_stream(first.stream()).unwrap().as_raw(),
-        first.as_raw()
+        Handle::for_stream(first.stream()).unwrap().bind(),
+        first.bind()
     );
 }
 

@@ -46,12 +46,10 @@ fn cargo(command: &str, name: &str, dependencies: &str, main: &str) -> String {
 #[test]
 #[ignore = "needs cuDNN, cargo and the registry"]
 fn cudnn_sys_reads_our_descriptor() {
-    let dependencies = r#"
-        cudnn-tensor = { path = CRATE, features = ["cudnn-sys"] }
-        cudnn-sys = "0.0.3""#;
-    let main = r#"use cudnn_tensor::{Descriptor, Handle, Layout};
+    let dependencies = r#"cudnn-tensor = { path = CRATE, features = ["cudnn-sys"] }"#;
+    let main = r#"use cudnn_tensor::{Descriptor, Handle, Layout, cudnn_sys};
     fn main() {
-        let _: fn(&Handle) -> cudnn_tensor::Result<cudnn_sys::cudnnHandle_t> = Handle::as_cudnn_sys;
+        let _: fn(&Handle) -> cudnn_tensor::Result<cudnn_sys::cudnnHandle_t> = Handle::bind_cudnn_sys;
         let ours = Descriptor::<f64>::new(&Layout::nhwc([2, 3, 4, 5]).unwrap()).unwrap();
         let (mut kind, mut rank) = (cudnn_sys::cudnnDataType_t::CUDNN_DATA_FLOAT, 0);
         let [mut dims, mut strides] = [[0; 4]; 2];

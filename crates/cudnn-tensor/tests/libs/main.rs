@@ -44,7 +44,7 @@ fn t6_only_the_backend_descriptor_spans_2_to_the_31() {
 #[ignore = "needs cuDNN"]
 fn a_refusal_carries_cudnns_explanation() {
     let layout = Layout::nchw([1, 2, 3, 4]).unwrap();
-    let options = BackendOptions::new(1).is_virtual(true);
+    let options = BackendOptions::new(1).virtual_tensor(true);
     BackendDescriptor::<f64>::with_options(&layout, options).unwrap();
     let text = BackendDescriptor::<f64>::with_options(&layout, options.alignment(4))
         .unwrap_err()

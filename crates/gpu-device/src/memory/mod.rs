@@ -2,8 +2,8 @@
 
 mod buffer;
 mod pool;
+mod usage;
 
-use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -13,6 +13,8 @@ use cudarc::driver::{CudaContext, CudaStream, DevicePtrMut, DriverError, result}
 
 pub use buffer::DeviceBuffer;
 use pool::Pool;
+pub use usage::MemoryUsage;
+pub(crate) use usage::mib;
 
 use crate::error::byte_size;
 use crate::{During, Error, Result, driver};
@@ -124,7 +126,7 @@ impl Allocator {
         } = &*self.0;
         if stream.context().cu_ctx() != context.cu_ctx() || is_per_thread(stream) {
             return Err(Error::WrongStream {
-                ordinal: context.ordinal(),
+                index: context.ordinal(),
             });
         }
         let bytes = byte_size::<T>(len)?;
@@ -133,28 +135,28 @@ impl Allocator {
         }
         context.bind_to_thread().during(OPERATION, context)?;
 
-        let asked = bytes as u64;
+        let asked_bytes = bytes as u64;
         let within_cap = |used: u64| {
-            used.checked_add(asked)
+            used.checked_add(asked_bytes)
                 .filter(|&sum| sum <= cap.unwrap_or(u64::MAX))
         };
         let Ok(before) = in_use.fetch_update(Relaxed, Relaxed, within_cap) else {
             return Err(Error::OutOfMemory {
-                asked,
+                asked_bytes,
                 usage: self.usage()?,
             });
         };
         let address = self.obtain(stream, bytes, before).inspect_err(|_| {
-            in_use.fetch_sub(asked, Relaxed);
+            in_use.fetch_sub(asked_bytes, Relaxed);
         });
         if matches!(address, Err(OUT_OF_MEMORY)) {
             return Err(Error::OutOfMemory {
-                asked,
+                asked_bytes,
                 usage: self.usage()?,
             });
         }
         let buffer = DeviceBuffer::new(self, stream, address.during(OPERATION, context)?, len);
-        peak.fetch_max(before + asked, Relaxed);
+        peak.fetch_max(before + asked_bytes, Relaxed);
         if let (Some(pool), Some(cap)) = (&self.0.pool, *cap) {
             pool.trim_excess(cap).during(OPERATION, context)?;
         }
@@ -266,65 +268,4 @@ const OUT_OF_MEMORY: DriverError = DriverError(CUresult::CUDA_ERROR_OUT_OF_MEMOR
 fn is_per_thread(stream: &CudaStream) -> bool {
     const CU_STREAM_PER_THREAD: sys::CUstream = std::ptr::without_provenance_mut(2);
     stream.cu_stream() == CU_STREAM_PER_THREAD
-}
-
-/// An [`Allocator`]'s figures at one moment, in bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct MemoryUsage {
-    in_use: u64,
-    peak: u64,
-    cached: u64,
-    cap: Option<u64>,
-    free: u64,
-    total: u64,
-}
-
-impl MemoryUsage {
-    /// What its live buffers asked for.
-    pub fn in_use(&self) -> u64 {
-        self.in_use
-    }
-
-    /// The most that has been in use at once.
-    pub fn peak(&self) -> u64 {
-        self.peak
-    }
-
-    /// What it holds beyond that, for later requests.
-    pub fn cached(&self) -> u64 {
-        self.cached
-    }
-
-    /// The most that it lets be in use.
-    pub fn cap(&self) -> Option<u64> {
-        self.cap
-    }
-
-    /// What no process holds on the GPU.
-    pub fn free(&self) -> u64 {
-        self.free
-    }
-
-    /// All the GPU's memory.
-    pub fn total(&self) -> u64 {
-        self.total
-    }
-}
-
-impl fmt::Display for MemoryUsage {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} in use", mib(self.in_use))?;
-        if let Some(cap) = self.cap {
-            write!(f, " under a cap of {}", mib(cap))?;
-        }
-        let [peak, cached, free, total] = [self.peak, self.cached, self.free, self.total].map(mib);
-        write!(
-            f,
-            " (peak {peak}), {cached} cached, {free} free of {total} on the GPU"
-        )
-    }
-}
-
-pub(crate) fn mib(bytes: u64) -> String {
-    format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20))
 }

@@ -34,7 +34,7 @@ fn error_of_product(device: &Device) -> f64 {
     // SAFETY: all three matrices are N by N.
     let status = unsafe {
         blas::cublasSgemm_v2(
-            handle.as_ptr(),
+            handle.as_raw(),
             plain,
             plain,
             n,
@@ -86,11 +86,11 @@ fn each_thread_has_its_own_handle_on_its_own_stream() {
     let handle_and_stream = || {
         let (handle, mut stream) = (device.cublas().unwrap(), null_mut());
         // SAFETY: the call writes one stream.
-        unsafe { blas::cublasGetStream_v2(handle.as_ptr(), &mut stream) }
+        unsafe { blas::cublasGetStream_v2(handle.as_raw(), &mut stream) }
             .result()
             .unwrap();
         assert_eq!(stream.addr(), device.stream().unwrap().cu_stream().addr());
-        (handle.as_ptr::<()>().addr(), stream.addr())
+        (handle.as_raw::<()>().addr(), stream.addr())
     };
     let mine = handle_and_stream();
     let theirs = std::thread::scope(|threads| threads.spawn(handle_and_stream).join().unwrap());
@@ -98,10 +98,7 @@ fn each_thread_has_its_own_handle_on_its_own_stream() {
     assert_eq!(handle_and_stream(), mine);
     assert!(matches!(
         device.cublas().unwrap().check(7, "multiply"),
-        Err(Error::LibraryCall {
-            name: "invalid value",
-            ..
-        })
+        Err(Error::LibraryCall { name, .. }) if name == "invalid value"
     ));
 }
 
@@ -115,7 +112,7 @@ fn cusparse_compresses_row_indices() {
     let from_zero = sparse::cusparseIndexBase_t::CUSPARSE_INDEX_BASE_ZERO;
     // SAFETY: there are six indices, and room for the offsets of four rows.
     let status = unsafe {
-        sparse::cusparseXcoo2csr(handle.as_ptr(), at(&on_gpu), 6, 4, at(&offsets), from_zero)
+        sparse::cusparseXcoo2csr(handle.as_raw(), at(&on_gpu), 6, 4, at(&offsets), from_zero)
     };
     handle.check(status as u32, "compress rows").unwrap();
     let expected: Vec<_> = (0..5)
@@ -140,7 +137,7 @@ fn cusolver_factorises() {
     // SAFETY: the matrix is 2 by 2, and the workspace has the size that the library asks for.
     unsafe {
         let status = solver::cusolverDnDpotrf_bufferSize(
-            handle.as_ptr(),
+            handle.as_raw(),
             lower,
             2,
             at(&matrix),
@@ -150,7 +147,7 @@ fn cusolver_factorises() {
         handle.check(status as u32, "size a workspace").unwrap();
         let work = upload(&device, &vec![0f64; len as usize + 1]);
         let status = solver::cusolverDnDpotrf(
-            handle.as_ptr(),
+            handle.as_raw(),
             lower,
             2,
             at(&matrix),
@@ -171,7 +168,7 @@ fn cusolver_factorises() {
 fn draw(device: &Device) -> Vec<u32> {
     let (handle, words) = (device.curand().unwrap(), upload(device, &[0u32; 100]));
     // SAFETY: the buffer holds 100 words.
-    let status = unsafe { rand::curandGenerate(handle.as_ptr(), at(&words), 100) };
+    let status = unsafe { rand::curandGenerate(handle.as_raw(), at(&words), 100) };
     handle.check(status as u32, "draw").unwrap();
     words.to_vec().unwrap()
 }

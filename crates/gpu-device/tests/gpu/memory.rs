@@ -109,11 +109,14 @@ fn d11_a_real_shortage_reports_asked_free_and_cached() {
     let error = allocator
         .zeroed::<u8>(&stream, too_much as usize)
         .unwrap_err();
-    let Error::OutOfMemory { asked, usage, .. } = error else {
+    let Error::OutOfMemory {
+        asked_bytes, usage, ..
+    } = error
+    else {
         panic!("{error}")
     };
     assert!(
-        asked == too_much && usage.free() > 0 && usage.cached() == 64 << 20,
+        asked_bytes == too_much && usage.free() > 0 && usage.cached() == 64 << 20,
         "{error}"
     );
     device.check_health().unwrap();

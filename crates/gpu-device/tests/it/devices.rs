@@ -101,7 +101,7 @@ fn a_gpu_taken_in_exclusive_mode_is_unavailable() {
         assert!(matches!(
             error,
             Error::Unavailable {
-                ordinal: 1,
+                index: 1,
                 mode: ComputeMode::Exclusive,
                 ..
             }

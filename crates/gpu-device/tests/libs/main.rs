@@ -80,11 +80,9 @@ fn d14_the_default_features_give_way_to_dynamic_linking() {
 #[test]
 #[ignore = "needs cargo and the registry"]
 fn cuda_driver_sys_takes_our_handles() {
-    let dependencies = r#"
-        gpu-device = { path = CRATE, features = ["cuda-driver-sys"] }
-        cuda-driver-sys = "0.3""#;
+    let dependencies = r#"gpu-device = { path = CRATE, features = ["cuda-driver-sys"] }"#;
     let main = r#"fn main() {
-        use gpu_device::AsDriverSys;
+        use gpu_device::{AsDriverSys, cuda_driver_sys};
         let stream = gpu_device::Device::open(0).unwrap().stream().unwrap();
         print!("{:?}", unsafe { cuda_driver_sys::cuStreamQuery(stream.as_driver_sys()) });
     }"#;

@@ -39,7 +39,7 @@ fn describe(device: &DeviceInfo) -> Gpu {
         .map(|hex| u32::from_str_radix(hex, 16).ok());
     let mut next = || address.next().flatten();
     Gpu {
-        index: device.ordinal() as u32,
+        index: device.index() as u32,
         mig: device.uuid().is_mig().then(MigInstance::default),
         uuid: device.uuid().to_string(),
         name: device.name().to_owned(),

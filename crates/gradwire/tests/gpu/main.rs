@@ -43,7 +43,7 @@ fn one_call_gives_a_locked_and_working_gpu() {
 
     let info = gpu.info().clone();
     let by_name = [
-        DeviceChoice::Index(info.ordinal()),
+        DeviceChoice::Index(info.index()),
         info.uuid().to_string().parse().unwrap(),
     ];
     assert!(

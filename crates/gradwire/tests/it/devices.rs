@@ -44,7 +44,7 @@ fn on_fake_machine(gpus: &str, body: impl FnOnce()) {
 }
 
 fn ordinal(device: &ChosenDevice) -> Option<usize> {
-    device.gpu().map(|gpu| gpu.info().ordinal())
+    device.gpu().map(|gpu| gpu.info().index())
 }
 
 fn kind(result: gradwire::Result<ChosenDevice>) -> ErrorKind {

@@ -7,6 +7,7 @@ use bytemuck::{NoUninit, Pod, TransparentWrapper};
 use gpu_device::cudarc::driver::{
     CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, SyncOnDrop,
 };
+use gpu_device::{DeviceBuffer, ForeignSlice};
 use half::{bf16, f16};
 
 use crate::{Kind, Type};
@@ -18,7 +19,7 @@ use crate::{Kind, Type};
 ///
 /// let mut sums = [0.0_f32; 4];
 /// let args = args![4_u32, 0.5_f32, Arg::value(&[1_u32, 2, 3]), Arg::output(&mut sums)];
-/// assert_eq!(args.map(|arg| arg.ty().size()), [4, 4, 12, 8]);
+/// assert_eq!(args.map(|arg| arg.ty().size_in_bytes()), [4, 4, 12, 8]);
 /// ```
 #[macro_export]
 macro_rules! args {
@@ -28,8 +29,8 @@ macro_rules! args {
 
 /// One argument of a launch.
 ///
-/// Numbers, `bool` and references to cudarc's slices and views convert with `From`, which
-/// [`args!`] calls. A raw device address is a `u64`.
+/// Numbers, `bool`, and references to cudarc's slices and views, to a [`DeviceBuffer`] or to a
+/// [`ForeignSlice`] convert with `From`, which [`args!`](crate::args) calls. A raw device address is a `u64`.
 pub struct Arg<'a> {
     ty: Type,
     pub(super) value: Value<'a>,
@@ -139,7 +140,9 @@ macro_rules! memory {
     )+};
 }
 memory!(device: &'a CudaSlice<T>, &'a CudaView<'_, T>, &'a CudaViewMut<'_, T>);
+memory!(device: &'a DeviceBuffer<T>, &'a ForeignSlice<T>);
 memory!(device_mut: &'a mut CudaSlice<T>, &'a mut CudaViewMut<'_, T>);
+memory!(device_mut: &'a mut DeviceBuffer<T>, &'a mut ForeignSlice<T>);
 
 /// `DevicePtr<T>` without the `T`.
 pub(super) trait Readable {

@@ -109,7 +109,9 @@ impl Signature {
         self.check_call(config, args)?;
         check_shape(
             config,
-            self.max_threads().unwrap_or(MAX_THREADS).min(MAX_THREADS),
+            self.max_threads_per_block()
+                .unwrap_or(MAX_THREADS)
+                .min(MAX_THREADS),
         )
     }
 

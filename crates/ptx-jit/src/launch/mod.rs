@@ -14,6 +14,7 @@ pub use self::arg::Arg;
 use self::arg::Value;
 pub use self::check::Mismatch;
 use self::staged::Staged;
+use crate::context::make_current;
 use crate::{Error, Kernel, LaunchConfig, Result};
 
 /// A launch with up to this many arguments does not allocate.
@@ -49,6 +50,8 @@ impl Kernel {
         unsafe { self.launch_slice(stream, &config, args.as_mut()) }
     }
 
+    /// # Safety
+    /// As for [`launch`](Self::launch).
     unsafe fn launch_slice(
         &self,
         stream: &CudaStream,
@@ -61,9 +64,7 @@ impl Kernel {
                 mismatch,
             })?;
         let context = stream.context();
-        context
-            .bind_to_thread()
-            .during("make the context current", context)?;
+        make_current(context)?;
 
         // The driver wants the address of each value. Sized at once, `words` never moves them.
         let mut words: Inline<u64> = SmallVec::from_elem(0, args.len());

@@ -6,7 +6,7 @@ use std::path::Path;
 use gpu_device::cudarc::driver::sys::CUjitInputType;
 
 use crate::cubin::CubinInfo;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, read_file};
 use crate::ptx;
 
 /// The formats that the driver links.
@@ -75,10 +75,7 @@ impl<'a> Input<'a> {
     /// # Errors
     /// If the file cannot be read.
     pub fn file(format: Format, path: &Path) -> Result<Self> {
-        let bytes = std::fs::read(path).map_err(|source| Error::Read {
-            path: path.to_owned(),
-            source,
-        })?;
+        let bytes = read_file(path)?;
         Ok(Self {
             name: path.display().to_string(),
             format,

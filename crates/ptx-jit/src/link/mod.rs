@@ -2,12 +2,11 @@
 
 mod diagnose;
 mod input;
+mod linked;
 mod session;
 
 use std::borrow::Cow;
-use std::fmt;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use gpu_device::cudarc::driver::sys::CUjit_option;
 use gpu_device::cudarc::driver::{CudaContext, DriverError};
@@ -15,8 +14,11 @@ use gpu_device::{During, driver_version};
 
 use self::diagnose::Refusal;
 pub use self::input::{Format, Input};
+pub use self::linked::Linked;
 use self::session::{Logs, Session};
-use crate::{Arch, Error, Module, PtxInfo, Result, Signature};
+use crate::context::make_current;
+use crate::ptx::signatures_of;
+use crate::{Arch, Error, Result, Signature};
 
 const FIRST_LOG_BYTES: usize = 256 << 10;
 const MAX_LOG_BYTES: usize = 1 << 30;
@@ -25,12 +27,14 @@ const MAX_OPTIMIZATION: u32 = 4;
 /// Links any number of inputs into one cubin.
 ///
 /// ```no_run
-/// # fn link(context: &std::sync::Arc<gpu_device::CudaContext>, ptx: &str) -> ptx_jit::Result<()> {
+/// # fn link(context: &std::sync::Arc<ptx_jit::gpu_device::CudaContext>, ptx: &str) -> ptx_jit::Result<()> {
+/// use std::path::Path;
+///
 /// use ptx_jit::{Format, Input, Linker};
 ///
 /// let linked = Linker::new()
 ///     .input(Input::ptx(ptx))
-///     .input(Input::file(Format::Library, "libfilters.a".as_ref())?)
+///     .input(Input::file(Format::Library, Path::new("libfilters.a"))?)
 ///     .max_registers(64)
 ///     .verbose(true)
 ///     .link(context)?;
@@ -104,9 +108,7 @@ impl<'a> Linker<'a> {
             .iter()
             .map(Input::image)
             .collect::<Result<Vec<_>>>()?;
-        context
-            .bind_to_thread()
-            .during("make the context current", context)?;
+        make_current(context)?;
 
         let mut capacity = FIRST_LOG_BYTES;
         let (outcome, logs) = loop {
@@ -200,66 +202,5 @@ impl<'a> Linker<'a> {
             .filter_map(Input::text)
             .flat_map(|text| signatures_of(&text))
             .collect()
-    }
-}
-
-/// For PTX that a compiler has accepted. If it cannot be read here, the driver is asked instead.
-pub(crate) fn signatures_of(ptx: &str) -> Vec<Signature> {
-    PtxInfo::parse(ptx)
-        .map(PtxInfo::into_kernels)
-        .unwrap_or_else(|error| {
-            tracing::warn!(%error, "launches are checked by size at most");
-            Vec::new()
-        })
-}
-
-/// The result of a link.
-#[derive(Clone)]
-pub struct Linked {
-    cubin: Vec<u8>,
-    signatures: Vec<Signature>,
-    info_log: String,
-    error_log: String,
-    wall_time: Duration,
-}
-
-impl Linked {
-    /// The machine code, which [`Module::from_cubin`] loads again.
-    pub fn cubin(&self) -> &[u8] {
-        &self.cubin
-    }
-
-    /// The whole info log.
-    pub fn info_log(&self) -> &str {
-        &self.info_log
-    }
-
-    /// The whole error log, which after a success holds only warnings.
-    pub fn error_log(&self) -> &str {
-        &self.error_log
-    }
-
-    /// How long the link took.
-    pub fn wall_time(&self) -> Duration {
-        self.wall_time
-    }
-
-    /// Loads the code on a context.
-    ///
-    /// # Errors
-    /// [`Error::WrongArch`] if it was linked for another GPU, or the driver's error.
-    pub fn load(&self, context: &Arc<CudaContext>) -> Result<Module> {
-        Module::load(context, &self.cubin, self.signatures.clone(), Vec::new())
-    }
-}
-
-impl fmt::Debug for Linked {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "Linked({} bytes in {:?})",
-            self.cubin.len(),
-            self.wall_time
-        )
     }
 }

@@ -100,6 +100,7 @@ impl<'a> Session<'a> {
         })
     }
 
+    /// `image` is what [`Input::image`] gave, which has checked the lengths that the driver trusts.
     pub(super) fn add(&mut self, input: &Input<'_>, image: &[u8]) -> Result<(), DriverError> {
         let name = CString::new(input.name.replace('\0', " ")).unwrap_or_default();
         // SAFETY: the driver only reads the image and the name, and keeps neither.

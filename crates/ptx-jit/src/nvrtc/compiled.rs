@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use gpu_device::CudaContext;
 
-use crate::link::signatures_of;
+use crate::ptx::signatures_of;
 use crate::{Input, Linker, Module, Result};
 
 /// The result of compiling a [`Program`](crate::Program).

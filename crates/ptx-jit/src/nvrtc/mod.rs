@@ -48,7 +48,8 @@ impl Compiler {
     ///
     /// # Safety
     /// Loading a library runs its code, so the file must be NVIDIA's.
-    pub unsafe fn open(path: &Path) -> Result<Self> {
+    pub unsafe fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
         let failed = |error: libloading::Error| {
             let cause = std::error::Error::source(&error).unwrap_or(&error);
             Error::OpenCompiler {
@@ -123,7 +124,7 @@ impl Compiler {
     ///
     /// # Errors
     /// Those of [`compile`](Self::compile) and of [`Compiled::load`].
-    pub fn load(&self, program: &Program, context: &Arc<CudaContext>) -> Result<Module> {
+    pub fn load(&self, context: &Arc<CudaContext>, program: &Program) -> Result<Module> {
         let compiled = self.compile(program, self.target_for(Arch::of(context)?))?;
         if !compiled.log().is_empty() {
             tracing::warn!("{}", compiled.log());

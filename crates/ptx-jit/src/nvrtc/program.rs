@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use std::fmt::Display;
 use std::path::Path;
 
+use crate::error::read_file;
 use crate::{Arch, Error, Result};
 
 /// What to compile to.
@@ -63,11 +64,9 @@ impl Program {
     ///
     /// # Errors
     /// If the file cannot be read.
-    pub fn from_file(path: &Path) -> Result<Self> {
-        let bytes = std::fs::read(path).map_err(|source| Error::Read {
-            path: path.to_owned(),
-            source,
-        })?;
+    pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let bytes = read_file(path)?;
         Ok(Self::new(String::from_utf8_lossy(&bytes)).named(path.to_string_lossy()))
     }
 

@@ -60,10 +60,16 @@ impl PtxInfo {
     pub fn kernel(&self, name: &str) -> Option<&Signature> {
         self.kernels.iter().find(|kernel| kernel.name() == name)
     }
+}
 
-    pub(crate) fn into_kernels(self) -> Vec<Signature> {
-        self.kernels
-    }
+/// For PTX that a compiler has accepted. If it cannot be read here, the driver is asked instead.
+pub(crate) fn signatures_of(ptx: &str) -> Vec<Signature> {
+    PtxInfo::parse(ptx)
+        .map(|info| info.kernels)
+        .unwrap_or_else(|error| {
+            tracing::warn!(%error, "launches are checked by size at most");
+            Vec::new()
+        })
 }
 
 /// Drops an editor's byte order mark, and the terminator that is saved with NVRTC's output.

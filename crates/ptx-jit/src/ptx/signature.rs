@@ -36,7 +36,7 @@ impl Type {
     }
 
     /// Its size in bytes.
-    pub fn size(self) -> usize {
+    pub fn size_in_bytes(self) -> usize {
         self.size
     }
 
@@ -122,7 +122,7 @@ impl Signature {
     }
 
     /// The most threads in a block, from `__launch_bounds__` (`.maxntid`).
-    pub fn max_threads(&self) -> Option<u32> {
+    pub fn max_threads_per_block(&self) -> Option<u32> {
         self.max_threads
     }
 

@@ -32,12 +32,12 @@ pub(crate) fn assert_signatures(info: &PtxInfo) {
     for (name, params) in expected {
         let kernel = info.kernel(name).unwrap();
         let types = kernel.params().iter().map(|param| match param.ty().kind() {
-            Kind::Pointer => (Integer, param.ty().size()),
-            kind => (kind, param.ty().size()),
+            Kind::Pointer => (Integer, param.ty().size_in_bytes()),
+            kind => (kind, param.ty().size_in_bytes()),
         });
         assert_eq!(types.collect::<Vec<_>>(), params, "{name}");
         assert_eq!(
-            kernel.max_threads(),
+            kernel.max_threads_per_block(),
             (name == "affine").then_some(128),
             "{name}"
         );

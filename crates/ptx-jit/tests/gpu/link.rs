@@ -4,7 +4,7 @@ use std::ffi::CString;
 use std::fs;
 use std::ptr::null_mut;
 
-use ptx_jit::cudarc::driver::sys::{self, CUjit_option};
+use gpu_device::cudarc::driver::sys::{self, CUjit_option};
 use ptx_jit::{Arch, Arg, Compiler, Error, Format, Input, Linker, Module, Program, Target, args};
 
 use crate::{KERNELS, one_block, stream};

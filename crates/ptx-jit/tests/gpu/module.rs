@@ -1,6 +1,6 @@
 //! Modules, their kernels and their globals.
 
-use ptx_jit::cudarc::driver::sys::CUdevice_attribute;
+use gpu_device::cudarc::driver::sys::CUdevice_attribute;
 use ptx_jit::{
     Arch, Arg, Cache, Compiler, Error, Input, LaunchConfig, Linker, Mismatch, Module, Program,
     Target, args,
@@ -54,8 +54,8 @@ fn globals_are_read_and_written_and_outlive_the_module() {
     assert!(matches!(
         weights.write(&stream, &[0.0_f32; 5]),
         Err(Error::GlobalSize {
-            size: 16,
-            given: 20,
+            bytes: 16,
+            given_bytes: 20,
             ..
         })
     ));
@@ -176,7 +176,7 @@ fn d4_a_cubin_is_checked_through_the_driver() {
         signature
             .params()
             .iter()
-            .map(|param| param.ty().size())
+            .map(|param| param.ty().size_in_bytes())
             .collect::<Vec<_>>(),
         [8, 8, 12]
     );
@@ -217,12 +217,12 @@ fn template_instances_load_by_name_from_either_target_and_from_the_cache() {
         .unwrap();
 
     for module in [
-        compiler.load(&program, context),
-        compiler.load(&program, context),
+        compiler.load(context, &program),
+        compiler.load(context, &program),
         ptx.load(context),
     ] {
         let module = module.unwrap();
-        assert_eq!(module.global("&weights").unwrap().size(), 16);
+        assert_eq!(module.global("&weights").unwrap().size_in_bytes(), 16);
         assert!(
             module
                 .kernel("scale")

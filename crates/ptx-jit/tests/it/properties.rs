@@ -75,9 +75,9 @@ proptest! {
         let info = PtxInfo::parse(&text).unwrap();
         prop_assert_eq!(info.kernels().len(), 1);
         let kernel = &info.kernels()[0];
-        let read = kernel.params().iter().map(|param| (param.ty().kind(), param.ty().size()));
+        let read = kernel.params().iter().map(|param| (param.ty().kind(), param.ty().size_in_bytes()));
         prop_assert!(read.eq(params.iter().map(|param| (param.1, param.2))));
-        prop_assert_eq!(kernel.max_threads(), Some(threads));
+        prop_assert_eq!(kernel.max_threads_per_block(), Some(threads));
     }
 
     #[test]

@@ -106,7 +106,7 @@ fn rarer_spellings_are_read() {
         .map(|param| param.ty().to_string())
         .collect();
     assert_eq!(types, ["8-byte pointer", "64-byte struct"]);
-    assert_eq!(kernel.max_threads(), Some(128));
+    assert_eq!(kernel.max_threads_per_block(), Some(128));
 }
 
 #[test]

@@ -145,7 +145,7 @@ fn bad_input_is_named() {
         assert!(message.contains(expected), "{message}");
     }
     // SAFETY: there is no such file.
-    let missing = unsafe { Compiler::open("/absent/libnvrtc.so".as_ref()) };
+    let missing = unsafe { Compiler::open("/absent/libnvrtc.so") };
     assert!(
         matches!(missing, Err(Error::OpenCompiler { .. })),
         "{missing:?}"

@@ -6,8 +6,6 @@ mod includes;
 #[path = "../data/sample.rs"]
 mod sample;
 
-use std::path::PathBuf;
-
 use ptx_jit::{Arch, Compiler, Target};
 
 const PTX: Target = Target::Ptx(Arch::sm(80));
@@ -18,7 +16,7 @@ fn nvrtc(major: u32) -> Compiler {
     let path =
         std::env::var_os(format!("TEST_NVRTC_{major}")).expect("`cargo xtask ci libs` sets this");
     // SAFETY: the file is from NVIDIA's wheel.
-    let compiler = unsafe { Compiler::open(&PathBuf::from(path)) }.unwrap();
+    let compiler = unsafe { Compiler::open(path) }.unwrap();
     assert_eq!(compiler.version().major(), major);
     compiler.with_cache(None)
 }

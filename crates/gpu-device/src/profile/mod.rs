@@ -1,7 +1,8 @@
 //! Timing named scopes on the GPU.
 
+mod report;
+
 use std::collections::{BTreeMap, VecDeque};
-use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -9,7 +10,8 @@ use std::time::Duration;
 use cudarc::driver::sys::CUevent_flags;
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError};
 
-use crate::{Allocator, During, MemoryUsage, Result, driver};
+pub use self::report::{Profile, ProfileEntry};
+use crate::{Allocator, During, Result, driver};
 
 /// Sums the GPU time of named scopes, over all threads.
 ///
@@ -202,74 +204,5 @@ impl Drop for Scope<'_> {
         if let Some(running) = self.0.take() {
             running.end();
         }
-    }
-}
-
-/// A [`Profiler`]'s report. It displays the 15 longest entries, or 5 with `{:.5}`.
-#[derive(Clone, Debug)]
-pub struct Profile {
-    entries: Vec<ProfileEntry>,
-    memory: MemoryUsage,
-}
-
-impl Profile {
-    /// Every name, longest first.
-    pub fn entries(&self) -> &[ProfileEntry] {
-        &self.entries
-    }
-
-    /// The sum of the entries, which counts nested and concurrent scopes more than once.
-    pub fn total(&self) -> Duration {
-        self.entries.iter().map(ProfileEntry::time).sum()
-    }
-
-    /// The allocator's figures.
-    pub fn memory(&self) -> MemoryUsage {
-        self.memory
-    }
-}
-
-impl fmt::Display for Profile {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let milliseconds = |time: Duration| time.as_secs_f64() * 1e3;
-        writeln!(f, "{:>12} {:>9}  scope", "GPU ms", "calls")?;
-        for ProfileEntry { name, calls, time } in
-            self.entries.iter().take(f.precision().unwrap_or(15))
-        {
-            writeln!(f, "{:>12.3} {calls:>9}  {name}", milliseconds(*time))?;
-        }
-        writeln!(
-            f,
-            "{:>12.3} {:>9}  all {} scopes",
-            milliseconds(self.total()),
-            "",
-            self.entries.len()
-        )?;
-        write!(f, "memory: {}", self.memory)
-    }
-}
-
-/// The scopes of one name.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct ProfileEntry {
-    name: &'static str,
-    calls: u64,
-    time: Duration,
-}
-
-impl ProfileEntry {
-    /// The name.
-    pub fn name(&self) -> &'static str {
-        self.name
-    }
-
-    /// How many scopes had it.
-    pub fn calls(&self) -> u64 {
-        self.calls
-    }
-
-    /// Their time on the GPU.
-    pub fn time(&self) -> Duration {
-        self.time
     }
 }

@@ -1,0 +1,64 @@
+//! An allocator's figures.
+
+use std::fmt;
+
+/// An [`Allocator`](crate::Allocator)'s figures at one moment, in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MemoryUsage {
+    pub(super) in_use: u64,
+    pub(super) peak: u64,
+    pub(super) cached: u64,
+    pub(super) cap: Option<u64>,
+    pub(super) free: u64,
+    pub(super) total: u64,
+}
+
+impl MemoryUsage {
+    /// What its live buffers asked for.
+    pub fn in_use(&self) -> u64 {
+        self.in_use
+    }
+
+    /// The most that has been in use at once.
+    pub fn peak(&self) -> u64 {
+        self.peak
+    }
+
+    /// What it holds beyond that, for later requests.
+    pub fn cached(&self) -> u64 {
+        self.cached
+    }
+
+    /// The most that it lets be in use.
+    pub fn cap(&self) -> Option<u64> {
+        self.cap
+    }
+
+    /// What no process holds on the GPU.
+    pub fn free(&self) -> u64 {
+        self.free
+    }
+
+    /// All the GPU's memory.
+    pub fn total(&self) -> u64 {
+        self.total
+    }
+}
+
+impl fmt::Display for MemoryUsage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} in use", mib(self.in_use))?;
+        if let Some(cap) = self.cap {
+            write!(f, " under a cap of {}", mib(cap))?;
+        }
+        let [peak, cached, free, total] = [self.peak, self.cached, self.free, self.total].map(mib);
+        write!(
+            f,
+            " (peak {peak}), {cached} cached, {free} free of {total} on the GPU"
+        )
+    }
+}
+
+pub(crate) fn mib(bytes: u64) -> String {
+    format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20))
+}
