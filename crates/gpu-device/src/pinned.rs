@@ -7,6 +7,7 @@ use bytemuck::Pod;
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DevicePtr, DevicePtrMut, result, sys};
 
 use crate::error::byte_size;
+use crate::memory::drain;
 use crate::{During, Error, Result, driver};
 
 /// Page-locked host memory that is as fast for the CPU to read as any other.
@@ -111,23 +112,11 @@ impl<T: Pod> PinnedBuffer<T> {
         stream: &CudaStream,
         source: &impl DevicePtr<T>,
     ) -> Result<()> {
-        if source.len() > self.len {
-            return Err(Error::TooShort {
-                len: self.len,
-                needed: source.len(),
-            });
-        }
+        let bytes = self.bytes_of(source.len())?;
         self.enqueue(stream, "copy from the GPU to pinned memory", |host| {
             let (address, _read) = source.device_ptr(stream);
             // SAFETY: both sides hold that many bytes, and stay allocated until the copy ends.
-            unsafe {
-                sys::cuMemcpyDtoHAsync_v2(
-                    host.cast(),
-                    address,
-                    source.num_bytes(),
-                    stream.cu_stream(),
-                )
-            }
+            unsafe { sys::cuMemcpyDtoHAsync_v2(host.cast(), address, bytes, stream.cu_stream()) }
         })
     }
 
@@ -141,18 +130,24 @@ impl<T: Pod> PinnedBuffer<T> {
         stream: &CudaStream,
         target: &mut impl DevicePtrMut<T>,
     ) -> Result<()> {
-        if target.len() > self.len {
-            return Err(Error::TooShort {
-                len: self.len,
-                needed: target.len(),
-            });
-        }
-        let bytes = target.num_bytes();
+        let bytes = self.bytes_of(target.len())?;
         self.enqueue(stream, "copy from pinned memory to the GPU", |host| {
             let (address, _written) = target.device_ptr_mut(stream);
             // SAFETY: both sides hold that many bytes, and stay allocated until the copy ends.
             unsafe { sys::cuMemcpyHtoDAsync_v2(address, host.cast(), bytes, stream.cu_stream()) }
         })
+    }
+
+    /// The size of a copy of `needed` values. It is not taken from `num_bytes`, which safe code can
+    /// make disagree with the length that is checked here.
+    fn bytes_of(&self, needed: usize) -> Result<usize> {
+        if needed > self.len {
+            return Err(Error::TooShort {
+                len: self.len,
+                needed,
+            });
+        }
+        Ok(needed * size_of::<T>())
     }
 
     fn enqueue(
@@ -165,9 +160,13 @@ impl<T: Pod> PinnedBuffer<T> {
         let context = stream.context();
         stream.wait(&self.last_use).during(operation, context)?;
         let copied = copy(self.start.as_ptr());
-        if self.last_use.record(stream).is_err() {
-            // The event cannot follow a stream of another context, so the copy must end here.
-            stream.synchronize().during(operation, context)?;
+        if let Err(error) = self.last_use.record(stream) {
+            // No event follows the copy, so it must end here.
+            drain(stream).during(operation, context)?;
+            // An event cannot follow a stream of another context. Any other failure is real.
+            if context == self.context() {
+                return Err(error).during(operation, context);
+            }
         }
         copied.during(operation, context)
     }

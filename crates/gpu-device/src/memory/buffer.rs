@@ -9,7 +9,7 @@ use cudarc::driver::{
     CudaEvent, CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, DriverError, SyncOnDrop, result,
 };
 
-use super::{Allocator, is_per_thread};
+use super::{Allocator, drain, is_per_thread};
 use crate::{During, Result, driver};
 
 /// Memory from an [`Allocator`], usable wherever cudarc takes a slice.
@@ -151,7 +151,7 @@ impl<T: Pod> DeviceBuffer<T> {
             context.bind_to_thread().during(OPERATION, context)?;
             // SAFETY: the sizes are equal, and `values` outlives the copy.
             unsafe { result::memcpy_dtoh_async(&mut values, self.address, stream.cu_stream()) }
-                .and_then(|()| stream.synchronize())
+                .and_then(|()| drain(stream))
                 .during(OPERATION, context)?;
         }
         Ok(values)

@@ -94,7 +94,7 @@ impl Allocator {
             // SAFETY: the sizes are equal. `values` may be pinned, in which case the driver goes on
             // reading it after the call, so the wait is part of the argument.
             unsafe { result::memcpy_htod_async(address, values, stream.cu_stream()) }
-                .and_then(|()| stream.synchronize())
+                .and_then(|()| drain(stream))
                 .during("copy to the GPU", stream.context())?;
         }
         Ok(buffer)
@@ -263,6 +263,15 @@ impl Allocator {
 }
 
 const OUT_OF_MEMORY: DriverError = DriverError(CUresult::CUDA_ERROR_OUT_OF_MEMORY);
+
+/// Waits for a stream that is copying host memory. cudarc's own call returns at once if some drop
+/// has left an error in the context, which would leave the copy running.
+pub(crate) fn drain(stream: &CudaStream) -> Result<(), DriverError> {
+    stream.synchronize().inspect_err(|_| {
+        // SAFETY: the stream is alive.
+        let _ = unsafe { result::stream::synchronize(stream.cu_stream()) };
+    })
+}
 
 /// Whether this is `CU_STREAM_PER_THREAD`, one handle that means another stream on each thread.
 fn is_per_thread(stream: &CudaStream) -> bool {

@@ -9,6 +9,7 @@ mod devices;
 mod errors;
 mod libraries;
 mod memory;
+mod pinned;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -52,4 +53,18 @@ fn ask(library: gpu_device::Library, function: &str) -> i32 {
             .symbol::<unsafe extern "C" fn() -> i32>(function)
             .unwrap()()
     }
+}
+
+#[test]
+fn shared_types_cross_threads() {
+    use gpu_device::*;
+    fn shared<T: Send + Sync + 'static>() {}
+    shared::<(Device, DeviceOptions, DeviceInfo, LoadedLibrary, Error)>();
+    shared::<(
+        Allocator,
+        DeviceBuffer<f32>,
+        PinnedBuffer<f32>,
+        ForeignSlice<f32>,
+    )>();
+    shared::<(Profiler, Scope<'static>, Profile)>();
 }

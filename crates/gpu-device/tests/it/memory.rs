@@ -1,4 +1,4 @@
-use gpu_device::{Device, Error, Library, PinnedBuffer};
+use gpu_device::{Device, Error, Library};
 
 use crate::process::isolated;
 use crate::{ask, fake_driver};
@@ -66,31 +66,6 @@ fn refused_requests_leave_no_trace() {
                 .map(|usage| (usage.in_use(), usage.peak())),
             Ok((0, 0))
         );
-    });
-}
-
-#[test]
-fn pinned_copies_check_their_lengths() {
-    isolated(fake_driver("well"), || {
-        let device = Device::open(0).unwrap();
-        let stream = device.stream().unwrap();
-        let mut three = device.allocator().copy_of(&stream, &[1u32, 2, 3]).unwrap();
-        let [mut short, mut long] =
-            [2, 4].map(|len| PinnedBuffer::zeroed(device.context(), len).unwrap());
-        assert!(matches!(
-            short.copy_from_device(&stream, &three),
-            Err(Error::TooShort { .. })
-        ));
-        assert!(matches!(
-            short.copy_to_device(&stream, &mut three),
-            Err(Error::TooShort { .. })
-        ));
-        long.copy_from_device(&stream, &three).unwrap();
-        assert_eq!(long.as_slice().unwrap(), [1, 2, 3, 0]);
-        assert!(matches!(
-            PinnedBuffer::<u32>::zeroed(device.context(), usize::MAX),
-            Err(Error::TooLarge { .. })
-        ));
     });
 }
 
