@@ -6,6 +6,7 @@ mod key;
 mod scan;
 
 use std::io::{self, Read, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 use std::{env, fs};
@@ -97,6 +98,8 @@ impl Cache {
         fs::create_dir_all(&self.folder)?;
         let mut file = tempfile::Builder::new()
             .suffix(PARTIAL_SUFFIX)
+            // The default would keep the entry from others who share the folder. The umask applies.
+            .permissions(fs::Permissions::from_mode(0o644))
             .tempfile_in(&self.folder)?;
         file.write_all(bytes)?;
         file.as_file().set_modified(SystemTime::now())?;

@@ -42,7 +42,8 @@ impl Linked {
     /// Loads the code on a context.
     ///
     /// # Errors
-    /// [`Error::WrongArch`] if it was linked for another GPU, or the driver's error.
+    /// [`Error::WrongArch`](crate::Error::WrongArch) if it was linked for another GPU, or the
+    /// driver's error.
     pub fn load(&self, context: &Arc<CudaContext>) -> Result<Module> {
         Module::load(context, &self.cubin, self.signatures.clone(), Vec::new())
     }

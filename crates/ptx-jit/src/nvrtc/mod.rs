@@ -136,19 +136,19 @@ impl Compiler {
     ///
     /// # Errors
     /// [`Error::Compile`], with the whole log, or [`Error::InvalidInput`] for text with a NUL in it,
-    /// or a macro of several lines.
+    /// a macro of several lines, or an option such as `-dlto` that asks for another kind of output.
     pub fn compile(&self, program: &Program, target: Target) -> Result<Compiled> {
         program.check_defines()?;
         let options = program.options(target);
         let key = || Key::new(&self.identity, program, &options, &self.headers);
         let Some((cache, before)) = self.cache.as_ref().and_then(|cache| Some((cache, key()?)))
         else {
-            return self.run(program, &options);
+            return self.run(program, target, &options);
         };
         if let Some(compiled) = cache.get(before) {
             return Ok(compiled);
         }
-        let compiled = self.run(program, &options)?;
+        let compiled = self.run(program, target, &options)?;
         // A header that was saved meanwhile would leave this result under the wrong key.
         if key() == Some(before) {
             cache.put(before, &compiled);
@@ -156,7 +156,7 @@ impl Compiler {
         Ok(compiled)
     }
 
-    fn run(&self, program: &Program, options: &[OsString]) -> Result<Compiled> {
+    fn run(&self, program: &Program, target: Target, options: &[OsString]) -> Result<Compiled> {
         let name = &program.name;
         let c_text = |text: &[u8]| {
             CString::new(text).map_err(|_| Error::InvalidInput {
@@ -203,15 +203,31 @@ impl Compiler {
                 is_cached: false,
             })
         };
-        build().map_err(|status| {
+        let compiled = build().map_err(|status| {
             let log = unit.log().unwrap_or_default();
-            match marked_header(&log) {
-                Some(path) => failed(
-                    format!("{path} starts with a byte order mark: save it without one"),
-                    log,
-                ),
-                None => failed(status, log),
-            }
+            failed(self.hidden_cause(&log, target).unwrap_or(status), log)
+        })?;
+        if compiled.ptx.is_empty() && compiled.cubin.is_empty() {
+            return Err(Error::InvalidInput {
+                name: name.clone(),
+                reason: "with its options NVRTC gives neither PTX nor a cubin".into(),
+            });
+        }
+        Ok(compiled)
+    }
+
+    /// The cause of a failure, where NVRTC's log leaves it out.
+    fn hidden_cause(&self, log: &str, target: Target) -> Option<String> {
+        if let Some(path) = marked_header(log) {
+            return Some(format!(
+                "{path} starts with a byte order mark: save it without one"
+            ));
+        }
+        let (version, arch) = (self.version, target.arch());
+        let (oldest, newest) = (self.archs.iter().min()?, self.archs.iter().max()?);
+        let lacks_arch = log.contains("--gpu-architecture") && !self.archs.contains(&arch.number());
+        lacks_arch.then(|| {
+            format!("NVRTC {version} compiles for sm_{oldest} to sm_{newest}, and not for {arch}: use another version")
         })
     }
 }

@@ -5,6 +5,8 @@ use std::ffi::OsString;
 use std::fmt::Display;
 use std::path::Path;
 
+use memchr::memmem;
+
 use crate::error::read_file;
 use crate::{Arch, Error, Result};
 
@@ -19,6 +21,11 @@ pub enum Target {
 }
 
 impl Target {
+    pub(super) fn arch(self) -> Arch {
+        let (Self::Ptx(arch) | Self::Cubin(arch)) = self;
+        arch
+    }
+
     fn option(self) -> String {
         match self {
             Self::Ptx(arch) => format!("--gpu-architecture={arch}").replace("sm_", "compute_"),
@@ -128,14 +135,7 @@ impl Program {
     /// Refuses a macro that would run on into the lines after it.
     pub(crate) fn check_defines(&self) -> Result<()> {
         for (name, value) in &self.defines {
-            let line = format!("{name} {value}");
-            let opens_comment = line
-                .rfind("/*")
-                .is_some_and(|at| !line[at + 2..].contains("*/"));
-            if line.contains(['\n', '\r'])
-                || line.trim_end().ends_with('\\')
-                || (opens_comment && !line.contains('"'))
-            {
+            if !ends_in_one_line(&format!("{name} {value}")) {
                 let reason = "its definition does not end within one line".into();
                 return Err(Error::InvalidInput {
                     name: format!("the macro {name:?}"),
@@ -151,6 +151,28 @@ impl Program {
             .into_iter()
             .chain(self.options.iter().cloned())
             .collect()
+    }
+}
+
+/// Whether the text has no line break, and leaves no continuation, comment or string open.
+fn ends_in_one_line(text: &str) -> bool {
+    if text.contains(['\n', '\r']) || text.trim_end().ends_with('\\') {
+        return false;
+    }
+    let (mut rest, mut in_string) = (text.as_bytes(), false);
+    loop {
+        rest = match (in_string, rest) {
+            (_, []) | (false, [b'/', b'/', ..]) => return !in_string,
+            (false, [b'/', b'*', tail @ ..]) => match memmem::find(tail, b"*/") {
+                Some(end) => &tail[end + 2..],
+                None => return false,
+            },
+            (_, [b'\\', _, tail @ ..]) | (false, [b'\'', b'"', b'\'', tail @ ..]) => tail,
+            (_, [byte, tail @ ..]) => {
+                in_string ^= *byte == b'"';
+                tail
+            }
+        };
     }
 }
 

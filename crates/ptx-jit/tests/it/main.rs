@@ -13,4 +13,8 @@ fn shared_types_cross_threads() {
     shared::<ptx_jit::Kernel>();
     shared::<ptx_jit::Global>();
     shared::<ptx_jit::Compiler>();
+    shared::<(ptx_jit::Program, ptx_jit::Compiled, ptx_jit::PtxInfo)>();
+    shared::<(ptx_jit::Linker<'_>, ptx_jit::Linked)>();
+    fn error<T: std::error::Error + Send + Sync + 'static>() {}
+    error::<ptx_jit::Error>();
 }

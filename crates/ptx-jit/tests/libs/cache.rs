@@ -199,3 +199,17 @@ fn the_users_cache_is_where_the_environment_says() {
         assert_eq!(entries(&folder.path().join(inside)).len(), 1);
     }
 }
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn an_entry_is_as_readable_as_the_users_other_files() {
+    let folder = tempdir().unwrap();
+    compile(&nvrtc(12).with_cache(Cache::new(folder.path())), 1);
+    let [entry] = &entries(folder.path())[..] else {
+        panic!()
+    };
+    let plain = folder.path().join("plain");
+    fs::write(&plain, "").unwrap();
+    let mode = |path: &Path| path.metadata().unwrap().permissions().mode();
+    assert_eq!(mode(entry), mode(&plain) & !0o022);
+}

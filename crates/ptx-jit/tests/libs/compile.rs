@@ -139,6 +139,11 @@ fn bad_input_is_named() {
         (good().define("A", "1\n#error no"), "the macro \"A\""),
         (good().define("A", "1 \\"), "the macro \"A\""),
         (good().define("A", "1 /*"), "the macro \"A\""),
+        (good().define("A", "\"x\" /*"), "the macro \"A\""),
+        (good().define("A", "'\"' /*/"), "the macro \"A\""),
+        (good().define("A", "1'000 /*"), "the macro \"A\""),
+        (good().define("A", "R\"(x"), "the macro \"A\""),
+        (good().option("-dlto"), "neither PTX nor a cubin"),
     ];
     for (program, expected) in cases {
         let message = nvrtc(12).compile(&program, PTX).unwrap_err().to_string();
@@ -163,4 +168,36 @@ fn a_gpu_newer_than_the_compiler_gets_ptx() {
         nvrtc(12).target_for(Arch::sm(120)),
         Target::Ptx(Arch::sm(90))
     );
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn a_macro_may_hold_what_only_looks_like_an_open_comment() {
+    let compiler = nvrtc(12);
+    for value in [
+        r#""/*""#,
+        r#""\"/*""#,
+        "1 // /*",
+        "1 /* \" */",
+        "1'000",
+        r#"'\"'"#,
+    ] {
+        let program = Program::new(storing(7)).define("A", value);
+        let compiled = compiler.compile(&program, PTX).unwrap();
+        assert!(compiled.ptx().contains(".entry store"), "{value}");
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn an_architecture_that_the_compiler_lacks_is_named() {
+    for (major, arch, expected) in [
+        (13, 70, "compiles for sm_75 to sm_121, and not for sm_70"),
+        (12, 120, "to sm_90, and not for sm_120"),
+    ] {
+        let error = nvrtc(major)
+            .compile(&Program::new(storing(1)), Target::Cubin(Arch::sm(arch)))
+            .unwrap_err();
+        assert!(error.to_string().contains(expected), "{error}");
+    }
 }
