@@ -130,6 +130,12 @@ fn named_formats_have_their_strides() {
 }
 
 #[test]
+fn the_length_leaves_out_the_gaps_that_the_span_counts() {
+    let padded = Layout::row_major(&[2, 3], &[8, 1]).unwrap();
+    assert_eq!((padded.len(), padded.span()), (6, 11));
+}
+
+#[test]
 fn refusals_name_the_callers_axis() {
     assert!(matches!(
         Layout::column_major(&[0, 2], &[1, 1]),
@@ -188,6 +194,7 @@ fn half_types_scale_by_f32() {
         [[1f32, 0.0]; 3]
     );
     assert_eq!(factors::<f64>(), [1f64, 0.0]);
+    assert_eq!([f16::SCALE_ONE, bf16::SCALE_ZERO], [1f32, 0.0]);
 }
 
 #[test]
@@ -199,4 +206,15 @@ fn cudnn_is_version_9_or_the_error_says_how_to_install_it() {
             "{error}"
         ),
     }
+}
+
+#[test]
+fn shared_types_cross_threads() {
+    fn shared<T: Send + Sync + 'static>() {}
+    shared::<(
+        Layout,
+        Descriptor<f16>,
+        cudnn_tensor::BackendDescriptor<f16>,
+        Error,
+    )>();
 }
