@@ -54,7 +54,7 @@ pub struct DeviceInfo {
     capability: Capability,
     multiprocessors: u32,
     clock_mhz: u32,
-    total_memory: u64,
+    total_bytes: u64,
     compute_mode: ComputeMode,
     f64_slowdown: u32,
 }
@@ -99,7 +99,7 @@ impl DeviceInfo {
             multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             clock_mhz: attribute(Attribute::CU_DEVICE_ATTRIBUTE_CLOCK_RATE)? / 1000,
             // SAFETY: `device` came from `cuDeviceGet`.
-            total_memory: unsafe { result::device::total_mem(device) }.map_err(failed)? as u64,
+            total_bytes: unsafe { result::device::total_mem(device) }.map_err(failed)? as u64,
             compute_mode: match attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_MODE)? {
                 0 => ComputeMode::Shared,
                 2 => ComputeMode::Prohibited,
@@ -154,8 +154,8 @@ impl DeviceInfo {
     }
 
     /// Its memory, in bytes.
-    pub fn total_memory(&self) -> u64 {
-        self.total_memory
+    pub fn total_bytes(&self) -> u64 {
+        self.total_bytes
     }
 
     /// Who may make a context on it.
@@ -180,13 +180,13 @@ impl fmt::Display for DeviceInfo {
             index,
             name,
             capability,
-            total_memory,
+            total_bytes,
             ..
         } = self;
         write!(
             f,
             "GPU {index}: {name}, capability {capability}, {} MiB",
-            total_memory >> 20
+            total_bytes >> 20
         )
     }
 }

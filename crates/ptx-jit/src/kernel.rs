@@ -27,10 +27,10 @@ pub(crate) struct Function {
     operation: String,
     signature: Option<Signature>,
     registers: u32,
-    static_shared_memory: u32,
-    local_memory: u32,
+    static_shared_bytes: u32,
+    local_bytes: u32,
     max_threads: u32,
-    max_dynamic_shared_memory: AtomicU32,
+    max_dynamic_shared_bytes: AtomicU32,
     raising_limit: Mutex<()>,
 }
 
@@ -61,10 +61,10 @@ impl Function {
             name: name.to_owned(),
             operation: format!("launch `{name}`"),
             registers: read(Attribute::CU_FUNC_ATTRIBUTE_NUM_REGS)?,
-            static_shared_memory: read(Attribute::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)?,
-            local_memory: read(Attribute::CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES)?,
+            static_shared_bytes: read(Attribute::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)?,
+            local_bytes: read(Attribute::CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES)?,
             max_threads: read(Attribute::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?,
-            max_dynamic_shared_memory: read(
+            max_dynamic_shared_bytes: read(
                 Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
             )?
             .into(),
@@ -137,13 +137,13 @@ impl Kernel {
     }
 
     /// The bytes of shared memory that a block declares, without the dynamic part.
-    pub fn static_shared_memory(&self) -> u32 {
-        self.function.static_shared_memory
+    pub fn static_shared_bytes(&self) -> u32 {
+        self.function.static_shared_bytes
     }
 
     /// The bytes of local memory of a thread: its stack and its spilled registers.
-    pub fn local_memory(&self) -> u32 {
-        self.function.local_memory
+    pub fn local_bytes(&self) -> u32 {
+        self.function.local_bytes
     }
 
     /// The most threads in a block, given its registers and launch bounds.
@@ -152,9 +152,9 @@ impl Kernel {
     }
 
     /// The most dynamic shared memory that a launch may now ask for, in bytes.
-    pub fn max_dynamic_shared_memory(&self) -> u32 {
+    pub fn max_dynamic_shared_bytes(&self) -> u32 {
         self.function
-            .max_dynamic_shared_memory
+            .max_dynamic_shared_bytes
             .load(Ordering::Acquire)
     }
 
@@ -170,7 +170,7 @@ impl Kernel {
             .raising_limit
             .lock()
             .unwrap_or_else(PoisonError::into_inner);
-        if bytes <= self.max_dynamic_shared_memory() {
+        if bytes <= self.max_dynamic_shared_bytes() {
             return Ok(());
         }
         let context = self.bound_context()?;
@@ -179,7 +179,7 @@ impl Kernel {
             .during("read the GPU's shared memory", context)?;
         let limit = per_block
             .unsigned_abs()
-            .saturating_sub(self.static_shared_memory());
+            .saturating_sub(self.static_shared_bytes());
         if bytes > limit {
             return Err(Error::SharedMemory {
                 kernel: self.name().to_owned(),
@@ -192,7 +192,7 @@ impl Kernel {
         unsafe { sys::cuFuncSetAttribute(self.cu_function(), attribute, bytes.cast_signed()) }
             .during("raise a kernel's shared memory limit", context)?;
         self.function
-            .max_dynamic_shared_memory
+            .max_dynamic_shared_bytes
             .store(bytes, Ordering::Release);
         Ok(())
     }

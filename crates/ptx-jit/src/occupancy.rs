@@ -15,12 +15,12 @@ impl Kernel {
     pub fn blocks_per_multiprocessor(
         &self,
         threads: u32,
-        dynamic_shared_memory: u32,
+        dynamic_shared_bytes: u32,
     ) -> Result<u32> {
         let context = self.bound_context()?;
         let (threads, bytes) = (
             threads.try_into().unwrap_or(i32::MAX),
-            dynamic_shared_memory as usize,
+            dynamic_shared_bytes as usize,
         );
         // SAFETY: the function's module is loaded.
         let blocks = unsafe {
@@ -41,18 +41,18 @@ impl Kernel {
     ///
     /// # Errors
     /// [`Error::SharedMemory`] if the kernel may not have that much, or the driver's error.
-    pub fn full_occupancy(&self, dynamic_shared_memory: u32) -> Result<LaunchConfig> {
-        self.allow_dynamic_shared_memory(dynamic_shared_memory)?;
+    pub fn full_occupancy(&self, dynamic_shared_bytes: u32) -> Result<LaunchConfig> {
+        self.allow_dynamic_shared_memory(dynamic_shared_bytes)?;
         let context = self.bound_context()?;
         let (blocks, block_dim) =
             if let Some(block) = self.signature().and_then(Signature::required_block) {
                 let multiprocessors = context
                     .attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
                     .during("count the multiprocessors", context)?;
-                let each = self.blocks_per_multiprocessor(threads(block), dynamic_shared_memory)?;
+                let each = self.blocks_per_multiprocessor(threads(block), dynamic_shared_bytes)?;
                 (each * multiprocessors.unsigned_abs(), block)
             } else {
-                let (mut blocks, mut threads, bytes) = (0, 0, dynamic_shared_memory as usize);
+                let (mut blocks, mut threads, bytes) = (0, 0, dynamic_shared_bytes as usize);
                 // SAFETY: the function's module is loaded, and the driver writes the two numbers.
                 unsafe {
                     sys::cuOccupancyMaxPotentialBlockSize(
@@ -70,7 +70,7 @@ impl Kernel {
         Ok(LaunchConfig {
             grid_dim: (blocks, 1, 1),
             block_dim,
-            shared_mem_bytes: dynamic_shared_memory,
+            shared_mem_bytes: dynamic_shared_bytes,
         })
     }
 

@@ -27,7 +27,7 @@ use crate::{During, Error, Result, driver};
 /// ```no_run
 /// let device = gpu_device::Device::options().memory_cap(1 << 30).open(0)?;
 /// let zeros = device.allocator().zeroed::<f32>(&device.stream()?, 1024)?;
-/// assert_eq!(device.allocator().usage()?.in_use(), 4096);
+/// assert_eq!(device.allocator().usage()?.in_use_bytes(), 4096);
 /// # Ok::<(), gpu_device::Error>(())
 /// ```
 #[derive(Clone, Debug)]

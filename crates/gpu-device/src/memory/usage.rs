@@ -15,32 +15,32 @@ pub struct MemoryUsage {
 
 impl MemoryUsage {
     /// What its live buffers asked for.
-    pub fn in_use(&self) -> u64 {
+    pub fn in_use_bytes(&self) -> u64 {
         self.in_use
     }
 
     /// The most that has been in use at once.
-    pub fn peak(&self) -> u64 {
+    pub fn peak_bytes(&self) -> u64 {
         self.peak
     }
 
     /// What it holds beyond that, for later requests.
-    pub fn cached(&self) -> u64 {
+    pub fn cached_bytes(&self) -> u64 {
         self.cached
     }
 
     /// The most that it lets be in use.
-    pub fn cap(&self) -> Option<u64> {
+    pub fn cap_bytes(&self) -> Option<u64> {
         self.cap
     }
 
     /// What no process holds on the GPU.
-    pub fn free(&self) -> u64 {
+    pub fn free_bytes(&self) -> u64 {
         self.free
     }
 
     /// All the GPU's memory.
-    pub fn total(&self) -> u64 {
+    pub fn total_bytes(&self) -> u64 {
         self.total
     }
 }

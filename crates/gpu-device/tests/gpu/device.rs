@@ -40,7 +40,7 @@ fn enumeration_agrees_with_nvidia_smi_and_makes_no_context() {
         );
         assert!(listed.contains(&ours), "{ours} is not in {listed}");
         assert!(
-            info.cores().is_some() && info.clock_mhz() > 100 && info.total_memory() > 1 << 30,
+            info.cores().is_some() && info.clock_mhz() > 100 && info.total_bytes() > 1 << 30,
             "{info:?}"
         );
         assert_eq!(Device::open(info.uuid()).unwrap().info(), &info);

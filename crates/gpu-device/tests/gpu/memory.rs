@@ -76,12 +76,12 @@ fn d11_cached_memory_makes_way_under_the_cap() {
     let (allocator, stream) = (device.allocator(), device.stream().unwrap());
     drop(allocator.zeroed::<u8>(&stream, 512 * MIB).unwrap());
     stream.synchronize().unwrap();
-    assert_eq!(allocator.usage().unwrap().cached(), 512 << 20);
+    assert_eq!(allocator.usage().unwrap().cached_bytes(), 512 << 20);
 
     let large = allocator.zeroed::<u8>(&stream, 768 * MIB).unwrap();
     let usage = allocator.usage().unwrap();
     assert!(
-        usage.in_use() == 768 << 20 && usage.in_use() + usage.cached() <= 1 << 30,
+        usage.in_use_bytes() == 768 << 20 && usage.in_use_bytes() + usage.cached_bytes() <= 1 << 30,
         "{usage}"
     );
     assert!(matches!(
@@ -93,7 +93,11 @@ fn d11_cached_memory_makes_way_under_the_cap() {
     allocator.trim().unwrap();
     let usage = allocator.usage().unwrap();
     assert_eq!(
-        (usage.in_use(), usage.cached(), usage.peak()),
+        (
+            usage.in_use_bytes(),
+            usage.cached_bytes(),
+            usage.peak_bytes()
+        ),
         (0, 0, 768 << 20)
     );
 }
@@ -105,7 +109,7 @@ fn d11_a_real_shortage_reports_asked_free_and_cached() {
     let (allocator, stream) = (device.allocator(), device.stream().unwrap());
     drop(allocator.zeroed::<u8>(&stream, 64 * MIB).unwrap());
     // The context itself takes more than this leaves.
-    let too_much = device.info().total_memory() - (1 << 20);
+    let too_much = device.info().total_bytes() - (1 << 20);
     let error = allocator
         .zeroed::<u8>(&stream, too_much as usize)
         .unwrap_err();
@@ -116,7 +120,7 @@ fn d11_a_real_shortage_reports_asked_free_and_cached() {
         panic!("{error}")
     };
     assert!(
-        asked_bytes == too_much && usage.free() > 0 && usage.cached() == 64 << 20,
+        asked_bytes == too_much && usage.free_bytes() > 0 && usage.cached_bytes() == 64 << 20,
         "{error}"
     );
     device.check_health().unwrap();
@@ -133,5 +137,12 @@ fn with_caching_off_nothing_is_kept() {
     assert_eq!(buffer.to_vec().unwrap(), [1.5; 3]);
     drop(buffer);
     let usage = device.allocator().usage().unwrap();
-    assert_eq!((usage.in_use(), usage.cached(), usage.peak()), (0, 0, 24));
+    assert_eq!(
+        (
+            usage.in_use_bytes(),
+            usage.cached_bytes(),
+            usage.peak_bytes()
+        ),
+        (0, 0, 24)
+    );
 }

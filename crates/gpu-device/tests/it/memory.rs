@@ -29,11 +29,11 @@ fn the_cap_counts_live_buffers() {
             assert_eq!(
                 allocator
                     .usage()
-                    .map(|usage| (usage.in_use(), usage.peak())),
+                    .map(|usage| (usage.in_use_bytes(), usage.peak_bytes())),
                 Ok((0, 4 << 20))
             );
             allocator.reset_peak();
-            assert_eq!(allocator.usage().unwrap().peak(), 0);
+            assert_eq!(allocator.usage().unwrap().peak_bytes(), 0);
         }
     });
 }
@@ -63,7 +63,7 @@ fn refused_requests_leave_no_trace() {
         assert_eq!(
             allocator
                 .usage()
-                .map(|usage| (usage.in_use(), usage.peak())),
+                .map(|usage| (usage.in_use_bytes(), usage.peak_bytes())),
             Ok((0, 0))
         );
     });
@@ -77,7 +77,7 @@ fn d11_a_shortage_does_not_leave_the_pool_holding_the_gpu() {
             .allocator()
             .zeroed::<u8>(&device.stream().unwrap(), bytes)
         {
-            Err(Error::OutOfMemory { usage, .. }) => usage.cached(),
+            Err(Error::OutOfMemory { usage, .. }) => usage.cached_bytes(),
             other => panic!("{other:?}"),
         };
         assert_eq!(cached_after_asking(33 * MIB), 0);

@@ -44,7 +44,7 @@ fn describe(device: &DeviceInfo) -> Gpu {
         uuid: device.uuid().to_string(),
         name: device.name().to_owned(),
         pci_address: next().and_then(|domain| Some((domain, next()?, next()?))),
-        total_memory: Some(device.total_memory()),
+        total_memory: Some(device.total_bytes()),
         cores: device.cores(),
         clock_mhz: Some(device.clock_mhz()).filter(|&mhz| mhz > 0),
         capability: Some((device.capability().major(), device.capability().minor())),

@@ -71,7 +71,7 @@ fn unsanitized_nvml_agrees_with_the_driver_and_does_not_start_it() {
     let close = |a: f64, b: f64| (0.8..1.25).contains(&(a / b));
     assert!(close(
         gpu.total_memory().unwrap() as f64,
-        device.total_memory() as f64
+        device.total_bytes() as f64
     ));
     let flops = 2e6 * f64::from(device.cores().unwrap()) * f64::from(device.clock_mhz());
     assert!(close(gpu.peak_flops().unwrap(), flops), "{flops}");

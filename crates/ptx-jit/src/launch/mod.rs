@@ -143,7 +143,7 @@ impl Kernel {
         if let Some(signature) = self.signature() {
             signature.check_call(config, args)?;
         }
-        let (requested, limit) = (config.shared_mem_bytes, self.max_dynamic_shared_memory());
+        let (requested, limit) = (config.shared_mem_bytes, self.max_dynamic_shared_bytes());
         if requested > limit {
             return Err(Mismatch::SharedMemory { requested, limit });
         }

@@ -108,11 +108,11 @@ fn options_reach_the_compiler() {
 
     let (free, limited) = (hungry(linker()), hungry(linker().max_registers(32)));
     assert!(
-        free.registers() >= 60 && free.local_memory() == 0,
+        free.registers() >= 60 && free.local_bytes() == 0,
         "{free:?}"
     );
     assert!(
-        limited.registers() <= 32 && limited.local_memory() > 0,
+        limited.registers() <= 32 && limited.local_bytes() > 0,
         "{limited:?}"
     );
 

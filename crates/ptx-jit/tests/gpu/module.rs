@@ -97,7 +97,7 @@ fn dynamic_shared_memory_is_raised_on_request() {
     const BYTES: u32 = 60_000;
     let (stream, module) = kernels();
     let reverse = module.kernel("reverse").unwrap();
-    assert_eq!(reverse.static_shared_memory(), 16);
+    assert_eq!(reverse.static_shared_bytes(), 16);
     let config = LaunchConfig {
         shared_mem_bytes: BYTES,
         ..one_block(256)

@@ -345,7 +345,7 @@ impl Call<'_> {
             .gpu
             .modules
             .kernel(&self.gpu.context, source, self.element, name)?;
-        if config.shared_mem_bytes > kernel.max_dynamic_shared_memory() {
+        if config.shared_mem_bytes > kernel.max_dynamic_shared_bytes() {
             kernel.allow_dynamic_shared_memory(self.gpu.shared_limit as u32)?;
         }
         // SAFETY: the kernels stay inside the layouts that describe their buffers; see above.

@@ -335,7 +335,7 @@ fn the_steady_state_allocates_no_device_or_pinned_memory_unsanitized() {
         (0..50).for_each(|_| step(true));
         let [now, most] = rig.default_pool_use();
         assert_eq!((rig.in_use(), now, shared_mappings()), before);
-        assert!(allocator.usage().unwrap().peak() == before.0 && most <= now);
+        assert!(allocator.usage().unwrap().peak_bytes() == before.0 && most <= now);
 
         let _seen = (
             PinnedBuffer::<u8>::zeroed(rig.device.context(), 4 << 20),

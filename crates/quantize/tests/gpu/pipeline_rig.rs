@@ -88,7 +88,7 @@ impl Rig {
 
     /// Bytes in use from this rig's allocator.
     pub(crate) fn in_use(&self) -> u64 {
-        self.device.allocator().usage().unwrap().in_use()
+        self.device.allocator().usage().unwrap().in_use_bytes()
     }
 
     /// Bytes in use from the pool of cudarc's slices, now and at most since the last call.

@@ -213,6 +213,6 @@ fn eight_threads_of_delayed_calls_are_all_right_and_leave_no_memory_unsanitized(
         }
         device.allocator().trim().unwrap();
         assert_eq!((rig.in_use(), rig.default_pool_use()[0]), before);
-        assert_eq!(device.allocator().usage().unwrap().cached(), 0);
+        assert_eq!(device.allocator().usage().unwrap().cached_bytes(), 0);
     });
 }

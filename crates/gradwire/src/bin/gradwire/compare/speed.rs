@@ -44,7 +44,7 @@ impl Matrix {
             // Caches grow with the number of cores.
             Backend::Cpu(cpu) => (32 * MIB * cpu.threads()).clamp(128 * MIB, 512 * MIB),
             Backend::Gpu(gpu) => {
-                (gpu.device.allocator().usage()?.free() as usize / 8).clamp(MIB, 512 * MIB)
+                (gpu.device.allocator().usage()?.free_bytes() as usize / 8).clamp(MIB, 512 * MIB)
             }
         };
         let len = mib.map_or(bytes, |mib| usize::from(mib) * MIB) / element.size();
