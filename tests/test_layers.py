@@ -15,7 +15,7 @@ BELOW = {
     "grad-reduce": {"gpu-device", "ptx-jit", "quantize"},
 }
 BELOW["gradwire"] = set(BELOW)
-BELOW["gradwire-py"] = set(BELOW)
+BELOW["gradwire-py"] = set(BELOW) - {"cudnn-tensor"}
 
 
 def built_for(crate, *options):

@@ -30,7 +30,7 @@ fn main() {
     cost("all cards locked", &machine.enqueue(""));
     holders.truncate(5);
     let queue = Vec::from_iter((0..64).map(|_| machine.enqueue("--gpus 4")));
-    cost("last of 64, three cards kept for the first", &queue[63]);
+    cost("last of 64, three cards reserved for the first", &queue[63]);
     drop((queue, holders));
     machine.set_cards(&[BUSY_H100; 8]);
     cost(

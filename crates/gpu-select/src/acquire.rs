@@ -7,7 +7,7 @@ use crate::judge::{Request, Verdict};
 use crate::lock::record::{Owner, Ticket};
 use crate::lock::{self, CardState, Folder, Lease, Place, Queue};
 use crate::machine::{Machine, all_hidden};
-use crate::{Candidate, Error, Rejection, Selection, Selector, Shortage, Wait, group};
+use crate::{Candidate, Error, Rejection, Result, Selection, Selector, Shortage, Wait, group};
 
 /// How often a waiter looks at the locks.
 const POLL: Duration = Duration::from_millis(40);
@@ -19,7 +19,7 @@ const DRAIN: Duration = Duration::from_secs(3);
 pub(crate) fn acquire(
     selector: &Selector,
     waiting: &mut dyn FnMut(&Shortage),
-) -> Result<Selection, Error> {
+) -> Result<Selection> {
     let mut bid = Bid::new(selector)?;
     let started = Instant::now();
     let mut reported = None;
@@ -86,7 +86,7 @@ struct Bid<'a> {
 }
 
 impl<'a> Bid<'a> {
-    fn new(selector: &'a Selector) -> Result<Self, Error> {
+    fn new(selector: &'a Selector) -> Result<Self> {
         let (machine, request) = selector.open()?;
         if request.visible.as_ref().is_some_and(Vec::is_empty) {
             return Err(all_hidden());
@@ -108,7 +108,7 @@ impl<'a> Bid<'a> {
         Ok(bid)
     }
 
-    fn open_folder(&mut self) -> Result<(), Error> {
+    fn open_folder(&mut self) -> Result<()> {
         let path = self.selector.lock_path();
         let only_reads = self.selector.unlocked && self.selector.wait == Wait::Never;
         self.folder = if only_reads {
@@ -139,7 +139,7 @@ impl<'a> Bid<'a> {
     }
 
     /// Chooses and locks in one step, during which nobody else does.
-    fn attempt(&mut self) -> Result<Outcome, Error> {
+    fn attempt(&mut self) -> Result<Outcome> {
         // NVML can be slow, so links are learnt before others are made to wait.
         self.read_locks();
         let foreseen = self.judge();
@@ -170,7 +170,7 @@ impl<'a> Bid<'a> {
         }
     }
 
-    fn take(&self, verdict: &Verdict) -> Result<Option<Selection>, Error> {
+    fn take(&self, verdict: &Verdict) -> Result<Option<Selection>> {
         let candidates = self.candidates(verdict);
         let scored: Vec<_> = verdict
             .available()
@@ -193,6 +193,7 @@ impl<'a> Bid<'a> {
             }
         }
         Ok(Some(Selection::new(
+            self.selector,
             &candidates,
             &chosen,
             lease,
@@ -201,7 +202,7 @@ impl<'a> Bid<'a> {
     }
 
     /// A cheap look that disturbs nobody, and an attempt only if that looks promising.
-    fn poll(&mut self) -> Result<Outcome, Error> {
+    fn poll(&mut self) -> Result<Outcome> {
         if !self.folder.as_ref().is_some_and(Folder::is_in_place) {
             self.open_folder()?;
         }
@@ -230,7 +231,7 @@ impl<'a> Bid<'a> {
     }
 
     /// Joins the queue or shows a sign of life, and tells later comers which cards it could use.
-    fn hold_place(&mut self, verdict: &Verdict) -> Result<(), Error> {
+    fn hold_place(&mut self, verdict: &Verdict) -> Result<()> {
         let Some(folder) = &self.folder else {
             return Ok(());
         };

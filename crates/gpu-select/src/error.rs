@@ -7,6 +7,9 @@ use std::{fmt, io};
 use crate::text::counted;
 use crate::{Candidate, Rejection};
 
+/// The result of this crate's calls.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
 /// A failure to survey, choose or lock. [`Error::kind`] sorts it into what a caller can act on.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -44,8 +47,9 @@ pub enum Error {
     },
     /// The lock folder, or a file in it, cannot be used.
     #[error(
-        "cannot use {path:?} for GPU locks: {cause}; make the lock folder writable by all users \
-         (mode 1777), or have all users set GPU_SELECT_LOCK_DIR to one that is"
+        "cannot use {path:?} for GPU locks: {cause}; {}, or have all users set \
+         GPU_SELECT_LOCK_DIR to another folder",
+        lock_dir_remedy(cause)
     )]
     #[non_exhaustive]
     LockDir {
@@ -70,6 +74,13 @@ pub enum Error {
         /// What the system said.
         cause: io::Error,
     },
+}
+
+fn lock_dir_remedy(cause: &io::Error) -> &'static str {
+    match cause.kind() {
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => "make room on its disk",
+        _ => "make the lock folder writable by all users (mode 1777)",
+    }
 }
 
 /// The classes of [`Error`].
@@ -122,7 +133,7 @@ impl Error {
 }
 
 /// A request that is not met, and what stands in the way on each GPU. It displays as one line.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Shortage {
     pub(crate) wanted: usize,
     pub(crate) candidates: Vec<Candidate>,

@@ -49,7 +49,7 @@ pub(crate) fn sample_machine() -> Vec<Gpu> {
             parent_uuid: uuid("GPU", 0xff),
             path: Some(format!("{n}/0")),
         }),
-        ..Gpu::default()
+        ..Gpu::UNKNOWN
     };
     (0..5).map(gpu).collect()
 }

@@ -7,18 +7,18 @@ const IDLE_LOAD: f64 = 10.0;
 const IDLE_MEMORY: u64 = 1 << 30;
 
 /// One GPU or MIG instance. A figure that the card does not report is `None`, never zero.
-#[derive(Debug, Clone, Default, PartialEq)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct Gpu {
     pub(crate) index: u32,
     pub(crate) mig: Option<MigInstance>,
     pub(crate) uuid: String,
     pub(crate) name: String,
     pub(crate) pci_address: Option<(u32, u32, u32)>,
-    /// CUDA's number for it under `CUDA_DEVICE_ORDER=PCI_BUS_ID`, where that is certain.
-    pub(crate) pci_ordinal: Option<usize>,
-    pub(crate) total_memory: Option<u64>,
-    pub(crate) free_memory: Option<u64>,
-    pub(crate) used_memory: Option<u64>,
+    /// CUDA's index for it under `CUDA_DEVICE_ORDER=PCI_BUS_ID`, where that is certain.
+    pub(crate) pci_index: Option<usize>,
+    pub(crate) total_bytes: Option<u64>,
+    pub(crate) free_bytes: Option<u64>,
+    pub(crate) used_bytes: Option<u64>,
     pub(crate) load: Option<Load>,
     pub(crate) cores: Option<u32>,
     pub(crate) clock_mhz: Option<u32>,
@@ -36,9 +36,8 @@ pub(crate) struct MigInstance {
 }
 
 /// Whether a process can open the card.
-#[derive(Debug, Clone, Default, PartialEq)]
+#[derive(Debug, Clone, PartialEq)]
 pub(crate) enum Condition {
-    #[default]
     Shared,
     Exclusive,
     Prohibited,
@@ -84,11 +83,30 @@ impl Load {
 }
 
 impl Gpu {
-    /// Its number as `nvidia-smi` shows it: `2`, or `2:1` for a MIG instance.
+    pub(crate) const UNKNOWN: Self = Self {
+        index: 0,
+        mig: None,
+        uuid: String::new(),
+        name: String::new(),
+        pci_address: None,
+        pci_index: None,
+        total_bytes: None,
+        free_bytes: None,
+        used_bytes: None,
+        load: None,
+        cores: None,
+        clock_mhz: None,
+        capability: None,
+        processes: None,
+        condition: Condition::Shared,
+    };
+
+    /// Its number as `nvidia-smi` shows it: `2`, or `2:1` for a MIG instance. CUDA's index for it
+    /// can differ, so open it by its [UUID](Self::uuid).
     pub fn id(&self) -> GpuId {
         match &self.mig {
-            Some(mig) => GpuId::Mig(self.index, mig.slot),
-            None => GpuId::Index(self.index),
+            Some(mig) => GpuId::Mig(self.index as usize, mig.slot as usize),
+            None => GpuId::SmiIndex(self.index as usize),
         }
     }
 
@@ -102,14 +120,14 @@ impl Gpu {
         &self.name
     }
 
-    /// All its memory, in bytes.
-    pub fn total_memory(&self) -> Option<u64> {
-        self.total_memory
+    /// All its memory.
+    pub fn total_bytes(&self) -> Option<u64> {
+        self.total_bytes
     }
 
-    /// The memory that nobody has allocated, in bytes.
-    pub fn free_memory(&self) -> Option<u64> {
-        self.free_memory
+    /// The memory that nobody has allocated.
+    pub fn free_bytes(&self) -> Option<u64> {
+        self.free_bytes
     }
 
     /// The percentage of time in which a kernel ran, averaged over the queries so far.
@@ -141,16 +159,16 @@ impl Gpu {
     /// as happens in a container.
     pub(crate) fn other_jobs(&self) -> Option<u32> {
         let working = self.load.is_some_and(|load| load.latest_gpu > IDLE_LOAD);
-        let filled = self.used_memory.is_some_and(|used| used > IDLE_MEMORY);
+        let filled = self.used_bytes.is_some_and(|used| used > IDLE_MEMORY);
         self.processes.max((working || filled).then_some(1))
     }
 
     /// The most that can ever be free: its memory, less what the driver keeps for itself.
-    pub(crate) fn usable_memory(&self) -> Option<u64> {
-        let usable = self.free_memory.zip(self.used_memory);
+    pub(crate) fn usable_bytes(&self) -> Option<u64> {
+        let usable = self.free_bytes.zip(self.used_bytes);
         usable
             .map(|(free, used)| free.saturating_add(used))
-            .or(self.total_memory)
+            .or(self.total_bytes)
     }
 
     /// Whether a CUDA driver would count it among its devices.
@@ -170,14 +188,14 @@ impl Gpu {
         Self {
             index,
             uuid: format!("GPU-{index:02x}abcdef-0000-0000-0000-000000000000"),
-            total_memory: Some(gib << 30),
-            free_memory: Some(gib << 30),
-            used_memory: Some(0),
+            total_bytes: Some(gib << 30),
+            free_bytes: Some(gib << 30),
+            used_bytes: Some(0),
             load: Some(Load::averaged(None, 0, 0)),
             cores: Some(cores),
             clock_mhz: Some(1500),
             processes: Some(0),
-            ..Self::default()
+            ..Self::UNKNOWN
         }
     }
 }

@@ -9,7 +9,8 @@ use crate::{Count, Gpu, Rejection};
 pub(crate) struct Request {
     pub(crate) count: Count,
     pub(crate) visible: Option<Vec<usize>>,
-    pub(crate) allowed: Option<Vec<usize>>,
+    /// A GPU must be in each of these lists.
+    pub(crate) only: Vec<Vec<usize>>,
     pub(crate) excluded: Vec<usize>,
     pub(crate) needs: Needs,
     /// The token of the `gpu-select run` job that the caller is inside.
@@ -19,7 +20,7 @@ pub(crate) struct Request {
 /// What each GPU must offer.
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct Needs {
-    pub(crate) free_memory: u64,
+    pub(crate) free_bytes: u64,
     pub(crate) capability: (u32, u32),
     pub(crate) idle: bool,
 }
@@ -76,7 +77,9 @@ impl Request {
                     _ if inherited => (!is_own(at)).then_some(Rejection::OutsideJob),
                     CardState::Free => self.needs.unmet_for_now(gpu),
                     CardState::Held { holder, .. } => Some(Rejection::Locked(holder.clone())),
-                    CardState::Unusable(reason) => Some(Rejection::BadLockFile(reason.clone())),
+                    CardState::Unusable(reason) => Some(Rejection::BadLockFile {
+                        reason: reason.clone(),
+                    }),
                 })
         };
         let rejections = gpus.iter().enumerate().map(reject).collect();
@@ -103,14 +106,13 @@ impl Request {
     }
 
     fn lasting_rejection(&self, at: usize, gpu: &Gpu) -> Option<Rejection> {
-        let allowed = self
-            .allowed
-            .as_ref()
-            .is_none_or(|allowed| allowed.contains(&at));
+        let asked_for = self.only.iter().all(|list| list.contains(&at));
         Some(match &gpu.condition {
-            _ if !allowed => Rejection::NotAllowed,
+            _ if !asked_for => Rejection::NotAskedFor,
             _ if self.excluded.contains(&at) => Rejection::Excluded,
-            Condition::Faulty(reason) => Rejection::Faulty(reason.clone()),
+            Condition::Faulty(reason) => Rejection::Faulty {
+                reason: reason.clone(),
+            },
             Condition::Forbidden => Rejection::Forbidden,
             _ if !self.sees(at) => Rejection::Hidden,
             Condition::Prohibited => Rejection::Prohibited,
@@ -128,13 +130,10 @@ impl Needs {
                 needed: self.capability,
             });
         }
-        if let Some(total) = gpu
-            .usable_memory()
-            .filter(|&total| total < self.free_memory)
-        {
+        if let Some(usable_bytes) = gpu.usable_bytes().filter(|&bytes| bytes < self.free_bytes) {
             return Some(Rejection::TooSmall {
-                total,
-                needed: self.free_memory,
+                usable_bytes,
+                needed_bytes: self.free_bytes,
             });
         }
         (self.idle && gpu.processes.is_none()).then_some(Rejection::IdlenessUnknown)
@@ -144,10 +143,10 @@ impl Needs {
         if gpu.condition == Condition::Exclusive && gpu.processes > Some(0) {
             return Some(Rejection::InExclusiveUse);
         }
-        if let Some(free) = gpu.free_memory.filter(|&free| free < self.free_memory) {
+        if let Some(free_bytes) = gpu.free_bytes.filter(|&free| free < self.free_bytes) {
             return Some(Rejection::LowMemory {
-                free,
-                needed: self.free_memory,
+                free_bytes,
+                needed_bytes: self.free_bytes,
             });
         }
         (self.idle && gpu.other_jobs() > Some(0)).then_some(Rejection::NotIdle)
@@ -155,7 +154,7 @@ impl Needs {
 
     /// Whether the verdict on `gpu` can change while its lock does not.
     pub(crate) fn depend_on_use_of(&self, gpu: &Gpu) -> bool {
-        self.idle || self.free_memory > 0 || gpu.condition == Condition::Exclusive
+        self.idle || self.free_bytes > 0 || gpu.condition == Condition::Exclusive
     }
 }
 
@@ -215,7 +214,7 @@ mod tests {
         let mut states = vec![CardState::Free; 4];
         for &at in locked {
             states[at] = CardState::Held {
-                holder: Holder::default(),
+                holder: Holder::UNKNOWN,
                 job: None,
             };
         }
@@ -236,18 +235,18 @@ mod tests {
     #[test]
     fn memory_that_the_driver_keeps_is_not_waited_for() {
         let gpu = Gpu {
-            free_memory: Some(79 << 30),
+            free_bytes: Some(79 << 30),
             ..Gpu::idle(0, 80, 100)
         };
         let needs = Needs {
-            free_memory: 80 << 30,
+            free_bytes: 80 << 30,
             ..Needs::default()
         };
         assert_eq!(
             needs.never_met(&gpu),
             Some(Rejection::TooSmall {
-                total: 79 << 30,
-                needed: 80 << 30
+                usable_bytes: 79 << 30,
+                needed_bytes: 80 << 30
             })
         );
     }

@@ -11,6 +11,7 @@ mod id;
 mod judge;
 mod lock;
 mod machine;
+mod reason;
 mod rejection;
 mod score;
 mod selection;
@@ -19,7 +20,7 @@ mod survey;
 mod text;
 mod visible;
 
-pub use error::{Error, ErrorKind, Shortage};
+pub use error::{Error, ErrorKind, Result, Shortage};
 pub use gpu::Gpu;
 pub use id::GpuId;
 pub use lock::{Holder, LockDirStatus, Waiter};

@@ -6,20 +6,28 @@ use crate::Holder;
 use crate::text::size;
 
 /// Why a GPU cannot serve a request.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Rejection {
-    /// The card has failed, with the driver's words for it.
-    Faulty(String),
+    /// The card has failed.
+    #[non_exhaustive]
+    Faulty {
+        /// The driver's words for it.
+        reason: String,
+    },
     /// Its lock file is not a plain file that this user can open.
-    BadLockFile(String),
-    /// This process is not allowed to access the device.
+    #[non_exhaustive]
+    BadLockFile {
+        /// The file, what is wrong with it, and the remedy.
+        reason: String,
+    },
+    /// This process is not allowed to access it.
     Forbidden,
     /// `CUDA_VISIBLE_DEVICES` leaves it out.
     Hidden,
-    /// It is not among the allowed devices.
-    NotAllowed,
-    /// It is among the excluded devices.
+    /// [`Selector::only`](crate::Selector::only) leaves it out.
+    NotAskedFor,
+    /// [`Selector::exclude`](crate::Selector::exclude) names it.
     Excluded,
     /// Its compute mode is "prohibited".
     Prohibited,
@@ -40,20 +48,20 @@ pub enum Rejection {
     /// Even empty, it has too little memory.
     #[non_exhaustive]
     TooSmall {
-        /// The memory that jobs can have, in bytes.
-        total: u64,
+        /// The memory that jobs can have.
+        usable_bytes: u64,
         /// The least that was asked for.
-        needed: u64,
+        needed_bytes: u64,
     },
     /// An idle card was asked for, and this one cannot list its processes.
     IdlenessUnknown,
     /// Too little of its memory is free.
     #[non_exhaustive]
     LowMemory {
-        /// Its free memory, in bytes.
-        free: u64,
+        /// Its free memory.
+        free_bytes: u64,
         /// The least that was asked for.
-        needed: u64,
+        needed_bytes: u64,
     },
     /// An idle card was asked for, and this one has a process, a load or memory in use.
     NotIdle,
@@ -61,7 +69,7 @@ pub enum Rejection {
     InExclusiveUse,
     /// Somebody holds its lock.
     Locked(Holder),
-    /// It is kept for a waiter who came earlier.
+    /// It is reserved for a waiter who came earlier.
     Reserved(Holder),
 }
 
@@ -80,18 +88,18 @@ impl Rejection {
     }
 
     pub(crate) fn is_fault(&self) -> bool {
-        matches!(self, Self::Faulty(_) | Self::BadLockFile(_))
+        matches!(self, Self::Faulty { .. } | Self::BadLockFile { .. })
     }
 }
 
 impl fmt::Display for Rejection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Faulty(reason) => write!(f, "faulty: {reason}"),
-            Self::BadLockFile(reason) => f.write_str(reason),
+            Self::Faulty { reason } => write!(f, "faulty: {reason}"),
+            Self::BadLockFile { reason } => f.write_str(reason),
             Self::Forbidden => f.write_str("no permission to access it"),
             Self::Hidden => f.write_str("hidden by CUDA_VISIBLE_DEVICES"),
-            Self::NotAllowed => f.write_str("not among the devices asked for"),
+            Self::NotAskedFor => f.write_str("not among the GPUs asked for"),
             Self::Excluded => f.write_str("excluded"),
             Self::Prohibited => f.write_str("its compute mode is prohibited"),
             Self::Unpartitioned => f.write_str("in MIG mode with no instance"),
@@ -107,17 +115,33 @@ impl fmt::Display for Rejection {
                     needed.0, needed.1
                 )
             }
-            Self::TooSmall { total, needed } => {
-                write!(f, "{} in all, {} needed", size(*total), size(*needed))
+            Self::TooSmall {
+                usable_bytes,
+                needed_bytes,
+            } => {
+                write!(
+                    f,
+                    "{} in all, {} needed",
+                    size(*usable_bytes),
+                    size(*needed_bytes)
+                )
             }
             Self::IdlenessUnknown => f.write_str("not known to be idle: it cannot list processes"),
-            Self::LowMemory { free, needed } => {
-                write!(f, "{} free, {} needed", size(*free), size(*needed))
+            Self::LowMemory {
+                free_bytes,
+                needed_bytes,
+            } => {
+                write!(
+                    f,
+                    "{} free, {} needed",
+                    size(*free_bytes),
+                    size(*needed_bytes)
+                )
             }
             Self::NotIdle => f.write_str("not idle"),
             Self::InExclusiveUse => f.write_str("in exclusive mode and in use"),
             Self::Locked(holder) => write!(f, "locked by {holder}"),
-            Self::Reserved(waiter) => write!(f, "kept for {waiter}, who is ahead in the queue"),
+            Self::Reserved(waiter) => write!(f, "reserved for {waiter}, who is ahead in the queue"),
         }
     }
 }

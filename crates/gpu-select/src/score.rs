@@ -50,7 +50,7 @@ pub struct Term {
 
 impl Policy {
     /// Scores `gpu`. Speed and free memory count as shares of the best among it and its `rivals`.
-    pub fn score(self, preferences: &[Preference], gpu: &Gpu, rivals: &[&Gpu]) -> Score {
+    pub(crate) fn score(self, preferences: &[Preference], gpu: &Gpu, rivals: &[&Gpu]) -> Score {
         let share_of_best = |figure: fn(&Gpu) -> Option<f64>| {
             let own = figure(gpu)?;
             Some(share(
@@ -61,7 +61,7 @@ impl Policy {
                     .fold(own, f64::max),
             ))
         };
-        let free = |gpu: &Gpu| gpu.free_memory.map(|bytes| bytes as f64);
+        let free = |gpu: &Gpu| gpu.free_bytes.map(|bytes| bytes as f64);
         let spare = |load: Option<f64>| load.map(|percent| 1.0 - percent / 100.0);
         let boost = |preference, factor| {
             if preferences.contains(&preference) {
@@ -95,7 +95,7 @@ impl Policy {
             }
             Self::FreeShare => {
                 let merit = free(gpu)
-                    .zip(gpu.total_memory)
+                    .zip(gpu.total_bytes)
                     .map(|(f, all)| share(f, all as f64));
                 vec![term("free share", merit, 1.0)]
             }
@@ -197,7 +197,7 @@ mod tests {
 
     #[test]
     fn a_card_that_reports_nothing_scores_one_half() {
-        let score = Policy::Balanced.score(&[], &Gpu::default(), &[&Gpu::idle(0, 8, 100)]);
+        let score = Policy::Balanced.score(&[], &Gpu::UNKNOWN, &[&Gpu::idle(0, 8, 100)]);
         assert!((score.value() - 0.5).abs() < 1e-12);
     }
 
@@ -206,14 +206,14 @@ mod tests {
 
         #[test]
         fn scores_are_bounded(
-            free_memory: Option<u64>,
-            total_memory in proptest::option::of(prop_oneof![Just(0), any::<u64>()]),
+            free_bytes: Option<u64>,
+            total_bytes in proptest::option::of(prop_oneof![Just(0), any::<u64>()]),
             cores: Option<u32>,
             processes: Option<u32>,
             load: u32,
         ) {
             let load = Some(Load::averaged(None, load, load));
-            let gpu = Gpu { free_memory, total_memory, cores, processes, load, ..Gpu::idle(0, 0, 0) };
+            let gpu = Gpu { free_bytes, total_bytes, cores, processes, load, ..Gpu::idle(0, 0, 0) };
             for policy in [Policy::Balanced, Policy::FreeShare, Policy::PeakFlops] {
                 let value = policy.score(&[Preference::Speed], &gpu, &[&Gpu::idle(1, 0, 0)]).value();
                 prop_assert!((0.0..=1.0 + 1e-12).contains(&value));

@@ -4,8 +4,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use crate::lock::{self, Lease};
-use crate::text::size;
-use crate::{Candidate, Error, Gpu};
+use crate::{Candidate, Error, Gpu, Result, Selector, reason};
 
 /// How `CUDA_VISIBLE_DEVICES` names the chosen GPUs.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
@@ -31,32 +30,16 @@ pub struct Selection {
 impl Selection {
     /// `chosen` holds at least one position in `candidates`.
     pub(crate) fn new(
+        selector: &Selector,
         candidates: &[Candidate],
         chosen: &[usize],
         lease: Option<Lease>,
         inherited: bool,
     ) -> Self {
-        let available = candidates
-            .iter()
-            .filter(|c| c.rejection().is_none())
-            .count();
-        let mut reason = match (inherited, chosen.len()) {
-            (true, _) => "held by the enclosing job".to_owned(),
-            (_, 1) if candidates.len() == 1 => "the only GPU".to_owned(),
-            (_, 1) if available == 1 => format!("the only one available of {}", candidates.len()),
-            (_, 1) => format!("the best of {available} available"),
-            (_, count) => format!("the best {count} of {available} available"),
-        };
-        for &at in chosen {
-            reason += &format!("; {}", merits(&candidates[at]));
-        }
-        let gpus = chosen
-            .iter()
-            .map(|&at| candidates[at].gpu().clone())
-            .collect();
+        let gpus = chosen.iter().map(|&at| candidates[at].gpu().clone());
         Self {
-            gpus,
-            reason,
+            gpus: gpus.collect(),
+            reason: reason::explain(selector, candidates, chosen, inherited),
             lease,
             inherited,
         }
@@ -83,16 +66,18 @@ impl Selection {
         self.lease.is_some() || self.inherited
     }
 
-    /// The environment variables that confine a child process to these GPUs.
+    /// The environment variables that confine a child process to these GPUs. Keep the selection
+    /// while the child runs. A child that selects for itself finds them locked: start that one with
+    /// [`exec`](Self::exec).
     ///
     /// # Errors
     ///
     /// [`Error::Invalid`] for [`Export::Index`] where an index could mean another card: under MIG,
     /// behind a card that has failed, or without NVML in a process that sees only some cards.
-    pub fn environment(&self, export: Export) -> Result<Vec<(&'static str, String)>, Error> {
+    pub fn environment(&self, export: Export) -> Result<Vec<(&'static str, String)>> {
         let name = |gpu: &Gpu| match export {
             Export::Uuid => Ok(gpu.uuid.clone()),
-            Export::Index => gpu.pci_ordinal.map(|n| n.to_string()).ok_or_else(|| {
+            Export::Index => gpu.pci_index.map(|n| n.to_string()).ok_or_else(|| {
                 Error::invalid(format!(
                     "CUDA's index for GPU {} is not certain (MIG is on, a card has failed, or \
                      NVML is missing): export UUIDs instead",
@@ -114,11 +99,7 @@ impl Selection {
     /// # Errors
     ///
     /// It returns only on failure: [`Error::Exec`], or as [`Selection::environment`] does.
-    pub fn exec(
-        self,
-        command: &mut Command,
-        export: Export,
-    ) -> Result<std::convert::Infallible, Error> {
+    pub fn exec(self, command: &mut Command, export: Export) -> Result<std::convert::Infallible> {
         command.envs(self.environment(export)?);
         let mut inheritable = Vec::new();
         if let Some(lease) = &self.lease {
@@ -133,19 +114,4 @@ impl Selection {
             cause,
         })
     }
-}
-
-fn merits(candidate: &Candidate) -> String {
-    let gpu = candidate.gpu();
-    let free = gpu
-        .free_memory
-        .map_or("memory unknown".to_owned(), |b| format!("{} free", size(b)));
-    let load = gpu
-        .load()
-        .map_or("load unknown".to_owned(), |load| format!("{load:.0}% load"));
-    format!(
-        "GPU {}: score {:.2}, {free}, {load}",
-        gpu.id(),
-        candidate.score_value()
-    )
 }

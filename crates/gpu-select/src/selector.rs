@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::judge::{Needs, Request};
 use crate::lock::{self, Folder};
 use crate::machine::{Machine, all_hidden};
-use crate::{Error, GpuId, LockDirStatus, Policy, Preference, Selection, Shortage, Survey};
+use crate::{Error, GpuId, LockDirStatus, Policy, Preference, Result, Selection, Shortage, Survey};
 
 /// How many GPUs to take.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -58,7 +58,7 @@ pub enum Wait {
 #[must_use]
 pub struct Selector {
     count: Count,
-    allowed: Option<Vec<GpuId>>,
+    pub(crate) only: Vec<Vec<GpuId>>,
     excluded: Vec<GpuId>,
     needs: Needs,
     pub(crate) policy: Policy,
@@ -82,22 +82,22 @@ impl Selector {
         self
     }
 
-    /// Chooses only among the devices given in calls of this method. One call asks for an
-    /// explicit device, which is locked and waited for like any other.
-    pub fn allow(mut self, gpu: impl Into<GpuId>) -> Self {
-        self.allowed.get_or_insert_default().push(gpu.into());
+    /// Chooses only among these GPUs. Each further call narrows the choice. A single one is
+    /// locked and waited for like any other.
+    pub fn only(mut self, gpus: impl IntoIterator<Item: Into<GpuId>>) -> Self {
+        self.only.push(gpus.into_iter().map(Into::into).collect());
         self
     }
 
-    /// Never chooses this device. Pass a [`&Gpu`](crate::Gpu) that would not open, to choose again.
-    pub fn exclude(mut self, gpu: impl Into<GpuId>) -> Self {
-        self.excluded.push(gpu.into());
+    /// Never chooses these GPUs. Pass a [`&Gpu`](crate::Gpu) that would not open, to choose again.
+    pub fn exclude(mut self, gpus: impl IntoIterator<Item: Into<GpuId>>) -> Self {
+        self.excluded.extend(gpus.into_iter().map(Into::into));
         self
     }
 
     /// Rejects GPUs that are known to have fewer bytes free.
     pub fn min_free(mut self, bytes: u64) -> Self {
-        self.needs.free_memory = bytes;
+        self.needs.free_bytes = bytes;
         self
     }
 
@@ -119,7 +119,7 @@ impl Selector {
         self
     }
 
-    /// Adds a preference to [`Policy::Balanced`].
+    /// Adds a preference to [`Policy::Balanced`]. With another policy the request is invalid.
     pub fn prefer(mut self, preference: Preference) -> Self {
         self.preferences.push(preference);
         self
@@ -161,7 +161,7 @@ impl Selector {
     /// # Errors
     ///
     /// Any [`ErrorKind`](crate::ErrorKind). A request that can never be met fails without waiting.
-    pub fn select(&self) -> Result<Selection, Error> {
+    pub fn select(&self) -> Result<Selection> {
         self.select_with_progress(|shortage| tracing::info!("waiting: {shortage}"))
     }
 
@@ -170,10 +170,7 @@ impl Selector {
     /// # Errors
     ///
     /// As for [`Selector::select`].
-    pub fn select_with_progress(
-        &self,
-        mut waiting: impl FnMut(&Shortage),
-    ) -> Result<Selection, Error> {
+    pub fn select_with_progress(&self, mut waiting: impl FnMut(&Shortage)) -> Result<Selection> {
         crate::acquire::acquire(self, &mut waiting)
     }
 
@@ -182,7 +179,7 @@ impl Selector {
     /// # Errors
     ///
     /// If there is no GPU, the driver is broken, the lock folder cannot be read, or the request is invalid.
-    pub fn survey(&self) -> Result<Survey, Error> {
+    pub fn survey(&self) -> Result<Survey> {
         Survey::take(self.clone())
     }
 
@@ -191,8 +188,8 @@ impl Selector {
     ///
     /// # Errors
     ///
-    /// [`Error::LockDir`] if locks cannot be taken there.
-    pub fn check_lock_dir(&self) -> Result<LockDirStatus, Error> {
+    /// [`Error::LockDir`] if locks cannot be taken there, as on a full disk.
+    pub fn check_lock_dir(&self) -> Result<LockDirStatus> {
         lock::check(&Folder::create(self.lock_path())?)
     }
 
@@ -201,30 +198,34 @@ impl Selector {
     }
 
     /// Opens the machine, and turns names of GPUs into positions in its list.
-    pub(crate) fn open(&self) -> Result<(Machine, Request), Error> {
+    pub(crate) fn open(&self) -> Result<(Machine, Request)> {
         if self.count == Count::Exactly(0) {
             return Err(Error::invalid("0 GPUs were asked for: the least is 1"));
+        }
+        if self.policy != Policy::Balanced && !self.preferences.is_empty() {
+            return Err(Error::invalid("only the balanced policy takes preferences"));
         }
         let mut machine = Machine::open()?;
         let visible = machine.visible()?;
         let sees_none = visible.as_ref().is_some_and(Vec::is_empty);
-        let find = |id: &GpuId| match machine.find(id)? {
-            found if found.is_empty() && sees_none => Err(all_hidden()),
-            found if found.is_empty() => Err(Error::invalid(format!(
-                "{id} names no single GPU of this machine: `gpu-select list` shows them"
-            ))),
-            found => Ok(found),
+        let find = |id: &GpuId| match machine.find(id) {
+            Err(Error::Invalid { .. }) if sees_none => Err(all_hidden()),
+            found => found,
         };
         let find_all = |ids: &[GpuId]| {
             ids.iter()
                 .map(find)
-                .collect::<Result<Vec<_>, _>>()
+                .collect::<Result<Vec<_>>>()
                 .map(|found| found.concat())
         };
         let request = Request {
             count: self.count,
             visible,
-            allowed: self.allowed.as_deref().map(find_all).transpose()?,
+            only: self
+                .only
+                .iter()
+                .map(|ids| find_all(ids))
+                .collect::<Result<_>>()?,
             excluded: find_all(&self.excluded)?,
             needs: self.needs,
             job: std::env::var(lock::JOB_VARIABLE).ok(),

@@ -3,7 +3,7 @@
 use crate::judge::{Request, Verdict};
 use crate::lock::{self, CardState, Folder, Queue};
 use crate::machine::Machine;
-use crate::{Error, Gpu, Holder, Rejection, Score, Selector, Waiter};
+use crate::{Error, Gpu, Holder, Rejection, Result, Score, Selector, Waiter};
 
 /// One GPU as a request sees it.
 #[derive(Debug, Clone, PartialEq)]
@@ -71,7 +71,7 @@ pub struct Survey {
 }
 
 impl Survey {
-    pub(crate) fn take(selector: Selector) -> Result<Self, Error> {
+    pub(crate) fn take(selector: Selector) -> Result<Self> {
         let (machine, request) = selector.open()?;
         let mut survey = Self {
             selector,
@@ -99,12 +99,12 @@ impl Survey {
     /// # Errors
     ///
     /// [`Error::LockDir`] if the lock folder cannot be read.
-    pub fn requery(&mut self) -> Result<(), Error> {
+    pub fn requery(&mut self) -> Result<()> {
         self.machine.requery_all();
         self.judge()
     }
 
-    fn judge(&mut self) -> Result<(), Error> {
+    fn judge(&mut self) -> Result<()> {
         let gpus = self.machine.gpus();
         let folder = Folder::open(self.selector.lock_path())?;
         let states = lock::card_states(folder.as_ref(), gpus);

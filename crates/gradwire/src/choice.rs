@@ -31,7 +31,8 @@ pub enum DeviceChoice {
     Gpu,
     /// `wait`: like [`Gpu`](Self::Gpu), and queues while all are busy.
     Wait,
-    /// `0` or `cuda:0`: the GPU that CUDA and PyTorch give this number, after `CUDA_VISIBLE_DEVICES`.
+    /// `0` or `cuda:0`: the GPU that CUDA and PyTorch give this index, after `CUDA_VISIBLE_DEVICES`.
+    /// `nvidia-smi` may number it differently, so it displays as `cuda:0`.
     Index(usize),
     /// `GPU-8d3c…` or `MIG-…`: the GPU with this UUID, or with a UUID that starts so.
     Uuid(String),
@@ -50,7 +51,7 @@ impl DeviceChoice {
     /// The one GPU that it names.
     pub(crate) fn id(&self) -> Option<GpuId> {
         match self {
-            Self::Index(index) => Some(GpuId::Ordinal(*index)),
+            Self::Index(index) => Some(GpuId::CudaIndex(*index)),
             Self::Uuid(uuid) => Some(GpuId::Uuid(uuid.clone())),
             Self::Auto | Self::Cpu | Self::Gpu | Self::Wait => None,
         }
@@ -67,8 +68,8 @@ impl FromStr for DeviceChoice {
             "gpu" | "cuda" | "yes" => Self::Gpu,
             "wait" => Self::Wait,
             _ => match text.parse() {
-                Ok(GpuId::Index(index)) => Self::Index(index as usize),
-                Ok(GpuId::Ordinal(index)) => Self::Index(index),
+                // A bare number is CUDA's here, as in any program that computes.
+                Ok(GpuId::SmiIndex(index) | GpuId::CudaIndex(index)) => Self::Index(index),
                 Ok(GpuId::Uuid(uuid)) => Self::Uuid(uuid),
                 _ => return Err(Error::UnknownDevice { text: text.into() }),
             },
@@ -83,7 +84,7 @@ impl fmt::Display for DeviceChoice {
             Self::Cpu => f.pad("cpu"),
             Self::Gpu => f.pad("gpu"),
             Self::Wait => f.pad("wait"),
-            Self::Index(index) => index.fmt(f),
+            Self::Index(index) => f.pad(&format!("cuda:{index}")),
             Self::Uuid(uuid) => f.pad(uuid),
         }
     }
@@ -112,7 +113,7 @@ impl de::Visitor<'_> for Visitor {
     type Value = DeviceChoice;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("auto, cpu, gpu, wait, or a GPU's index or UUID")
+        f.write_str("auto, cpu, gpu, wait, or a GPU's CUDA index or UUID")
     }
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<DeviceChoice, E> {

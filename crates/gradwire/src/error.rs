@@ -2,17 +2,17 @@
 
 use std::fmt;
 
-use gpu_select::Gpu;
+use gpu_select::{ErrorKind, Gpu};
 
 /// The result of this crate's calls.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Why no device was opened.
+/// Why no device was opened. [`Error::kind`] tells whether to try again later.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// Text that should name a device does not.
-    #[error("{text:?} names no device: give auto, cpu, gpu, wait, or a GPU's index or UUID")]
+    #[error("{text:?} names no device: give auto, cpu, gpu, wait, or a GPU's CUDA index or UUID")]
     #[non_exhaustive]
     UnknownDevice {
         /// The text that was given.
@@ -22,12 +22,27 @@ pub enum Error {
     /// A GPU was asked for, and none could be had.
     #[error("{}{cause}", Skipped::list(skipped))]
     #[non_exhaustive]
-    NoGpu {
-        /// Why no further GPU was selected. Its [`kind`](gpu_select::Error::kind) tells whether to try later.
+    NoUsableGpu {
+        /// Why no further GPU was selected.
         cause: gpu_select::Error,
         /// The GPUs that were tried first.
         skipped: Vec<Skipped>,
     },
+}
+
+impl Error {
+    /// The class of this error. Unlike that of its cause, it takes the skipped GPUs into account.
+    pub fn kind(&self) -> ErrorKind {
+        let Self::NoUsableGpu { cause, skipped } = self else {
+            return ErrorKind::Invalid;
+        };
+        let any = |kind| skipped.iter().any(|gpu| gpu.kind() == kind);
+        match cause.kind() {
+            ErrorKind::Unsuitable if any(ErrorKind::Busy) => ErrorKind::Busy,
+            ErrorKind::Unsuitable if any(ErrorKind::Broken) => ErrorKind::Broken,
+            kind => kind,
+        }
+    }
 }
 
 /// A GPU that was selected, and then did not open or failed its health check.
@@ -48,12 +63,17 @@ impl Skipped {
         &self.error
     }
 
-    /// Whether it was only taken or full, so that it may open later.
-    pub(crate) fn is_busy(&self) -> bool {
-        use gpu_device::Error::{OutOfMemory, Unavailable};
+    /// `Busy` if it was only taken or full, `Unsuitable` if it or its driver is too old, and else `Broken`.
+    pub fn kind(&self) -> ErrorKind {
+        use gpu_device::Error::{OutOfMemory, Unavailable, Unsupported};
         let code = self.error.driver_failure().map(|failure| failure.code());
         let full = gpu_device::cudarc::driver::sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY as u32;
-        matches!(self.error, Unavailable { .. } | OutOfMemory { .. }) || code == Some(full)
+        match self.error {
+            Unavailable { .. } | OutOfMemory { .. } => ErrorKind::Busy,
+            _ if code == Some(full) => ErrorKind::Busy,
+            Unsupported { .. } => ErrorKind::Unsuitable,
+            _ => ErrorKind::Broken,
+        }
     }
 
     /// The start of a line that goes on to say what happened after these.

@@ -10,4 +10,6 @@ pub use chosen::ChosenDevice;
 pub use error::{Error, Result, Skipped};
 pub use request::DeviceRequest;
 
-pub use {cudnn_tensor, gpu_device, gpu_select, grad_reduce, ptx_jit, quantize};
+#[cfg(feature = "cudnn")]
+pub use cudnn_tensor;
+pub use {gpu_device, gpu_select, grad_reduce, ptx_jit, quantize};

@@ -52,7 +52,8 @@ impl DeviceRequest {
         Self { wait, ..self }
     }
 
-    /// How GPUs are filtered, ranked and locked. Its count and its wait are not used.
+    /// How GPUs are filtered, ranked and locked. A GPU that the choice names must pass these filters too.
+    /// The count is always 1, and the wait is that of [`wait`](Self::wait).
     pub fn selector(self, selector: Selector) -> Self {
         Self { selector, ..self }
     }
@@ -67,8 +68,8 @@ impl DeviceRequest {
     ///
     /// # Errors
     ///
-    /// [`Error::NoGpu`] if a GPU was asked for and none can be had. [`DeviceChoice::Auto`] takes the
-    /// CPU instead, and fails only if its selector names a GPU that does not exist.
+    /// [`Error::NoUsableGpu`] if a GPU was asked for and none can be had. [`DeviceChoice::Auto`] takes the
+    /// CPU instead, and fails only if its selector is invalid, as when it names a GPU that does not exist.
     pub fn open(&self) -> Result<ChosenDevice> {
         self.open_with_progress(|shortage| tracing::info!("waiting: {shortage}"))
     }
@@ -91,7 +92,7 @@ impl DeviceRequest {
                 tracing::info!("using the CPU: {cause}");
                 Ok(ChosenDevice::on_cpu(cause, skipped))
             }
-            Err(cause) => Err(Error::NoGpu { cause, skipped }),
+            Err(cause) => Err(Error::NoUsableGpu { cause, skipped }),
         }
     }
 
@@ -99,7 +100,7 @@ impl DeviceRequest {
         &self,
         skipped: &mut Vec<Skipped>,
         waiting: &mut dyn FnMut(&Shortage),
-    ) -> Result<(Device, Selection), gpu_select::Error> {
+    ) -> gpu_select::Result<(Device, Selection)> {
         let started = Instant::now();
         let wait_left = || match self.wait {
             Wait::For(limit) => limit
@@ -107,10 +108,11 @@ impl DeviceRequest {
                 .map_or(Wait::Never, Wait::For),
             other => other,
         };
+        let is_busy = |gpu: &Skipped| gpu.kind() == ErrorKind::Busy;
         let mut announced = false;
         loop {
             // The queue would never come back to a GPU that is left out for being busy.
-            let polls = skipped.iter().any(Skipped::is_busy);
+            let polls = skipped.iter().any(is_busy);
             let wait = if polls { Wait::Never } else { wait_left() };
             let selector = self.selector_without(skipped).wait(wait);
             match selector.select_with_progress(&mut *waiting) {
@@ -128,8 +130,11 @@ impl DeviceRequest {
                     if !std::mem::replace(&mut announced, true) {
                         waiting(&shortage);
                     }
-                    std::thread::sleep(RETRY);
-                    skipped.retain(|gpu| !gpu.is_busy());
+                    std::thread::sleep(match wait_left() {
+                        Wait::For(left) => left.min(RETRY),
+                        _ => RETRY,
+                    });
+                    skipped.retain(|gpu| !is_busy(gpu));
                 }
                 Err(cause) => return Err(cause),
             }
@@ -138,11 +143,11 @@ impl DeviceRequest {
 
     fn selector_without(&self, skipped: &[Skipped]) -> Selector {
         let selector = self.selector.clone().count(1);
-        let selector = self.choice.id().into_iter().fold(selector, Selector::allow);
-        skipped
-            .iter()
-            .map(Skipped::gpu)
-            .fold(selector, Selector::exclude)
+        let selector = selector.exclude(skipped.iter().map(Skipped::gpu));
+        match self.choice.id() {
+            Some(id) => selector.only([id]),
+            None => selector,
+        }
     }
 
     fn open_and_check(&self, gpu: &Gpu) -> gpu_device::Result<Device> {

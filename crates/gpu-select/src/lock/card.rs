@@ -15,7 +15,7 @@ use super::folder::Folder;
 use super::process::{fingerprint, unique_token};
 use super::range::Range;
 use super::record::{CardRecord, Holder, Owner};
-use crate::{Error, Gpu};
+use crate::{Error, Gpu, Result};
 
 /// A job inherits the locks from this descriptor up, clear of the numbers that scripts redirect.
 const FIRST_INHERITED: i32 = 100;
@@ -59,8 +59,7 @@ fn probe(folder: &Folder, uuid: &str) -> io::Result<CardState> {
     }
     let holder = record
         .as_ref()
-        .map(|record| Holder::from(&record.owner))
-        .unwrap_or_default();
+        .map_or(Holder::UNKNOWN, |record| Holder::from(&record.owner));
     Ok(CardState::Held {
         holder,
         job: record.and_then(|record| record.job),
@@ -94,11 +93,7 @@ pub(crate) struct Lease {
 
 impl Lease {
     /// Locks all the cards, or none if one of them is held.
-    pub(crate) fn take(
-        folder: &Folder,
-        uuids: &[&str],
-        owner: &Owner,
-    ) -> Result<Option<Self>, Error> {
+    pub(crate) fn take(folder: &Folder, uuids: &[&str], owner: &Owner) -> Result<Option<Self>> {
         let guarded = folder.guarded().map_err(|cause| folder.error(cause))?;
         let mut lease = Self {
             folder: guarded,
@@ -125,14 +120,14 @@ impl Lease {
     }
 
     /// Ties the locks to this process for all its life, and returns the job's token.
-    pub(crate) fn become_job(&self) -> Result<String, Error> {
+    pub(crate) fn become_job(&self) -> Result<String> {
         let token = unique_token();
         self.write_records(Some(token.clone()), fingerprint(self.owner.pid))?;
         Ok(token)
     }
 
     /// Copies of the descriptors that stay open across `exec`.
-    pub(crate) fn inheritable_descriptors(&self) -> Result<Vec<OwnedFd>, Error> {
+    pub(crate) fn inheritable_descriptors(&self) -> Result<Vec<OwnedFd>> {
         let handles = self
             .files
             .iter()
@@ -151,7 +146,7 @@ impl Lease {
         self.folder.path()
     }
 
-    fn write_records(&self, job: Option<String>, process: Option<String>) -> Result<(), Error> {
+    fn write_records(&self, job: Option<String>, process: Option<String>) -> Result<()> {
         let record = CardRecord {
             owner: self.owner.clone(),
             job,

@@ -7,12 +7,12 @@ use rustix::fs::{Access, AtFlags};
 
 use super::file::LockFile;
 use super::folder::{Folder, TURN};
-use crate::Error;
+use crate::{Error, Result};
 
 const MOST_FILES_REPORTED: usize = 8;
 
 /// A lock folder that this user can use, from [`Selector::check_lock_dir`](crate::Selector::check_lock_dir).
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct LockDirStatus {
     path: PathBuf,
     warnings: Vec<String>,
@@ -30,12 +30,12 @@ impl LockDirStatus {
     }
 }
 
-pub(crate) fn check(folder: &Folder) -> Result<LockDirStatus, Error> {
+pub(crate) fn check(folder: &Folder) -> Result<LockDirStatus> {
     let path = folder.path();
     rustix::fs::accessat(folder.handle(), ".", Access::WRITE_OK, AtFlags::empty())
         .map_err(|error| folder.error(error.into()))?;
     LockFile::create(folder, TURN)
-        .and_then(|file| file.is_locked())
+        .and_then(|file| file.is_locked().and_then(|_| file.check_room()))
         .map_err(|cause| folder.file_error(TURN, cause))?;
 
     let mut warnings = Vec::new();

@@ -102,6 +102,12 @@ impl LockFile {
         self.file.set_len(line.len() as u64)
     }
 
+    /// Fails on a full disk, where a file can be made and locked and yet not written.
+    pub(super) fn check_room(&self) -> io::Result<()> {
+        self.file.write_all_at(b"\n", 0)?;
+        self.file.set_len(0)
+    }
+
     /// Only "now" for both times is allowed on another user's file.
     pub(super) fn touch(&self) -> io::Result<()> {
         let now = Timespec {

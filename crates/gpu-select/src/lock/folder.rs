@@ -11,7 +11,7 @@ use rustix::io::Errno;
 
 use super::file::{LockFile, is_same_file};
 use super::process::unique_token;
-use crate::Error;
+use crate::{Error, Result};
 
 /// `/run/lock` is closed to users on some systems, and logind empties `/dev/shm` at logout.
 const DEFAULT: &str = "/tmp/gpu-select";
@@ -48,7 +48,7 @@ pub(crate) struct Turn {
 
 impl Folder {
     /// Opens the folder if it exists.
-    pub(crate) fn open(path: PathBuf) -> Result<Option<Self>, Error> {
+    pub(crate) fn open(path: PathBuf) -> Result<Option<Self>> {
         let opened = open_directory(CWD, &path).map_err(|error| match error {
             Errno::NOTDIR if path.is_symlink() => io::Error::other("it is a symbolic link"),
             _ => error.into(),
@@ -65,7 +65,7 @@ impl Folder {
     }
 
     /// Opens the folder, which is first made for all users if it is missing.
-    pub(crate) fn create(path: PathBuf) -> Result<Self, Error> {
+    pub(crate) fn create(path: PathBuf) -> Result<Self> {
         if let Some(folder) = Self::open(path.clone())? {
             return Ok(folder);
         }
@@ -110,7 +110,7 @@ impl Folder {
     }
 
     /// The names in it, up to a number that only a flood would reach.
-    pub(super) fn names(&self) -> Result<impl Iterator<Item = String>, Error> {
+    pub(super) fn names(&self) -> Result<impl Iterator<Item = String>> {
         let entries = rustix::fs::Dir::read_from(&self.handle).map_err(|e| self.error(e.into()))?;
         let names = entries.map_while(Result::ok).take(1 << 16);
         Ok(names.map(|entry| entry.file_name().to_string_lossy().into_owned()))

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::file::LockFile;
 use super::folder::Folder;
 use super::record::{Holder, Ticket};
-use crate::Error;
+use crate::{Error, Result};
 
 const SLOTS: usize = 4096;
 const HEARTBEAT: Duration = Duration::from_millis(500);
@@ -88,7 +88,7 @@ pub(crate) struct Queue(Vec<(u64, usize)>);
 
 impl Queue {
     /// Finds the waiters, or only those who arrived `before` a time.
-    pub(crate) fn scan(folder: &Folder, before: Option<u64>) -> Result<Self, Error> {
+    pub(crate) fn scan(folder: &Folder, before: Option<u64>) -> Result<Self> {
         let mut waiters: Vec<_> = (folder.names()?.filter_map(|name| slot_of(&name)))
             .filter_map(|slot| Some((Waiter::read(folder, slot)?.ticket.arrival, slot)))
             .filter(|&(arrival, _)| before.is_none_or(|own| arrival < own))
@@ -124,7 +124,7 @@ pub(crate) struct Place {
 }
 
 impl Place {
-    pub(crate) fn join(folder: &Folder, ticket: &Ticket) -> Result<Self, Error> {
+    pub(crate) fn join(folder: &Folder, ticket: &Ticket) -> Result<Self> {
         for name in (0..SLOTS).map(slot_name) {
             let failed = |cause| folder.file_error(&name, cause);
             let mut file = match LockFile::open(folder, &name) {
@@ -148,12 +148,7 @@ impl Place {
     }
 
     /// Rewrites the ticket if it has `changed`, and shows a sign of life when one is due.
-    pub(crate) fn renew(
-        &mut self,
-        folder: &Folder,
-        ticket: &Ticket,
-        changed: bool,
-    ) -> Result<(), Error> {
+    pub(crate) fn renew(&mut self, folder: &Folder, ticket: &Ticket, changed: bool) -> Result<()> {
         if !changed && self.last_beat.elapsed() < HEARTBEAT {
             return Ok(());
         }

@@ -96,10 +96,10 @@ impl Ticket {
 
 /// Who holds a lock or waits for one, by their own account. The text is short and safe to print.
 /// All of it is `None` for a holder that left no readable record.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Holder(Option<Box<Account>>);
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 struct Account {
     user: String,
     pid: u32,
@@ -119,6 +119,8 @@ impl From<&Owner> for Holder {
 }
 
 impl Holder {
+    pub(crate) const UNKNOWN: Self = Self(None);
+
     /// The user's name.
     pub fn user(&self) -> Option<&str> {
         Some(&self.0.as_ref()?.user)

@@ -3,13 +3,13 @@
 use gpu_device::{ComputeMode, DeviceInfo};
 
 use crate::gpu::{Condition, MigInstance};
-use crate::{Error, Gpu};
+use crate::{Error, Gpu, Result};
 
 /// What `cuInit` returns when `CUDA_VISIBLE_DEVICES` names a device twice.
 const INVALID_DEVICE: u32 = 101;
 
 /// The devices that this process sees, in CUDA's order, or `None` if there is no driver.
-pub(super) fn enumerate() -> Result<Option<Vec<Gpu>>, Error> {
+pub(super) fn enumerate() -> Result<Option<Vec<Gpu>>> {
     use gpu_device::Error::{LibraryNotFound, StubDriver};
     match gpu_device::devices() {
         Ok(devices) => Ok(Some(devices.iter().map(describe).collect())),
@@ -44,7 +44,7 @@ fn describe(device: &DeviceInfo) -> Gpu {
         uuid: device.uuid().to_string(),
         name: device.name().to_owned(),
         pci_address: next().and_then(|domain| Some((domain, next()?, next()?))),
-        total_memory: Some(device.total_bytes()),
+        total_bytes: Some(device.total_bytes()),
         cores: device.cores(),
         clock_mhz: Some(device.clock_mhz()).filter(|&mhz| mhz > 0),
         capability: Some((device.capability().major(), device.capability().minor())),
@@ -53,6 +53,6 @@ fn describe(device: &DeviceInfo) -> Gpu {
             ComputeMode::Exclusive => Condition::Exclusive,
             _ => Condition::Shared,
         },
-        ..Gpu::default()
+        ..Gpu::UNKNOWN
     }
 }

@@ -10,7 +10,9 @@ use std::time::{Duration, Instant};
 use nvml_wrapper::Nvml;
 
 use crate::gpu::Condition;
-use crate::{Error, Gpu, GpuId, visible};
+use crate::id::is_uuid;
+use crate::text::counted;
+use crate::{Error, Gpu, GpuId, Result, visible};
 
 /// NVML renews its load figures six times a second at most.
 const SAMPLE_PERIOD: Duration = Duration::from_millis(170);
@@ -35,7 +37,7 @@ pub(crate) struct Machine {
 }
 
 impl Machine {
-    pub(crate) fn open() -> Result<Self, Error> {
+    pub(crate) fn open() -> Result<Self> {
         let nvml = nvml::open()?.map(Box::new);
         let gpus = match &nvml {
             Some(nvml) => nvml::enumerate(nvml)?,
@@ -63,8 +65,8 @@ impl Machine {
                 .iter()
                 .position(is_faulty)
                 .unwrap_or(usize::MAX);
-            for (ordinal, at) in machine.pci_order().into_iter().enumerate() {
-                machine.gpus[at].pci_ordinal = (at < first_fault).then_some(ordinal);
+            for (index, at) in machine.pci_order().into_iter().enumerate() {
+                machine.gpus[at].pci_index = (at < first_fault).then_some(index);
             }
         }
         Ok(machine)
@@ -75,7 +77,7 @@ impl Machine {
     }
 
     /// The positions that `CUDA_VISIBLE_DEVICES` leaves, or `None` if it hides nothing.
-    pub(crate) fn visible(&self) -> Result<Option<Vec<usize>>, Error> {
+    pub(crate) fn visible(&self) -> Result<Option<Vec<usize>>> {
         let Some(value) = visible_setting().filter(|_| self.nvml.is_some()) else {
             return Ok(None);
         };
@@ -85,20 +87,35 @@ impl Machine {
         Ok(Some(visible::parse(&value, &self.gpus, &[])))
     }
 
-    /// The positions that `id` names.
-    pub(crate) fn find(&self, id: &GpuId) -> Result<Vec<usize>, Error> {
+    /// The positions that `id` names, of which there is one at least.
+    pub(crate) fn find(&self, id: &GpuId) -> Result<Vec<usize>> {
         let all = 0..self.gpus.len();
-        Ok(match id {
-            GpuId::Index(index) => all.filter(|&at| self.gpus[at].index == *index).collect(),
+        let mut hint = "`gpu-select list` shows them".to_owned();
+        let found = match id {
+            GpuId::SmiIndex(card) => all
+                .filter(|&at| self.gpus[at].index as usize == *card)
+                .collect(),
             GpuId::Mig(..) => all.filter(|&at| self.gpus[at].id() == *id).collect(),
-            GpuId::Ordinal(ordinal) => Vec::from_iter(self.cuda_order()?.get(*ordinal).copied()),
-            GpuId::Uuid(prefix) => visible::with_uuid_prefix(prefix, &self.gpus),
-        })
+            GpuId::CudaIndex(index) => {
+                let order = self.cuda_order()?;
+                hint = format!(
+                    "CUDA shows {} to this process, and counts from 0 after CUDA_VISIBLE_DEVICES",
+                    counted(order.len(), "GPU")
+                );
+                Vec::from_iter(order.get(*index).copied())
+            }
+            GpuId::Uuid(prefix) if is_uuid(prefix) => visible::with_uuid_prefix(prefix, &self.gpus),
+            GpuId::Uuid(_) => Vec::new(),
+        };
+        if found.is_empty() {
+            return Err(Error::invalid(format!("{id} names no single GPU: {hint}")));
+        }
+        Ok(found)
     }
 
     /// The position of each of this process's CUDA devices. Starting the driver takes ten times as
     /// long as starting NVML, so it is asked only where the order cannot be told without it.
-    fn cuda_order(&self) -> Result<Vec<usize>, Error> {
+    fn cuda_order(&self) -> Result<Vec<usize>> {
         if self.nvml.is_none() {
             return Ok((0..self.gpus.len()).collect());
         }

@@ -9,10 +9,10 @@ use nvml_wrapper::{Device, Nvml};
 
 use super::compat;
 use crate::gpu::{Condition, Load, MigInstance};
-use crate::{Error, Gpu};
+use crate::{Error, Gpu, Result};
 
 /// Starts NVML, or gives `None` where the driver should be asked instead.
-pub(super) fn open() -> Result<Option<Nvml>, Error> {
+pub(super) fn open() -> Result<Option<Nvml>> {
     use NvmlError::{
         DriverNotLoaded, FailedToLoadSymbol, LibRmVersionMismatch, LibloadingError,
         LibraryNotFound, NotSupported,
@@ -44,7 +44,7 @@ pub(super) fn open() -> Result<Option<Nvml>, Error> {
 }
 
 /// Every card, with its instances in the place of a card in MIG mode.
-pub(super) fn enumerate(nvml: &Nvml) -> Result<Vec<Gpu>, Error> {
+pub(super) fn enumerate(nvml: &Nvml) -> Result<Vec<Gpu>> {
     let count = nvml
         .device_count()
         .map_err(|error| Error::driver("count the GPUs", error))?;
@@ -52,7 +52,7 @@ pub(super) fn enumerate(nvml: &Nvml) -> Result<Vec<Gpu>, Error> {
     for index in 0..count {
         let mut card = Gpu {
             index,
-            ..Gpu::default()
+            ..Gpu::UNKNOWN
         };
         match describe(nvml, &mut card) {
             Ok(instances) if !instances.is_empty() => gpus.extend(instances),
@@ -144,9 +144,9 @@ pub(super) fn requery(nvml: &Nvml, gpu: &mut Gpu) {
 /// nor hands out a full card.
 fn read_use(device: &Device<'_>, gpu: &mut Gpu) -> Result<(), NvmlError> {
     if let Some(memory) = known(compat::memory(device))?.filter(|memory| memory.total > 0) {
-        gpu.total_memory = Some(memory.total);
-        gpu.free_memory = Some(memory.free);
-        gpu.used_memory = Some(memory.used);
+        gpu.total_bytes = Some(memory.total);
+        gpu.free_bytes = Some(memory.free);
+        gpu.used_bytes = Some(memory.used);
     }
     if let Some(now) = known(device.utilization_rates())? {
         gpu.load = Some(Load::averaged(gpu.load, now.gpu, now.memory));

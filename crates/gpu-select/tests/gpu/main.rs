@@ -70,12 +70,12 @@ fn unsanitized_nvml_agrees_with_the_driver_and_does_not_start_it() {
     );
     let close = |a: f64, b: f64| (0.8..1.25).contains(&(a / b));
     assert!(close(
-        gpu.total_memory().unwrap() as f64,
+        gpu.total_bytes().unwrap() as f64,
         device.total_bytes() as f64
     ));
     let flops = 2e6 * f64::from(device.cores().unwrap()) * f64::from(device.clock_mhz());
     assert!(close(gpu.peak_flops().unwrap(), flops), "{flops}");
-    assert!(gpu.free_memory().is_some() && gpu.load().is_some() && gpu.processes().is_some());
+    assert!(gpu.free_bytes().is_some() && gpu.load().is_some() && gpu.processes().is_some());
 }
 
 #[test]
@@ -169,7 +169,7 @@ fn unsanitized_s1_s2_s15_a_job_sees_the_card_that_is_locked_for_it() {
             .unwrap();
         let rival = || {
             gpu_select(locks.path())
-                .args(["run", "--device", &uuid, "true"])
+                .args(["run", "--only", &uuid, "true"])
                 .status()
         };
         assert_eq!(rival().unwrap().code(), Some(75), "{uuid}");
@@ -198,5 +198,5 @@ fn unsanitized_without_nvml_the_driver_names_the_same_cards() {
         .unwrap();
     let listed: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
     assert_eq!(listed["gpus"][0]["uuid"], driver_uuids()[0]);
-    assert!(listed["gpus"][0]["free_memory"].is_null() && listed["gpus"][0]["available"] == true);
+    assert!(listed["gpus"][0]["free_bytes"].is_null() && listed["gpus"][0]["available"] == true);
 }

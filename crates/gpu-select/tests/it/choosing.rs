@@ -65,7 +65,7 @@ fn each_filter_gives_its_reason() {
         H100,
     ];
     let machine = Machine::new(&cards);
-    let filters = "--device 1,2,3,4,5,GPU-06 --exclude 1 --min-capability 9 --min-free 2GiB --idle";
+    let filters = "--only 1,2,3,4,5,GPU-06 --exclude 1 --min-capability 9 --min-free 2GiB --idle";
     let listed = machine.list(filters);
     let reasons: Vec<_> = listed["gpus"]
         .as_array()
@@ -74,7 +74,7 @@ fn each_filter_gives_its_reason() {
         .map(|gpu| gpu["rejection"].as_str())
         .collect();
     let expected = [
-        Some("not among the devices asked for"),
+        Some("not among the GPUs asked for"),
         Some("excluded"),
         Some("capability 8.0, 9.0 needed"),
         Some("1.0 GiB free, 2.0 GiB needed"),
@@ -90,14 +90,15 @@ fn each_filter_gives_its_reason() {
 fn a_name_that_fits_no_single_card_is_a_mistake() {
     let machine = Machine::new(&[H100; 2]);
     for options in [
-        "--device 2",
-        "--device GPU-0",
+        "--only 2",
+        "--only GPU-0",
         "--exclude 7",
-        "--device cuda:2",
-        "--device 0:1",
+        "--only cuda:2",
+        "--only 0:1",
     ] {
         machine.run(options).fails(MISUSE, "names no single GPU");
     }
+    machine.run("--only gpu:01").fails(MISUSE, "names no GPU");
 }
 
 #[test]
@@ -109,6 +110,13 @@ fn several_cards_are_joined_by_nvlink_or_else_close_on_pcie() {
     };
     let machine = Machine::new(&[card(0, 1), card(0, 2), card(1, 3), card(0, 2), card(1, 4)]);
     assert_eq!(machine.choice("--gpus 2"), uuids([2, 4]));
-    let _holder = machine.hold("--device 4");
+    let _holder = machine.hold("--only 4");
     assert_eq!(machine.choice("--gpus 2"), uuids([1, 3]));
+}
+
+#[test]
+fn a_preference_that_the_policy_would_ignore_is_a_mistake() {
+    Machine::new(&[H100])
+        .run("--policy peak-flops --prefer memory")
+        .fails(MISUSE, "only the balanced policy");
 }

@@ -21,10 +21,10 @@ fn list_shows_cards_holders_and_the_queue() {
         },
     ]);
     let expected = "\
-GPU  NAME                     FREE MEMORY       LOAD  JOBS  SCORE  STATUS
-0    NVIDIA H100              80.0 of 80.0 GiB  0%    0     1.00   available
-1    NVIDIA H100              1.0 of 80.0 GiB   100%  1     0.36   available
-2    NVIDIA GeForce RTX 3090  24.0 of 24.0 GiB  0%    0     -      its compute mode is prohibited";
+GPU  NAME                     FREE MEMORY       LOAD  PROCESSES  SCORE  STATUS
+0    NVIDIA H100              80.0 of 80.0 GiB  0%    0          1.00   available
+1    NVIDIA H100              1.0 of 80.0 GiB   100%  1          0.36   available
+2    NVIDIA GeForce RTX 3090  24.0 of 24.0 GiB  0%    0          -      its compute mode is prohibited";
     assert_eq!(machine.table(""), expected);
     let terms = "gpu load 0.00, memory load 0.00, speed 1.00, free memory 0.01, other jobs 0.50";
     assert!(

@@ -3,7 +3,9 @@
 use std::path::Path;
 use std::time::Duration;
 
-use gpu_select::{Error, ErrorKind, GpuId, Selector, Wait};
+use gpu_select::{
+    Candidate, Error, ErrorKind, GpuId, LockDirStatus, Selection, Selector, Shortage, Survey, Wait,
+};
 
 use crate::support::*;
 use crate::{inside_machine, this_test};
@@ -46,11 +48,43 @@ fn a_card_that_will_not_open_is_excluded_and_the_next_is_chosen() {
         let mut selector = Selector::new().wait(Wait::Forever);
         for expected in [1, 0] {
             let selection = selector.select().unwrap();
-            assert_eq!(selection.gpu().id(), GpuId::Index(expected));
-            selector = selector.exclude(selection.gpu());
+            assert_eq!(selection.gpu().id(), GpuId::SmiIndex(expected));
+            selector = selector.exclude(selection.gpus());
         }
         assert_eq!(kind(selector), ErrorKind::Unsuitable);
     });
+}
+
+#[test]
+fn each_list_of_gpus_narrows_the_choice() {
+    let lost = Card {
+        handle_status: GPU_IS_LOST,
+        ..H100
+    };
+    on_machine(&[H100, RTX_3090, H100, lost], |_| {
+        let only = |selector: Selector, cards: &[usize]| {
+            selector.only(cards.iter().copied().map(GpuId::SmiIndex))
+        };
+        let both = only(only(Selector::new(), &[0, 1]), &[1, 2]);
+        assert_eq!(both.select().unwrap().gpu().uuid(), uuid(1));
+        assert_eq!(kind(only(Selector::new(), &[])), ErrorKind::Unsuitable);
+
+        let survey = Selector::new().survey().unwrap();
+        let rest = survey.candidates()[1..].iter().map(Candidate::gpu);
+        assert_eq!(
+            Selector::new().exclude(rest).select().unwrap().gpu().uuid(),
+            uuid(0)
+        );
+
+        let unmarked = GpuId::Uuid("ffff01c0".into());
+        assert_eq!(kind(Selector::new().only([unmarked])), ErrorKind::Invalid);
+    });
+}
+
+#[test]
+fn all_that_it_returns_can_cross_threads() {
+    fn is_shared<T: Send + Sync + 'static>() {}
+    is_shared::<(Selector, Selection, Survey, Shortage, LockDirStatus, Error)>();
 }
 
 #[test]
@@ -94,7 +128,7 @@ fn a_requery_averages_the_load() {
         );
         survey.requery().unwrap();
         let gpu = survey.candidates()[0].gpu();
-        assert_eq!((gpu.load(), gpu.free_memory()), (Some(30.0), Some(7 << 30)));
+        assert_eq!((gpu.load(), gpu.free_bytes()), (Some(30.0), Some(7 << 30)));
     });
 }
 

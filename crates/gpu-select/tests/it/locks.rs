@@ -133,9 +133,9 @@ fn s16_the_lock_outlives_the_descriptors_of_the_job() {
 #[test]
 fn an_explicit_device_is_locked_too() {
     let machine = Machine::new(&[H100, RTX_3090]);
-    let _holder = machine.hold("--device 1");
+    let _holder = machine.hold("--only 1");
     machine
-        .run(&format!("--device {}", uuid(1).to_uppercase()))
+        .run(&format!("--only {}", uuid(1).to_uppercase()))
         .fails(BUSY, "locked");
 }
 
@@ -159,7 +159,7 @@ fn a_selection_inside_a_job_gets_the_cards_of_that_job() {
         },
         H100,
     ]);
-    let inside = |script: &str| Outcome::of(&mut machine.script("--device 1,2 --gpus 2", script));
+    let inside = |script: &str| Outcome::of(&mut machine.script("--only 1,2 --gpus 2", script));
     let show = "printenv CUDA_VISIBLE_DEVICES";
     let nested = format!(r#""$GPU_SELECT" run --wait --gpus 2 --min-free 20G -- {show}"#);
     assert_eq!(inside(&nested).success(), uuids([2, 1]));

@@ -2,6 +2,7 @@
 
 mod choosing;
 mod command;
+mod interface;
 mod library;
 mod locks;
 mod queue;
@@ -9,6 +10,7 @@ mod stress;
 #[path = "../support/mod.rs"]
 mod support;
 mod survey;
+mod survival;
 mod untrusted;
 mod visible;
 

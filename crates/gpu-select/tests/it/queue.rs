@@ -56,10 +56,10 @@ fn a_waiter_keeps_its_claim_while_the_memory_of_the_last_job_drains() {
 #[test]
 fn a_waiter_does_not_block_cards_that_it_cannot_use() {
     let machine = Machine::new(&[H100, RTX_3090, BUSY_H100]);
-    let _holder = machine.hold("--device 0");
+    let _holder = machine.hold("--only 0");
     let _waiters = [
         machine.enqueue("--min-free 40G"),
-        machine.enqueue("--device 0"),
+        machine.enqueue("--only 0"),
     ];
     assert_eq!(machine.choice("--gpus 2"), uuids([1, 2]));
 }

@@ -16,7 +16,7 @@ fn s7_processes_that_do_not_resolve_still_count() {
     ]);
     assert_eq!(machine.column("processes"), json!([2, 0]));
     assert_eq!(machine.choice(""), uuid(1));
-    machine.run("--idle --device 0").fails(BUSY, "not idle");
+    machine.run("--idle --only 0").fails(BUSY, "not idle");
 }
 
 #[test]
@@ -50,7 +50,7 @@ fn s8_unified_memory_is_usable_and_unknown() {
         ..H100
     }]);
     assert_eq!(machine.choice("--min-free 20GiB"), uuid(0));
-    assert_eq!(machine.column("free_memory"), json!([null]));
+    assert_eq!(machine.column("free_bytes"), json!([null]));
     assert!(machine.table("").contains("NVIDIA H100  unknown"));
 }
 
@@ -112,7 +112,7 @@ fn s11_an_old_driver_is_never_read_as_having_no_processes() {
     for version in [2, 1] {
         machine.set_process_api(version);
         assert_eq!(machine.column("processes"), json!([3]));
-        assert_eq!(machine.column("free_memory"), json!([80u64 << 30]));
+        assert_eq!(machine.column("free_bytes"), json!([80u64 << 30]));
     }
     machine.set_process_api(0);
     assert_eq!(machine.column("processes"), json!([null]));
@@ -145,7 +145,7 @@ fn s21_forty_cards_with_odd_ones_among_them() {
         machine.choice("--gpus all --min-capability 9.0"),
         uuids(0..39)
     );
-    assert_eq!(machine.choice("--device 37,38 --exclude 37"), uuid(38));
+    assert_eq!(machine.choice("--only 37,38 --exclude 37"), uuid(38));
     assert_eq!(machine.choice("--gpus 20"), uuids(0..20));
     assert_eq!(machine.column("capability")[34], Value::Null);
     assert_eq!(
@@ -157,10 +157,10 @@ fn s21_forty_cards_with_odd_ones_among_them() {
 #[test]
 fn without_nvml_the_driver_reports_and_the_locks_are_the_same() {
     let mut machine = Machine::new(&[RTX_3090, H100, Card { mode: 2, ..H100 }]);
-    let holder = machine.hold("--device 1");
+    let holder = machine.hold("--only 1");
     machine.remove_nvml();
     assert_eq!(machine.column("uuid"), json!([uuid(1), uuid(2), uuid(0)]));
-    assert_eq!(machine.column("free_memory"), json!([null, null, null]));
+    assert_eq!(machine.column("free_bytes"), json!([null, null, null]));
     assert_eq!(machine.choice(""), uuid(0));
     holder.end();
     assert_eq!(machine.choice(""), uuid(1));

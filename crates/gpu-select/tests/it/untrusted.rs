@@ -58,7 +58,7 @@ fn links_and_special_files_are_not_used_and_spoil_only_their_card() {
     assert_eq!(waiter.line(), uuid(5));
     for card in 0..5 {
         machine
-            .run(&format!("--wait --device {card}"))
+            .run(&format!("--wait --only {card}"))
             .fails(BROKEN, "a link or a special file");
     }
     assert_eq!(fs::read_to_string(precious).unwrap(), "thesis");

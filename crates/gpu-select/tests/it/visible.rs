@@ -15,7 +15,7 @@ fn s1_the_job_runs_on_the_locked_card_when_the_orders_differ() {
     assert_eq!(job.line(), uuid(1));
     assert_eq!(machine.list("")["gpus"][1]["holder"]["pid"], job.child.id());
     drop(job);
-    assert_eq!(machine.choice("--device cuda:0"), uuid(1));
+    assert_eq!(machine.choice("--only cuda:0"), uuid(1));
     machine.set_variable("CUDA_DEVICE_ORDER", "PCI_BUS_ID");
     assert_eq!(machine.choice(""), uuid(0));
 }
@@ -24,7 +24,7 @@ fn s1_the_job_runs_on_the_locked_card_when_the_orders_differ() {
 fn the_driver_is_started_only_for_integers_on_mixed_cards() {
     let mut machine = Machine::new(&[H100; 2]);
     machine.see("1");
-    assert_eq!(machine.choice("--device cuda:0"), uuid(1));
+    assert_eq!(machine.choice("--only cuda:0"), uuid(1));
     machine.set_cards(&[RTX_3090, H100]);
     machine.see(uuid(0));
     assert_eq!(machine.choice("--export index"), "0");
@@ -91,7 +91,7 @@ fn s3_the_inherited_list_bounds_the_choice() {
         );
     }
     machine
-        .run("--device 3 --wait")
+        .run("--only 3 --wait")
         .fails(NEVER, "GPU 3: hidden by CUDA_VISIBLE_DEVICES");
 }
 
@@ -113,7 +113,7 @@ fn s3_mig_instances_are_candidates() {
         json!([null, null, "in MIG mode with no instance", null])
     );
     assert_eq!(machine.choice("--min-free 30G"), mig_uuid(4));
-    assert_eq!(machine.choice("--device 0:0"), mig_uuid(3));
+    assert_eq!(machine.choice("--only 0:0"), mig_uuid(3));
     assert_eq!(
         machine.choice("--gpus 2"),
         format!("{},{}", mig_uuid(4), mig_uuid(3))
@@ -135,11 +135,32 @@ fn s4_no_visible_gpu_fails_at_once_even_when_told_to_wait() {
         let mut machine = Machine::new(&cards);
         for inherited in ["", "-1", "0,1,1"] {
             machine.see(inherited);
-            for options in ["--wait", "--wait --device cuda:0"] {
+            for options in ["--wait", "--wait --only cuda:0"] {
                 machine
                     .run(options)
                     .fails(NEVER, &format!("CUDA_VISIBLE_DEVICES is {inherited:?}"));
             }
         }
     }
+}
+
+#[test]
+fn the_two_numberings_are_told_apart() {
+    let mut machine = Machine::new(&[H100; 4]);
+    machine.see("3,1");
+    let why = |id| {
+        machine
+            .run(&format!("--verbose --only {id}"))
+            .stderr()
+            .to_owned()
+    };
+    assert!(why("cuda:0").contains("asked for; cuda:0 is GPU 3 in nvidia-smi; GPU 3:"));
+    for id in ["cuda:1", "1"] {
+        assert!(why(id).contains("asked for; GPU 1:"), "{id}");
+    }
+    machine
+        .run("--only cuda:3")
+        .fails(MISUSE, "CUDA shows 2 GPUs");
+    // In `gradwire` and elsewhere, that option takes CUDA's index.
+    machine.run("--device 1").fails(MISUSE, "--device");
 }

@@ -6,14 +6,14 @@ mod build;
 use std::fs;
 use std::time::Duration;
 
-use gradwire::gpu_select::{ErrorKind, Selector, Wait};
-use gradwire::{ChosenDevice, DeviceChoice, DeviceRequest, Error};
+use gradwire::gpu_select::{ErrorKind, GpuId, Selector, Wait};
+use gradwire::{ChosenDevice, DeviceChoice, DeviceRequest};
 use serde_json::{Value, json};
 
 use crate::sandbox;
 use crate::support::{Model, Sandbox, text};
 
-fn fake_machine(gpus: &str) -> Sandbox {
+pub(crate) fn fake_machine(gpus: &str) -> Sandbox {
     let mut sandbox = Sandbox::of(env!("CARGO_BIN_EXE_gradwire"));
     let folder = sandbox.system.path().to_owned();
     build::shared_library(build::DRIVER, &folder, "libcuda.so.1", "current");
@@ -48,10 +48,7 @@ fn ordinal(device: &ChosenDevice) -> Option<usize> {
 }
 
 fn kind(result: gradwire::Result<ChosenDevice>) -> ErrorKind {
-    match result {
-        Err(Error::NoGpu { cause, .. }) => cause.kind(),
-        other => panic!("{other:?}"),
-    }
+    result.unwrap_err().kind()
 }
 
 #[test]
@@ -73,7 +70,14 @@ fn kaldis_words_and_cntks_read_as_text_and_through_serde() {
             );
         }
     }
-    for wrong in [json!(""), json!("tpu"), json!("0,1"), json!(-2), json!(0.5)] {
+    for wrong in [
+        json!(""),
+        json!("tpu"),
+        json!("0,1"),
+        json!(-2),
+        json!(0.5),
+        json!("gpu:0"),
+    ] {
         let error = serde_json::from_value::<DeviceChoice>(wrong).unwrap_err();
         assert!(error.to_string().contains("auto, cpu, gpu"), "{error}");
     }
@@ -139,17 +143,33 @@ fn a_device_is_locked_for_as_long_as_it_lives() {
 }
 
 #[test]
+fn a_selector_does_not_widen_the_choice_of_one_gpu() {
+    on_fake_machine("sound sound sound", || {
+        let selector = Selector::new().only([0, 1].map(GpuId::CudaIndex));
+        let open = |index| {
+            DeviceRequest::new(DeviceChoice::Index(index))
+                .selector(selector.clone())
+                .open()
+        };
+        assert_eq!(ordinal(&open(1).unwrap()), Some(1));
+        assert_eq!(kind(open(2)), ErrorKind::Unsuitable);
+    });
+}
+
+#[test]
+fn all_that_it_returns_can_cross_threads() {
+    fn is_shared<T: Send + Sync + 'static>() {}
+    is_shared::<(DeviceRequest, ChosenDevice, gradwire::Error)>();
+}
+
+#[test]
 fn a_waiter_comes_back_to_a_gpu_that_was_taken_without_a_lock() {
     on_fake_machine("miscalculates taken miscalculates", || {
         let brief =
             DeviceRequest::new(DeviceChoice::Gpu).wait(Wait::For(Duration::from_millis(50)));
-        assert!(
-            brief
-                .open()
-                .unwrap_err()
-                .to_string()
-                .contains("unavailable")
-        );
+        let error = brief.open().unwrap_err();
+        assert!(error.to_string().contains("unavailable"), "{error}");
+        assert_eq!(error.kind(), ErrorKind::Busy);
 
         let become_so = |gpus| fs::write(std::env::var_os("FAKE_GPUS").unwrap(), gpus).unwrap();
         let request = DeviceRequest::new(DeviceChoice::Wait);
@@ -158,7 +178,7 @@ fn a_waiter_comes_back_to_a_gpu_that_was_taken_without_a_lock() {
 
         // No wait mends these.
         become_so("miscalculates miscalculates miscalculates");
-        assert_eq!(kind(request.open()), ErrorKind::Unsuitable);
+        assert_eq!(kind(request.open()), ErrorKind::Broken);
     });
 }
 
@@ -216,4 +236,20 @@ fn s12_doctor_checks_each_gpu_even_without_a_lock_folder() {
         statuses(&machine),
         ["ok", "note", "problem", "ok", "problem"]
     );
+}
+
+#[test]
+fn doctor_heeds_the_locks_of_a_folder_that_it_cannot_use() {
+    on_fake_machine("sound sound sound", || {
+        let _held = DeviceChoice::Index(1).open().unwrap();
+        let locks = Selector::new().check_lock_dir().unwrap().path().to_owned();
+        fs::remove_file(locks.join("turn.lock")).unwrap();
+        fs::create_dir(locks.join("turn.lock")).unwrap();
+        let mut sandbox = Sandbox::of(env!("CARGO_BIN_EXE_gradwire"));
+        sandbox.set("GPU_SELECT_LOCK_DIR", locks);
+        let (_, findings) = doctor(&sandbox);
+        let statuses =
+            ["GPU 0", "GPU 1", "lock folder"].map(|subject| &findings[subject]["status"]);
+        assert_eq!(statuses, ["ok", "note", "problem"]);
+    });
 }

@@ -1,8 +1,10 @@
 //! Tests of the facade and the command that need no GPU.
 
 mod bad_input;
+mod bench;
 mod compare;
 mod devices;
+mod interface;
 mod npy;
 mod pack;
 mod residual;
@@ -19,20 +21,9 @@ fn sandbox() -> Sandbox {
     sandbox
 }
 
-/// After a change that is meant, run this with `INSTA_UPDATE=always`.
-#[test]
-fn the_help_is_as_released() {
-    let sandbox = sandbox();
-    let overview = sandbox.run("--help");
-    let listed = overview
-        .lines()
-        .skip_while(|line| *line != "Commands:")
-        .skip(1);
-    let commands = listed
-        .map_while(|line| line.split_whitespace().next())
-        .filter(|&name| name != "help");
-    let pages: String = commands
-        .map(|name| format!("\n---\n{}", sandbox.run(&format!("{name} --help"))))
-        .collect();
-    insta::assert_snapshot!("help", format!("{overview}{pages}"));
+/// The keys of a JSON object, sorted and separated by blanks.
+fn keys(object: &serde_json::Value) -> String {
+    let mut keys = Vec::from_iter(object.as_object().unwrap().keys().cloned());
+    keys.sort();
+    keys.join(" ")
 }

@@ -1,12 +1,17 @@
 //! Signals, a disk with no room, little memory and closed pipes.
 
 use std::fs::{self, File};
+use std::io::{BufRead, BufReader, PipeWriter, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use safetensors::Dtype;
 
 use crate::bad_input::with_header;
+use crate::devices::fake_machine;
 use crate::sandbox;
 use crate::support::{Model, Sandbox, Tensor};
 
@@ -24,11 +29,25 @@ fn save_sparse(sandbox: &Sandbox, name: &str, bytes: u64) {
     file.set_len(header.len() as u64 + bytes).unwrap();
 }
 
-/// Waits until the process has both drafts open, and tells whether they are nameless.
-fn await_drafts(process: u32) -> bool {
+#[track_caller]
+fn eventually<T>(mut look: impl FnMut() -> Option<T>) -> T {
     let started = Instant::now();
     loop {
-        let handles = fs::read_dir(format!("/proc/{process}/fd"))
+        if let Some(found) = look() {
+            return found;
+        }
+        assert!(
+            started.elapsed() < Duration::from_secs(60),
+            "it never happened"
+        );
+        std::thread::sleep(Duration::from_millis(2));
+    }
+}
+
+/// Waits until the process has this many drafts open, and tells whether they are nameless.
+fn await_drafts(process: &Child, count: usize) -> bool {
+    eventually(|| {
+        let handles = fs::read_dir(format!("/proc/{}/fd", process.id()))
             .unwrap()
             .flatten();
         let files = handles
@@ -36,15 +55,29 @@ fn await_drafts(process: u32) -> bool {
         let drafts: Vec<_> = files
             .filter(|file| file.contains("/#") || file.contains("/.gradwire-"))
             .collect();
-        if drafts.len() == 2 {
-            return drafts[0].contains("/#");
-        }
-        assert!(
-            started.elapsed() < Duration::from_secs(60),
-            "it never began to write"
-        );
-        std::thread::sleep(Duration::from_millis(2));
-    }
+        (drafts.len() == count).then(|| drafts[0].contains("/#"))
+    })
+}
+
+/// Starts the command, and sends it `signal` when `ready` returns. It must die of that signal.
+fn stop<T>(mut command: Command, signal: i32, ready: impl FnOnce(&mut Child) -> T) -> T {
+    // SAFETY: `signal` may be called between fork and exec. It undoes what `nohup` or `&` did.
+    unsafe {
+        command.pre_exec(move || {
+            libc::signal(signal, libc::SIG_DFL);
+            Ok(())
+        })
+    };
+    let mut child = command.spawn().unwrap();
+    let seen = catch_unwind(AssertUnwindSafe(|| ready(&mut child))).unwrap_or_else(|failure| {
+        // Some of these commands never end by themselves.
+        child.kill().unwrap();
+        resume_unwind(failure)
+    });
+    // SAFETY: the process is this test's child, and has not been waited for.
+    unsafe { libc::kill(child.id() as i32, signal) };
+    assert_eq!(child.wait().unwrap().signal(), Some(signal), "{command:?}");
+    seen
 }
 
 #[test]
@@ -63,25 +96,74 @@ fn a_run_that_is_stopped_or_killed_leaves_the_old_files_and_no_others() {
     };
     let before = (sandbox.files(), modified());
     for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGKILL] {
-        let mut command = sandbox.command("pack in out --residual residual");
-        // SAFETY: `signal` may be called between fork and exec. It undoes what `nohup` or `&` did.
-        unsafe {
-            command.pre_exec(move || {
-                libc::signal(signal, libc::SIG_DFL);
-                Ok(())
-            })
-        };
-        let mut child = command.spawn().unwrap();
-        let nameless = await_drafts(child.id());
-        // SAFETY: the process is this test's child, and has not been waited for.
-        unsafe { libc::kill(child.id() as i32, signal) };
-        assert_eq!(child.wait().unwrap().signal(), Some(signal));
+        let pack = sandbox.command("pack in out --residual residual");
+        let nameless = stop(pack, signal, |child| await_drafts(child, 2));
         let mut files = sandbox.files();
         if signal == libc::SIGKILL && !nameless {
             files.retain(|path, _| before.0.contains_key(path));
         }
         assert_eq!((files, modified()), before);
     }
+}
+
+#[test]
+fn ctrl_c_ends_an_unpack_and_leaves_the_old_file() {
+    let sandbox = sandbox();
+    save_sparse(&sandbox, "in", 1 << 30);
+    sandbox.run("pack in packed --codec rot1");
+    sandbox.write("out", "old");
+    let before = sandbox.files();
+    stop(
+        sandbox.command("unpack packed out"),
+        libc::SIGINT,
+        |child| await_drafts(child, 1),
+    );
+    assert_eq!(sandbox.files(), before);
+}
+
+#[test]
+fn ctrl_c_ends_a_measurement() {
+    let sandbox = sandbox();
+    save_sparse(&sandbox, "in", 64 << 30);
+    for arguments in ["compare in", "bench"] {
+        let mut command = sandbox.command(arguments);
+        command.env("RAYON_NUM_THREADS", "2");
+        stop(command, libc::SIGINT, |child| {
+            let threads = format!("/proc/{}/task", child.id());
+            eventually(|| fs::read_dir(&threads).unwrap().nth(2));
+        });
+    }
+}
+
+#[test]
+fn ctrl_c_ends_a_wait_for_a_gpu_and_a_doctor_whose_driver_hangs() {
+    let machine = fake_machine("taken taken taken");
+    machine.save("in", &Model::mixed());
+    machine.run("pack in packed --device cpu");
+    let before = machine.files();
+    for arguments in ["pack in out", "unpack packed out", "compare", "bench"] {
+        let mut command = machine.command(&format!("{arguments} --device wait"));
+        command.stderr(Stdio::piped());
+        stop(command, libc::SIGINT, |child| {
+            let mut lines = BufReader::new(child.stderr.as_mut().unwrap()).lines();
+            assert!(lines.next().unwrap().unwrap().contains("waiting"));
+        });
+    }
+    assert_eq!(machine.files(), before);
+
+    // The stand-in reads this file, and a pipe whose writer is silent holds it there.
+    let gpus = machine.system.path().join("gpus");
+    fs::remove_file(&gpus).unwrap();
+    rustix::fs::mkfifoat(rustix::fs::CWD, &gpus, rustix::fs::Mode::RWXU).unwrap();
+    stop(machine.command("doctor"), libc::SIGINT, |_| {
+        eventually(|| {
+            File::options()
+                .write(true)
+                .custom_flags(libc::O_NONBLOCK)
+                .open(&gpus)
+                .ok()
+        })
+    });
 }
 
 #[test]
@@ -127,26 +209,66 @@ fn memory_does_not_grow_with_the_file() {
 }
 
 #[test]
-fn a_closed_pipe_is_no_error_and_a_full_output_is_one() {
+fn a_measurement_that_memory_cannot_hold_is_refused() {
+    let sandbox = sandbox();
+    for command in ["bench --log2-values 28", "compare --timed-mib 1024"] {
+        sandbox.assert_refused(sandbox.limited("-d 200000", command), "out of memory");
+    }
+}
+
+const WRITERS: [&str; 2] = ["pack in packed", "unpack packed out"];
+const PRINTERS: [&str; 8] = [
+    "compare in --timed-mib 1",
+    "compare in --timed-mib 1 --json",
+    "bench --log2-values 16",
+    "bench --log2-values 16 --json",
+    "doctor",
+    "doctor --json",
+    "--help",
+    "--version",
+];
+
+fn closed() -> PipeWriter {
+    let (_, mut writer) = std::io::pipe().unwrap();
+    // Another test's child holds the reading end until it starts its program.
+    eventually(|| writer.write(b"x").err());
+    writer
+}
+
+fn full() -> File {
+    File::options().write(true).open("/dev/full").unwrap()
+}
+
+#[test]
+fn a_closed_pipe_is_no_error() {
     let sandbox = sandbox();
     sandbox.save("in", &Model::mixed());
-    for command in [
-        "pack in packed",
-        "unpack packed out",
-        "doctor",
-        "doctor --json",
-    ] {
-        let (_, writer) = std::io::pipe().unwrap();
+    for command in WRITERS.into_iter().chain(PRINTERS) {
         let status = sandbox
             .command(command)
-            .stdout(writer.try_clone().unwrap())
-            .stderr(writer)
+            .stdout(closed())
+            .stderr(closed())
             .status();
         assert!(status.unwrap().success(), "{command}");
     }
     assert_eq!(sandbox.load("out").metadata, Model::mixed().metadata);
+}
 
-    let mut doctor = sandbox.command("doctor");
-    doctor.stdout(File::options().write(true).open("/dev/full").unwrap());
-    sandbox.assert_refused(doctor, "cannot write to standard output: No space left");
+#[test]
+fn a_full_output_is_an_error_where_it_loses_a_result() {
+    let sandbox = sandbox();
+    sandbox.save("in", &Model::mixed());
+    for command in PRINTERS {
+        let mut command = sandbox.command(command);
+        command.stdout(full());
+        sandbox.assert_refused(command, "cannot write to standard output: No space left");
+    }
+    for command in WRITERS {
+        let status = sandbox
+            .command(command)
+            .stdout(full())
+            .stderr(full())
+            .status();
+        assert!(status.unwrap().success(), "{command}");
+    }
 }

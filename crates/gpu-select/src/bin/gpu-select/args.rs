@@ -14,7 +14,7 @@ Locks live in /tmp/gpu-select, or in GPU_SELECT_LOCK_DIR, which must be the same
 Exit status: the command's own, or
   75   the GPUs are busy, or the wait timed out
   69   this machine has no GPU that could serve the request
-  125  the driver, a card or the lock folder is broken
+  125  the driver, a GPU or the lock folder is broken, or a disk is full
   126  the command cannot be run
   127  the command was not found
   2    a mistake on the command line";
@@ -41,7 +41,7 @@ pub(crate) struct List {
     /// Print JSON
     #[arg(long)]
     pub(crate) json: bool,
-    /// Also show each card's UUID and the terms of its score
+    /// Also show each GPU's UUID and the terms of its score
     #[arg(long, conflicts_with = "json")]
     pub(crate) explain: bool,
     #[command(flatten)]
@@ -93,15 +93,9 @@ pub(crate) struct Filters {
     /// Only GPUs that nothing is using
     #[arg(long)]
     idle: bool,
-    /// Only these GPUs: numbers as in `list`, UUIDs, or cuda:N
-    #[arg(
-        short,
-        long,
-        visible_alias = "devices",
-        value_name = "ID,...",
-        value_delimiter = ','
-    )]
-    device: Vec<GpuId>,
+    /// Only these GPUs: by their numbers in `list` and nvidia-smi, by UUID, or as cuda:N
+    #[arg(long, value_name = "ID,...", value_delimiter = ',')]
+    only: Vec<GpuId>,
     /// Not these GPUs
     #[arg(long, value_name = "ID,...", value_delimiter = ',')]
     exclude: Vec<GpuId>,
@@ -130,11 +124,8 @@ pub(crate) enum Export {
 
 #[derive(Debug, Clone, Copy, ValueEnum)]
 enum Policy {
-    #[value(alias = "cntk")]
     Balanced,
-    #[value(alias = "kaldi")]
     FreeShare,
-    #[value(alias = "openmvs")]
     PeakFlops,
 }
 
@@ -176,10 +167,9 @@ impl Filters {
                 Preference::Speed => gpu_select::Preference::Speed,
             });
         }
-        selector = self.device.iter().cloned().fold(selector, Selector::allow);
-        self.exclude
-            .iter()
-            .cloned()
-            .fold(selector, Selector::exclude)
+        if !self.only.is_empty() {
+            selector = selector.only(&self.only);
+        }
+        selector.exclude(&self.exclude)
     }
 }

@@ -10,21 +10,32 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::process::{Command, ExitCode};
 
+use anyhow::Context;
 use clap::Parser;
 use gpu_select::{Error, ErrorKind, Wait};
 
 use crate::args::{Action, Cli, List, Run};
 
 fn main() -> ExitCode {
-    let result = match Cli::parse().action {
-        Action::List(args) => list(&args),
-        Action::Run(args) => run(&args),
+    let result = match Cli::try_parse().map(|cli| cli.action) {
+        Ok(Action::List(args)) => list(&args),
+        Ok(Action::Run(args)) => run(&args),
+        Err(mistake) if mistake.use_stderr() => mistake.exit(),
+        Err(help) => printed(help.print()),
     };
     let Err(error) = result else {
         return ExitCode::SUCCESS;
     };
-    say(&error);
+    say(format_args!("{error:#}"));
     ExitCode::from(exit_status(&error))
+}
+
+/// A reader that has seen enough, such as `head`, is no error.
+fn printed(result: io::Result<()>) -> anyhow::Result<()> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        written => written.context("cannot write to standard output"),
+    }
 }
 
 /// Unlike `eprintln!`, this lets a waiter outlive its terminal.
@@ -39,10 +50,7 @@ fn list(args: &List) -> anyhow::Result<()> {
     } else {
         table::render(&survey, args.explain)
     };
-    match writeln!(io::stdout(), "{text}") {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        written => Ok(written?),
-    }
+    printed(writeln!(io::stdout(), "{text}"))
 }
 
 fn run(args: &Run) -> anyhow::Result<()> {
@@ -71,7 +79,10 @@ fn run(args: &Run) -> anyhow::Result<()> {
     if args.verbose {
         say(format_args!("chose {}", selection.reason()));
     }
-    match selection.exec(Command::new(program).args(arguments), args.export.into())? {}
+    let Err(error) = selection.exec(Command::new(program).args(arguments), args.export.into());
+    // SAFETY: no handler is run. The attempt has made a closed pipe fatal, for the command's sake.
+    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
+    Err(error.into())
 }
 
 /// Such as `python train.py`. Options stay out of the lock files, since they may hold secrets.

@@ -13,7 +13,7 @@ pub(crate) fn render(survey: &Survey, explain: bool) -> String {
         "NAME",
         "FREE MEMORY",
         "LOAD",
-        "JOBS",
+        "PROCESSES",
         "SCORE",
         "STATUS",
     ];
@@ -101,7 +101,7 @@ fn explanation_row(candidate: &Candidate) -> [String; 3] {
 
 fn memory(gpu: &Gpu) -> String {
     let gib = |bytes: u64| bytes as f64 / GIB as f64;
-    match (gpu.free_memory(), gpu.total_memory()) {
+    match (gpu.free_bytes(), gpu.total_bytes()) {
         (Some(free), Some(total)) => format!("{:.1} of {:.1} GiB", gib(free), gib(total)),
         (_, Some(total)) => format!("{UNKNOWN}, of {}", ByteSize(total)),
         (_, None) => UNKNOWN.to_owned(),

@@ -13,7 +13,7 @@ use crate::terminal;
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct DeviceArg {
-    /// auto, cpu, gpu, wait (queue for a GPU), or a GPU's CUDA index or UUID
+    /// auto, cpu, gpu, wait (queue for a GPU), a GPU's UUID, or its index as CUDA and PyTorch count
     #[arg(long, value_name = "D", default_value_t, allow_negative_numbers = true)]
     device: DeviceChoice,
 }

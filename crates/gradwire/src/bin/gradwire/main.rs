@@ -4,10 +4,13 @@ mod bench;
 mod compare;
 mod device;
 mod doctor;
+mod element;
 mod files;
+mod host;
 mod output;
 mod pack;
 mod pieces;
+mod rewrite;
 mod terminal;
 mod timing;
 mod unpack;
@@ -39,12 +42,14 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let result = match Cli::parse().command {
-        Command::Compare(args) => compare::run(&args),
-        Command::Pack(args) => pack::run(&args),
-        Command::Unpack(args) => unpack::run(&args),
-        Command::Bench(args) => bench::run(&args),
-        Command::Doctor(args) => doctor::run(&args),
+    let result = match Cli::try_parse().map(|cli| cli.command) {
+        Ok(Command::Compare(args)) => compare::run(&args),
+        Ok(Command::Pack(args)) => pack::run(&args),
+        Ok(Command::Unpack(args)) => unpack::run(&args),
+        Ok(Command::Bench(args)) => bench::run(&args),
+        Ok(Command::Doctor(args)) => doctor::run(&args),
+        Err(mistake) if mistake.use_stderr() => mistake.exit(),
+        Err(help) => terminal::printed(help.print()),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

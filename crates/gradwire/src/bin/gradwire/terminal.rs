@@ -7,9 +7,14 @@ use anyhow::{Context, Result};
 use comfy_table::{CellAlignment, Table, presets};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-/// Prints a result. A reader that has seen enough, such as `head`, is no error.
+/// Prints a result.
 pub(crate) fn print(text: impl Display) -> Result<()> {
-    match writeln!(io::stdout(), "{text}") {
+    printed(writeln!(io::stdout(), "{text}"))
+}
+
+/// A reader that has seen enough, such as `head`, is no error.
+pub(crate) fn printed(result: io::Result<()>) -> Result<()> {
+    match result {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         written => written.context("cannot write to standard output"),
     }

@@ -5,13 +5,13 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
 use gradwire::quantize::{Decode, Element, Layout};
-use indicatif::ProgressBar;
 
 use crate::device::{DeviceArg, Engine};
 use crate::files::packed::Manifest;
-use crate::files::{Format, Hasher, Tensor, TensorFile};
+use crate::files::{Checksum, Format, Hasher, Tensor, TensorFile};
 use crate::output::{Output, Target, commit};
-use crate::pieces::{Buffer, pass_through, pieces, with_element};
+use crate::pieces::{Buffer, pieces};
+use crate::rewrite::{Coder, Ends, Rewrite};
 use crate::terminal;
 
 #[derive(Debug, clap::Args)]
@@ -40,28 +40,21 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let metadata = manifest.metadata.as_ref();
 
     let engine = args.device.open()?;
-    let mut unpacker = Unpacker {
+    let output = Output::create(target, format, manifest.tensors.clone(), metadata)?;
+    let size = output.size();
+    let rewrite = Rewrite::new("unpacking", &input, output, manifest.codec);
+    let mut decoder = Decoder {
         engine: &engine,
-        input: &input,
         seed: manifest.seed,
-        output: Output::create(target, format, manifest.tensors.clone(), metadata)?,
         buffers: Default::default(),
-        progress: terminal::progress("unpacking", input.data_size()),
     };
     for (name, tensor) in &manifest.tensors {
-        let read = match tensor.element().zip(tensor.layout(manifest.codec)?) {
-            Some((element, layout)) => {
-                with_element!(element, T => unpacker.decode::<T>(name, tensor, &layout))
-            }
-            None => pass_through(&input, name, &unpacker.output, &unpacker.progress),
-        };
-        read.and_then(|bytes| bytes.verify(manifest.checksums[name]))
+        let read = rewrite.tensor(&mut decoder, name, tensor);
+        read.and_then(|checksum| checksum.verify(manifest.checksums[name]))
             .with_context(|| format!("{} at tensor {name:?}", cannot_unpack()))?;
     }
-    let size = unpacker.output.size();
-    commit(unpacker.output.finish(metadata)?, None)?;
+    commit(rewrite.into_output().finish(metadata)?, None)?;
 
-    drop(unpacker.progress);
     terminal::say(format_args!(
         "unpacked {} from {}, to {}, on {engine}",
         terminal::counted(manifest.tensors.len(), "tensor"),
@@ -71,41 +64,31 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
-struct Unpacker<'a> {
+struct Decoder<'a> {
     engine: &'a Engine,
-    input: &'a TensorFile,
     seed: u64,
-    output: Output,
     buffers: [Buffer; 2],
-    progress: ProgressBar,
 }
 
-impl Unpacker<'_> {
-    /// Returns the hash of the packed bytes.
-    fn decode<T: Element>(
+impl Coder for Decoder<'_> {
+    fn code<T: Element>(
         &mut self,
-        name: &str,
+        ends: &Ends<'_>,
         tensor: &Tensor,
         layout: &Layout,
-    ) -> Result<Hasher> {
+    ) -> Result<Checksum> {
         let [packed, values] = &mut self.buffers;
         let mut hasher = Hasher::default();
         for piece in pieces(tensor, layout) {
             let piece = piece?;
             let packed = packed.take(piece.layout.packed_len())?;
             let values = values.take::<T>(piece.layout.len())?;
-            self.input
-                .read(&self.input.tensors[name], piece.packed_start, packed)?;
+            ends.read(piece.packed_start, packed)?;
             hasher.update(packed);
             self.engine
                 .decode(Decode::new(&piece.layout).seed(self.seed), packed, values)?;
-            self.output.write(
-                name,
-                piece.start * size_of::<T>(),
-                bytemuck::cast_slice(values),
-            )?;
-            self.progress.inc(packed.len() as u64);
+            ends.write(piece.start * size_of::<T>(), bytemuck::cast_slice(values))?;
         }
-        Ok(hasher)
+        Ok(hasher.checksum())
     }
 }

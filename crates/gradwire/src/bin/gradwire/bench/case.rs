@@ -5,6 +5,9 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use gradwire::quantize::{Codec, Element, ElementType, Layout};
+use rayon::prelude::*;
+
+use crate::files::allocate;
 
 pub(super) const ROTATED: [Codec; 4] = [Codec::Rot1, Codec::Rot2, Codec::Rot4, Codec::Rot8];
 pub(super) const CNTK: [Codec; 5] = [
@@ -88,6 +91,16 @@ pub(super) fn input<T: Element<Wide = f32>>(i: usize) -> T {
             .sum::<f32>()
             / 32_768.0,
     )
+}
+
+/// The first `len` values of [`input`].
+pub(super) fn inputs<T: Element<Wide = f32>>(len: usize) -> Result<Vec<T>> {
+    let mut values = allocate::<T>(len)?;
+    values
+        .par_iter_mut()
+        .enumerate()
+        .for_each(|(i, value)| *value = input(i));
+    Ok(values)
 }
 
 pub(super) fn measure<R: Rig>(

@@ -10,6 +10,7 @@ use rayon::prelude::*;
 
 use super::Section;
 use super::case::{self, CNTK, Operation, ROTATED, Rig, Time};
+use crate::files::allocate;
 use crate::{terminal, timing};
 
 const RUNS: usize = 7;
@@ -18,10 +19,10 @@ const ROWS: usize = 2048;
 pub(super) fn measure(cpu: &Cpu, len: usize) -> Result<Vec<Section>> {
     let mut rig = CpuRig {
         cpu: cpu.clone(),
-        values: (0..len).into_par_iter().map(case::input).collect(),
-        decoded: vec![0.0; len],
-        residual: vec![0.0; len],
-        packed: vec![0; len + len / 4],
+        values: case::inputs(len)?,
+        decoded: allocate(len)?,
+        residual: allocate(len)?,
+        packed: allocate(len + len / 4)?,
     };
     let mut counts = vec![1, cpu.threads()];
     counts.dedup();

@@ -6,7 +6,6 @@ use std::ops::Range;
 use anyhow::Result;
 use gradwire::gpu_device::{CudaSlice, DevicePtr, ForeignSlice};
 use gradwire::quantize::{Decode, DeviceResidual, Element, Encode, Layout, bf16, f16};
-use rayon::prelude::*;
 
 use super::Section;
 use super::case::{self, CNTK, Measured, Operation, ROTATED, Rig, Time};
@@ -77,7 +76,7 @@ struct GpuRig<'a, T> {
 
 impl<'a, T: Element<Wide = f32>> GpuRig<'a, T> {
     fn new(gpu: &'a OnGpu, len: usize) -> Result<Self> {
-        let values: Vec<T> = (0..len).into_par_iter().map(case::input).collect();
+        let values = case::inputs::<T>(len)?;
         Ok(Self {
             gpu,
             bytes_per_second: 0.0,

@@ -19,7 +19,7 @@ pub(crate) struct Args {
     /// Values in each case, as a power of two [default: 28 on a GPU, 24 on the CPU]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(16..=31))]
     log2_values: Option<u8>,
-    /// Print JSON instead of tables
+    /// Print JSON
     #[arg(long)]
     json: bool,
 }
@@ -56,7 +56,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
 
 impl Section {
     fn table(&self) -> impl std::fmt::Display {
-        let [a, b, c, d] = Operation::ALL.map(Operation::name);
+        let [a, b, c, d] = Operation::ALL.map(|operation| operation.name().to_uppercase());
         let rows = self.cases.iter().map(|case| {
             let rows = case.rows.map(|rows| rows.to_string()).unwrap_or_default();
             let cell =
@@ -72,7 +72,7 @@ impl Section {
                 d,
             ]
         });
-        terminal::table(["codec", "type", "rows", a, b, c, d], 2, rows)
+        terminal::table(["CODEC", "TYPE", "ROWS", &a, &b, &c, &d], 2, rows)
     }
 
     fn to_json(&self) -> Value {

@@ -5,8 +5,9 @@ use gradwire::quantize::{Codec, Decode, Element, Encode, Layout};
 use rayon::prelude::*;
 
 use crate::device::Engine;
+use crate::element::with_element;
 use crate::files::{Tensor, TensorFile};
-use crate::pieces::{Buffer, pieces, with_element};
+use crate::pieces::{Buffer, pieces};
 use crate::terminal;
 
 /// The same file gives the same errors each time.

@@ -1,22 +1,20 @@
 //! `gradwire compare`.
 
 mod loss;
+mod report;
 mod speed;
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use bytesize::ByteSize;
 use gradwire::quantize::{Codec, ElementType};
-use serde::Serialize;
-use serde_json::Value;
 
-use crate::device::{DeviceArg, Engine};
+use crate::device::DeviceArg;
 use crate::files::packed::refuse_packed;
 use crate::files::{Source, Tensor, TensorFile};
-use crate::terminal::{self, counted, printable};
-use loss::Loss;
-use speed::{Matrix, Speed};
+use crate::terminal;
+use report::{Input, Report, Row, Timed};
+use speed::Matrix;
 
 static SAMPLE: &[u8] = include_bytes!("../../../../data/sample.safetensors");
 const SAMPLE_NAME: &str = "the built-in sample of distilgpt2's gradients";
@@ -33,44 +31,6 @@ pub(crate) struct Args {
     /// Print JSON
     #[arg(long)]
     json: bool,
-}
-
-#[derive(Debug, Serialize)]
-struct Report<'a> {
-    device: Value,
-    input: Input<'a>,
-    timed: Timed,
-    codecs: Vec<Row<'a>>,
-}
-
-/// The tensors that the codecs take.
-#[derive(Debug, Serialize)]
-struct Input<'a> {
-    name: String,
-    tensors: usize,
-    values: u64,
-    bytes: u64,
-    other_tensors: usize,
-    not_finite: &'a [&'a str],
-}
-
-#[derive(Debug, Serialize)]
-struct Timed {
-    dtype: &'static str,
-    shape: [usize; 2],
-    bytes: usize,
-}
-
-#[derive(Debug, Serialize)]
-struct Row<'a> {
-    codec: &'static str,
-    ratio: f64,
-    error: Option<f64>,
-    worst_error: Option<f64>,
-    worst_tensor: Option<&'a str>,
-    encode_gb_per_s: f64,
-    decode_gb_per_s: f64,
-    pays_below_gbit_per_s: Option<f64>,
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
@@ -125,7 +85,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let report = Report {
         device: engine.to_json(),
         timed: Timed {
-            dtype: element.name(),
+            element: element.name(),
             shape: matrix.shape,
             bytes: matrix.bytes(),
         },
@@ -140,94 +100,5 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         terminal::print(serde_json::to_string_pretty(&report)?)
     } else {
         terminal::print(report.render(&engine))
-    }
-}
-
-impl<'a> Row<'a> {
-    fn new(loss: &Loss<'a>, speed: Speed, bytes: u64) -> Self {
-        let ratio = bytes as f64 / loss.packed_bytes as f64;
-        let (worst_error, worst_tensor) = loss.worst.unzip();
-        // Where the time that a byte saves on the link equals the time to encode and decode it.
-        let break_even = (1.0 - 1.0 / ratio) / (1.0 / speed.encode + 1.0 / speed.decode);
-        Self {
-            codec: loss.codec.name(),
-            ratio,
-            error: worst_error.map(|_| loss.total.relative()),
-            worst_error,
-            worst_tensor,
-            encode_gb_per_s: speed.encode / 1e9,
-            decode_gb_per_s: speed.decode / 1e9,
-            pays_below_gbit_per_s: (ratio > 1.0).then_some(break_even * 8.0 / 1e9),
-        }
-    }
-
-    fn cells(&self) -> [String; 7] {
-        [
-            self.codec.into(),
-            format!("{:.1}x", self.ratio),
-            self.error.map_or("-".into(), figure),
-            self.worst_error.map_or("-".into(), figure),
-            format!("{} GB/s", figure(self.encode_gb_per_s)),
-            format!("{} GB/s", figure(self.decode_gb_per_s)),
-            self.pays_below_gbit_per_s
-                .map_or("never".into(), |link| format!("{} Gbit/s", figure(link))),
-        ]
-    }
-}
-
-impl Report<'_> {
-    fn render(&self, engine: &Engine) -> String {
-        let Self { input, timed, .. } = self;
-        let mut about = format!(
-            "{}: {}, {}",
-            input.name,
-            counted(input.tensors, "tensor"),
-            ByteSize(input.bytes).display().si()
-        );
-        if input.other_tensors > 0 {
-            about += &format!(", besides {} of other types", input.other_tensors);
-        }
-        if let Some(first) = input.not_finite.first() {
-            let count = input.not_finite.len();
-            about += &format!(
-                "; the errors leave out {count} with a NaN or an infinity, such as {first:?}"
-            );
-        }
-        let header = [
-            "CODEC",
-            "RATIO",
-            "ERROR",
-            "WORST",
-            "ENCODE",
-            "DECODE",
-            "PAYS BELOW",
-        ];
-        format!(
-            "device  {}\n\
-             input   {}\n\n\
-             {}\n\n\
-             ERROR       squared error over squared norm, after one encode\n\
-             WORST       the same, for the tensor that fares worst\n\
-             ENCODE      timed on {} of {} in columns of {}; CNTK's codecs with a residual\n\
-             PAYS BELOW  on a slower link, encoding, sending and decoding beats sending as it is",
-            printable(engine),
-            printable(about),
-            terminal::table(header, 1, self.codecs.iter().map(Row::cells)),
-            ByteSize(timed.bytes as u64).display().si(),
-            timed.dtype,
-            timed.shape[1],
-        )
-    }
-}
-
-/// With two significant digits at least.
-fn figure(value: f64) -> String {
-    match value {
-        _ if !value.is_normal() => format!("{value:.0}"),
-        ..1e-5 | 1e6.. => format!("{value:.1e}"),
-        _ => format!(
-            "{value:.*}",
-            (1.0 - value.log10().floor()).max(0.0) as usize
-        ),
     }
 }

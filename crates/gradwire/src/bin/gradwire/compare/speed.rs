@@ -9,8 +9,8 @@ use gradwire::quantize::{
 use rayon::prelude::*;
 
 use crate::device::{Backend, Engine, OnGpu};
+use crate::element::with_element;
 use crate::files::{Tensor, allocate};
-use crate::pieces::with_element;
 use crate::{terminal, timing};
 
 const MIB: usize = 1 << 20;

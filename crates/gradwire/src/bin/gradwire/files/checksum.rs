@@ -10,6 +10,16 @@ use xxhash_rust::xxh3::Xxh3Default;
 #[serde(into = "String", try_from = "String")]
 pub(crate) struct Checksum(u64);
 
+impl Checksum {
+    pub(crate) fn verify(self, expected: Self) -> anyhow::Result<()> {
+        anyhow::ensure!(
+            self == expected,
+            "it is corrupt: its checksum is {self}, and should be {expected}"
+        );
+        Ok(())
+    }
+}
+
 impl fmt::Display for Checksum {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:016x}", self.0)
@@ -40,14 +50,5 @@ impl Hasher {
 
     pub(crate) fn checksum(&self) -> Checksum {
         Checksum(self.0.digest())
-    }
-
-    pub(crate) fn verify(&self, expected: Checksum) -> anyhow::Result<()> {
-        let actual = self.checksum();
-        anyhow::ensure!(
-            actual == expected,
-            "it is corrupt: its checksum is {actual}, and should be {expected}"
-        );
-        Ok(())
     }
 }

@@ -100,7 +100,8 @@ impl Feedback<'_> {
         if let Some(old) = &self.old
             && let Some(&expected) = old.checksums.get(name)
         {
-            read.verify(expected)
+            read.checksum()
+                .verify(expected)
                 .with_context(|| cannot_use(old.path))?;
         }
         Ok(())

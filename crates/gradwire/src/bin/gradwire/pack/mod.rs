@@ -8,13 +8,13 @@ use anyhow::{Context, Result, bail};
 use bytemuck::{cast_slice, cast_slice_mut};
 use bytesize::ByteSize;
 use gradwire::quantize::{Codec, Element, ElementType, Encode, Layout};
-use indicatif::ProgressBar;
 
 use crate::device::{DeviceArg, Engine};
 use crate::files::packed::{Manifest, refuse_packed};
 use crate::files::{Checksum, Format, Hasher, Tensor, TensorFile};
 use crate::output::{Output, Target, commit};
-use crate::pieces::{Buffer, pass_through, pieces, with_element};
+use crate::pieces::{Buffer, pieces};
+use crate::rewrite::{Coder, Ends, Rewrite};
 use crate::terminal;
 use feedback::{Feedback, ResidualPlan};
 
@@ -54,37 +54,31 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let residual = residual.transpose()?;
 
     let engine = args.device.open()?;
-    let mut packer = Packer {
+    let output = Output::create(
+        target,
+        Format::Safetensors,
+        stored,
+        Some(&manifest.to_metadata()?),
+    )?;
+    let size = output.size();
+    let rewrite = Rewrite::new("packing", &input, output, args.codec);
+    let mut encoder = Encoder {
         engine: &engine,
-        input: &input,
         codec: args.codec,
         seed: manifest.seed,
-        output: Output::create(
-            target,
-            Format::Safetensors,
-            stored,
-            Some(&manifest.to_metadata()?),
-        )?,
         feedback: residual.map(ResidualPlan::start).transpose()?,
         buffers: Default::default(),
-        progress: terminal::progress("packing", input.data_size()),
     };
     for (name, tensor) in &input.tensors {
-        let checksum = match tensor.element().zip(tensor.layout(args.codec)?) {
-            Some((element, layout)) => {
-                with_element!(element, T => packer.encode::<T>(name, tensor, &layout))
-            }
-            None => pass_through(&input, name, &packer.output, &packer.progress)
-                .map(|bytes| bytes.checksum()),
-        };
+        let checksum = rewrite.tensor(&mut encoder, name, tensor);
         let checksum = checksum.with_context(|| format!("{} at tensor {name:?}", cannot_pack()))?;
         manifest.checksums.insert(name.clone(), checksum);
     }
-    let size = packer.output.size();
-    let output = packer.output.finish(Some(&manifest.to_metadata()?))?;
-    commit(output, packer.feedback.map(Feedback::finish).transpose()?)?;
+    let output = rewrite
+        .into_output()
+        .finish(Some(&manifest.to_metadata()?))?;
+    commit(output, encoder.feedback.map(Feedback::finish).transpose()?)?;
 
-    drop(packer.progress);
     terminal::say(format_args!(
         "packed {} with {}, from {} to {}, on {engine}",
         terminal::counted(input.tensors.len(), "tensor"),
@@ -108,21 +102,18 @@ fn check_range(values: &[f64], codec: Codec) -> Result<()> {
     Ok(())
 }
 
-struct Packer<'a> {
+struct Encoder<'a> {
     engine: &'a Engine,
-    input: &'a TensorFile,
     codec: Codec,
     seed: u64,
-    output: Output,
     feedback: Option<Feedback<'a>>,
     buffers: [Buffer; 3],
-    progress: ProgressBar,
 }
 
-impl Packer<'_> {
-    fn encode<T: Element>(
+impl Coder for Encoder<'_> {
+    fn code<T: Element>(
         &mut self,
-        name: &str,
+        ends: &Ends<'_>,
         tensor: &Tensor,
         layout: &Layout,
     ) -> Result<Checksum> {
@@ -132,8 +123,7 @@ impl Packer<'_> {
             let piece = piece?;
             let values = values.take::<T>(piece.layout.len())?;
             let packed = packed.take(piece.layout.packed_len())?;
-            self.input
-                .read(tensor, piece.start * size_of::<T>(), cast_slice_mut(values))?;
+            ends.read(piece.start * size_of::<T>(), cast_slice_mut(values))?;
             if T::TYPE == ElementType::F64 && self.codec.is_rotated() {
                 check_range(cast_slice(values), self.codec)?;
             }
@@ -141,18 +131,17 @@ impl Packer<'_> {
             if let Some(feedback) = &mut self.feedback {
                 let residual = residual.take::<T::Wide>(values.len())?;
                 let at = piece.start * size_of::<T::Wide>();
-                feedback.read(name, at, cast_slice_mut(residual))?;
+                feedback.read(ends.name, at, cast_slice_mut(residual))?;
                 self.engine.encode(how, values, Some(residual), packed)?;
-                feedback.write(name, at, cast_slice(residual))?;
+                feedback.write(ends.name, at, cast_slice(residual))?;
             } else {
                 self.engine.encode(how, values, None, packed)?;
             }
             hasher.update(packed);
-            self.output.write(name, piece.packed_start, packed)?;
-            self.progress.inc(size_of_val(values) as u64);
+            ends.write(piece.packed_start, packed)?;
         }
         if let Some(feedback) = &mut self.feedback {
-            feedback.end_tensor(name)?;
+            feedback.end_tensor(ends.name)?;
         }
         Ok(hasher.checksum())
     }

@@ -1,5 +1,6 @@
-//! Locks between users. A test that needs to switch users shows as ignored where it cannot.
+//! Locks between users, and on a full disk. A test shows as ignored where it lacks the privilege.
 
+mod full_disk;
 #[path = "../support/mod.rs"]
 mod support;
 
@@ -39,6 +40,11 @@ fn main() -> ExitCode {
             "s13_two_users_lock_and_queue_under_umask_077",
             can_switch,
             s13,
+        ),
+        trial(
+            "a_full_lock_folder_stops_new_jobs_and_no_running_one",
+            full_disk::can_mount(),
+            full_disk::test,
         ),
     ];
     libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
