@@ -11,7 +11,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use grad_reduce::mpi::{self, collective::SystemOperation, traits::*};
 use grad_reduce::quantize::Cpu;
-use grad_reduce::{Codec, Group, Plan, Policy, Reducer, Round, Setup, Tensor};
+use grad_reduce::{Codec, CpuReducer, Group, Plan, Policy, Round, Setup, Tensor};
 
 const LEN: usize = 1 << 24;
 
@@ -78,7 +78,7 @@ fn main() -> Result<()> {
     let mut uncompressed = None;
     for (codec, most_error) in CODECS {
         let setup = Setup::new([Tensor::new(&[LEN])]).policy(Policy::new(codec));
-        let mut reducer = Reducer::new(&setup, Group::mpi(&world)?, cpu.clone())?;
+        let mut reducer = CpuReducer::new(&setup, Group::mpi(&world)?, &cpu)?;
         let mut values = input.clone();
         reducer.all_reduce(&mut values)?;
         let (error, sent) = (data::error(&values, &exact), reducer.bytes_sent() as f64);

@@ -14,11 +14,12 @@ pub use engine::Group;
 pub use engine::nccl::Nccl;
 pub use error::{Error, Result};
 pub use fingerprint::Fingerprint;
+pub use gpu_device;
 #[cfg(feature = "mpi")]
 pub use mpi;
 pub use plan::Plan;
 pub use policy::{Policy, Tensor};
 pub use quantize::{self, Codec};
-pub use reducer::{GpuReducer, Pending, Reducer, Setup};
+pub use reducer::{CpuReducer, GpuReducer, Pending, Setup};
 pub use seed::Round;
 pub use steps::{CpuSteps, GpuSteps};

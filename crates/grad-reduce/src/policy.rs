@@ -9,7 +9,7 @@ use quantize::Codec;
 /// // The noise of the first stage is averaged over ranks; that of the second is not.
 /// let policy = Policy::new(Codec::Rot2).gather_codec(Codec::Rot4);
 /// ```
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[must_use]
 pub struct Policy {
     scatter: Codec,
@@ -49,9 +49,9 @@ impl Policy {
     }
 
     /// Turns error feedback on or off for all tensors. By default only CNTK's codecs have it.
-    pub fn feedback(self, feedback: bool) -> Self {
+    pub fn error_feedback(self, error_feedback: bool) -> Self {
         Self {
-            feedback: Some(feedback),
+            feedback: Some(error_feedback),
             ..self
         }
     }
@@ -78,7 +78,7 @@ impl Policy {
 /// use grad_reduce::{Codec, Tensor};
 /// let embedding = Tensor::new(&[50_257, 768]).codec(Codec::Rot8);
 /// ```
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[must_use]
 pub struct Tensor {
     pub(crate) shape: Vec<usize>,

@@ -5,7 +5,7 @@
 ///
 /// The buckets of one step can share a round if their tensors have different
 /// [keys](crate::Tensor::key).
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Round {
     pub(crate) seed: u64,
     pub(crate) step: u64,

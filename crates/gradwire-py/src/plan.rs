@@ -58,8 +58,8 @@ impl Plan {
     }
 
     #[getter]
-    fn has_feedback(&self) -> bool {
-        self.plan.has_feedback()
+    fn has_error_feedback(&self) -> bool {
+        self.plan.has_error_feedback()
     }
 
     #[getter]
@@ -143,7 +143,7 @@ fn policy((codec, gather, exact_below, feedback): Options) -> Result<Policy> {
     let gather = gather.as_ref().unwrap_or(&codec).parse()?;
     let policy = Policy::new(codec.parse()?).gather_codec(gather);
     let policy = policy.exact_below(exact_below);
-    Ok(feedback.map_or(policy, |feedback| policy.feedback(feedback)))
+    Ok(feedback.map_or(policy, |feedback| policy.error_feedback(feedback)))
 }
 
 fn tensor((shape, key, codec): Entry) -> Result<Tensor> {

@@ -1,6 +1,11 @@
 """`state_dict` and `load_state_dict`."""
 
+import collections
 import contextlib
+import copy
+import math
+import os
+import random
 from pathlib import Path
 
 import pytest
@@ -96,3 +101,55 @@ def test_the_state_saved_by_version_0_1_0_still_continues():
     # Another seed, step or residual would leave an error of about 0.3. A GPU may round otherwise.
     assert_error(flat(result), fixture["result"].to(DEVICE), below=1e-3)
     assert state.step == 3
+
+
+def slots(container):
+    """Every place in nested dictionaries and lists."""
+    for key in container if isinstance(container, dict) else range(len(container)):
+        yield container, key
+        if isinstance(container[key], dict | list):
+            yield from slots(container[key])
+
+
+def damage(saved, rng):
+    container, key = rng.choice(list(slots(saved)))
+    old = container[key]
+    choices = [None, True, -1, 0, 1, 7, 2**63, 2**64, 0.5, math.inf, math.nan, "", "a", [], [1], {}]
+    choices += [torch.ones(()), torch.ones(1), torch.ones(2, dtype=torch.int64), torch.ones(0, 2)]
+    if isinstance(old, torch.Tensor) and rng.random() < 0.7:
+        vector = old.to_dense().flatten()
+        choices = [vector[1:], vector.repeat(2), vector[:, None], vector.tolist()[:3]]
+        choices += [vector.to_sparse(), vector.to("meta"), vector * math.nan, vector * 0]
+        choices += [old.to(dtype) for dtype in (torch.bool, torch.float16, torch.complex64)]
+    if rng.random() < 0.1:
+        del container[key]
+    else:
+        container[key] = rng.choice(choices)
+
+
+@pytest.mark.ranks
+def test_a_damaged_state_is_refused_or_goes_on():
+    """It fails only with a ValueError. GRADWIRE_FUZZ_ROUNDS makes this a fuzzer."""
+    state, values = State("cntk1"), noise(5000, dist.get_rank())
+    all_reduce(values.clone(), state, name="outer")
+    good, outcomes = state.state_dict(), collections.Counter()
+    for seed in range(int(os.environ.get("GRADWIRE_FUZZ_ROUNDS", "300"))):
+        saved, rng = copy.deepcopy(good), random.Random(seed)
+        with contextlib.suppress(NotImplementedError, RuntimeError):
+            for _ in range(rng.choice([1, 1, 2, 3])):
+                damage(saved, rng)
+        state.load_state_dict(good)
+        refused = torch.zeros((), device=DEVICE)
+        try:
+            state.load_state_dict(saved)
+        except ValueError as error:
+            assert str(error).startswith("cannot load the state"), seed
+            assert state.step == good["step"], seed
+            refused += 1
+        dist.all_reduce(refused)
+        outcomes[bool(refused)] += 1
+        if not refused:
+            with contextlib.suppress(ValueError):
+                all_reduce(values.clone(), state, name="outer")
+            state.load_state_dict(state.state_dict())
+    assert outcomes[True] > outcomes[False] > 10

@@ -1,6 +1,6 @@
 //! Makes a gradient on the best GPU, and averages it over two ranks in 4 bits. It needs NVRTC.
 
-use gradwire::grad_reduce::{Group, Policy, Reducer, Setup, Tensor};
+use gradwire::grad_reduce::{CpuReducer, Group, Policy, Setup, Tensor};
 use gradwire::ptx_jit::{Arg, Compiler, Program, args};
 use gradwire::{DeviceChoice, cudnn_tensor, quantize::Codec, quantize::Cpu};
 
@@ -25,7 +25,7 @@ fn main() -> anyhow::Result<()> {
 
     let setup = Setup::new([Tensor::new(&[len])]).policy(Policy::new(Codec::Rot4));
     let (mut ours, mut theirs) = (gradient.to_vec()?, vec![0.0_f32; len]);
-    let mean = |group, values| Reducer::new(&setup, group, Cpu::new())?.all_reduce(values);
+    let mean = |group, values| CpuReducer::new(&setup, group, &Cpu::new())?.all_reduce(values);
     let [first, second] = Group::threads(2).try_into().expect("two ranks");
     std::thread::scope(|scope| {
         scope.spawn(|| mean(second, &mut theirs)); // if it fails, so does ours

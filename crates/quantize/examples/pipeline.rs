@@ -52,7 +52,7 @@ fn main() -> Result<()> {
             .collect::<Result<_, _>>()?
     } else {
         let layers = (0..LAYERS).map(|_| Ok((gradient.clone(), vec![0; bytes])));
-        round_trip(&Pipeline::cpu(Cpu::new())?, &layout, layers)?
+        round_trip(&Pipeline::cpu(&Cpu::new())?, &layout, layers)?
     };
 
     let norm: f32 = gradient.iter().map(|value| value * value).sum();

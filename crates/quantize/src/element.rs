@@ -49,6 +49,8 @@ impl fmt::Display for ElementType {
 }
 
 /// A type whose values can be packed: `f32`, `f64`, [`f16`](struct@f16) or [`bf16`].
+///
+/// It is sealed. The methods of its unlisted supertraits are no part of the interface.
 pub trait Element:
     Pod + Debug + Default + PartialOrd + Send + Sync + DeviceRepr + ValidAsZeroBits + Convert
 {
@@ -64,7 +66,7 @@ pub trait Element:
     fn narrow(wide: Self::Wide) -> Self;
 }
 
-/// A type that residuals and sums are kept in: `f32` or `f64`.
+/// A type that residuals and sums are kept in: `f32` or `f64`. It is sealed, as [`Element`] is.
 pub trait Wide: Element<Wide = Self> + Float {}
 
 impl Wide for f32 {}

@@ -9,6 +9,7 @@ mod layout;
 mod operation;
 pub mod pipeline;
 pub mod reference;
+mod residual;
 
 pub use codec::Codec;
 pub use cpu::{Cpu, InstructionSet};
@@ -18,4 +19,6 @@ pub use gpu::{DeviceResidual, Gpu};
 pub use gpu_device;
 pub use half::{bf16, f16};
 pub use layout::{Layout, LayoutBuilder};
-pub use operation::{Decode, Encode, HostResidual, Residual};
+pub use operation::{Decode, Encode};
+pub use ptx_jit;
+pub use residual::{HostResidual, Residual, rescale_residual};

@@ -118,34 +118,6 @@ impl<'a> Decode<'a> {
     }
 }
 
-/// Error feedback: what an encode loses is kept, and added to the next one's input.
-///
-/// A residual has one [wide](Element::Wide) value for each value of the layout, and starts as
-/// zeros. Where a new residual would not be finite it is stored as zero, so one overflow does not
-/// spoil later steps.
-#[derive(Debug)]
-pub enum Residual<'a, R: ?Sized, W: ?Sized> {
-    /// No error feedback.
-    None,
-    /// Reads the residual, and replaces it with the new one.
-    InPlace(&'a mut W),
-    /// Reads the first, and writes the new residual to the second.
-    Separate(&'a R, &'a mut W),
-}
-
-/// A residual in host memory.
-pub type HostResidual<'a, F> = Residual<'a, [F], [F]>;
-
-impl<F> HostResidual<'_, F> {
-    pub(crate) fn lens(&self) -> [Option<usize>; 2] {
-        match self {
-            Self::None => [None, None],
-            Self::InPlace(both) => [Some(both.len()), None],
-            Self::Separate(old, new) => [Some(old.len()), Some(new.len())],
-        }
-    }
-}
-
 pub(crate) fn check_len(what: &'static str, expected: usize, actual: usize) -> Result<()> {
     if expected == actual {
         Ok(())

@@ -12,7 +12,7 @@
 mod model;
 
 use anyhow::{Result, bail, ensure};
-use grad_reduce::{Codec, Group, Policy, Reducer, Setup, quantize::Cpu};
+use grad_reduce::{Codec, CpuReducer, Group, Policy, Setup, quantize::Cpu};
 use model::{CONTEXT, Model};
 
 const STEPS: usize = 2000;
@@ -37,7 +37,7 @@ fn train(group: Group, policy: Policy) -> Result<(f32, u64)> {
     let (mut model, mut gradient) = (Model::new(uniform(0)), Model::zeros());
 
     let setup = Setup::new(model::tensors()).policy(policy);
-    let mut reducer = Reducer::new(&setup, group, Cpu::new().with_threads(1)?)?;
+    let mut reducer = CpuReducer::new(&setup, group, &Cpu::new().with_threads(1)?)?;
     for step in 0..STEPS {
         gradient.0.fill(0.0);
         for _ in 0..BATCH {
@@ -63,7 +63,7 @@ fn compare(prints: bool, run: impl Fn(Policy) -> Result<(f32, u64)>) -> Result<(
         ("cntk1", Policy::new(Codec::Cntk1)),
         (
             "cntk1, no feedback",
-            Policy::new(Codec::Cntk1).feedback(false),
+            Policy::new(Codec::Cntk1).error_feedback(false),
         ),
     ] {
         let (loss, bytes) = run(policy)?;

@@ -55,7 +55,7 @@ const WIRE_VERSION: u64 = 1;
 ///
 /// # Residuals
 ///
-/// A plan that [has feedback](Self::has_feedback) needs two buffers of the wide type, which start
+/// A plan that [has error feedback](Self::has_error_feedback) needs two buffers of the wide type, which start
 /// as zeros. The sender's residual has one value for each value of the bucket. The owner's has one
 /// for each value of this rank's [stripe](Self::stripe). Both are in the gradient's units, so when
 /// a loss scale changes, multiply both by the same ratio.
@@ -166,7 +166,7 @@ impl Plan {
     }
 
     /// Whether the steps need residuals.
-    pub fn has_feedback(&self) -> bool {
+    pub fn has_error_feedback(&self) -> bool {
         self.bucket.zones.iter().any(|&(_, feedback)| feedback)
     }
 

@@ -24,7 +24,7 @@ impl<B: Send + 'static> Pending<B> {
 
 impl<B> Pending<B> {
     /// Whether [`wait`](Self::wait) would return at once.
-    pub fn is_ready(&self) -> bool {
+    pub fn is_done(&self) -> bool {
         self.0.is_finished()
     }
 

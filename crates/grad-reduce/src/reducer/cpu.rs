@@ -15,18 +15,18 @@ use crate::{Group, Plan, Result, Round};
 /// All ranks must make the same collective calls in the same order. If an all-reduce or a
 /// reduce-scatter fails on one rank, it fails on all that wait for it, its output is unspecified,
 /// and the reducer refuses further work.
-pub struct Reducer<T: Element> {
+pub struct CpuReducer<T: Element> {
     queue: Queue<OnCpu<T>>,
     plan: Plan,
 }
 
-impl<T: Element> Reducer<T> {
+impl<T: Element> CpuReducer<T> {
     /// Makes the plan, and checks that all ranks have made the same. Collective.
     ///
     /// # Errors
     /// If the ranks disagree, if the setup is refused on any of them, or if the engine fails.
-    pub fn new(setup: &Setup, group: Group, cpu: Cpu) -> Result<Self> {
-        let residuals = Default::default();
+    pub fn new(setup: &Setup, group: Group, cpu: &Cpu) -> Result<Self> {
+        let (cpu, residuals) = (cpu.clone(), Default::default());
         let (coder, link) = (OnCpu { cpu, residuals }, Box::new(HostLink::new(group)));
         let pipeline = Pipeline::new::<T>(setup, HOST_MESSAGE_BYTES, coder, link)?;
         Ok(Self {
@@ -138,9 +138,9 @@ impl<T: Element> Reducer<T> {
     }
 }
 
-impl<T: Element> fmt::Debug for Reducer<T> {
+impl<T: Element> fmt::Debug for CpuReducer<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Reducer")
+        f.debug_struct("CpuReducer")
             .field("plan", &self.plan)
             .finish_non_exhaustive()
     }

@@ -7,14 +7,14 @@ mod pipeline;
 mod state;
 
 pub use background::Pending;
-pub use cpu::Reducer;
+pub use cpu::CpuReducer;
 pub use gpu::GpuReducer;
 use quantize::Wide;
 
 use crate::{Plan, Policy, Result, Round, Tensor};
 
 /// What a reducer averages, and how. Every rank must use the same.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[must_use]
 pub struct Setup {
     tensors: Vec<Tensor>,

@@ -215,7 +215,9 @@ impl<C: Coder> Pipeline<C> {
 
     pub(super) fn rescale(&mut self, factor: f64) -> Result<()> {
         let mut residuals = self.coder.residuals()?;
-        state::scale(residuals.iter_mut().flatten(), factor);
+        for residual in &mut residuals {
+            quantize::rescale_residual(residual, factor);
+        }
         self.coder.set_residuals(residuals)
     }
 }

@@ -24,21 +24,16 @@ pub(super) fn zeroed<X: Pod>(len: usize) -> Result<Vec<X>> {
 }
 
 pub(super) fn zeros<F: Wide>(plan: &Plan) -> Result<[Vec<F>; 2]> {
-    let kept = usize::from(plan.has_feedback());
+    let kept = usize::from(plan.has_error_feedback());
     Ok([
         zeroed(kept * plan.len())?,
         zeroed(kept * plan.stripe().len())?,
     ])
 }
 
-/// Like the codecs, this keeps a residual finite.
-pub(super) fn scale<'a, F: Wide>(residuals: impl Iterator<Item = &'a mut F>, factor: f64) {
-    residuals.for_each(|value| *value = (*value * F::of(factor)).finite_or_zero());
-}
-
 /// State without residuals suits any rank of any plan without them.
 fn identity(plan: &Plan) -> u64 {
-    u64::from(plan.has_feedback()) * plan.residual_identity()
+    u64::from(plan.has_error_feedback()) * plan.residual_identity()
 }
 
 fn checksum(bytes: &[u8]) -> u64 {

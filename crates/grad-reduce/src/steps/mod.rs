@@ -105,7 +105,7 @@ impl<'a> Calls<'a> {
     }
 
     fn check_residual(self, what: &'static str, len: usize, given: Option<usize>) -> Result<()> {
-        if self.plan.has_feedback() {
+        if self.plan.has_error_feedback() {
             check_len(what, len, given.unwrap_or(0))?;
         }
         Ok(())

@@ -2,6 +2,7 @@
 
 mod plan;
 mod scale;
+mod state;
 #[path = "../support/mod.rs"]
 mod support;
 mod threads;

@@ -127,7 +127,7 @@ fn r5_fingerprints_name_what_differs() {
             "codecs",
         ),
         (
-            plan(policy.feedback(true), &[100, 100], 1),
+            plan(policy.error_feedback(true), &[100, 100], 1),
             round,
             "feedback",
         ),

@@ -4,11 +4,11 @@ use std::sync::Barrier;
 use std::time::Duration;
 
 use grad_reduce::quantize::Cpu;
-use grad_reduce::{Codec, Error, Group, Reducer};
+use grad_reduce::{Codec, CpuReducer, Error, Group};
 
 use crate::support::cases::{self, gradient, gradients, vector};
 use crate::support::data::{error, mean};
-use crate::support::member::{either, on_threads};
+use crate::support::member::on_threads;
 
 macro_rules! on_1_to_7_ranks {
     ($($case:ident),*) => {$(
@@ -38,7 +38,7 @@ fn r4_two_groups_in_one_process_keep_apart() {
         for (ranks, value) in [(1, 1.0_f32), (2, 2.0), (4, 3.0)] {
             for group in Group::threads(ranks) {
                 scope.spawn(move || {
-                    let reducer = Reducer::new(&vector(Codec::Cntk1, 9000), group, Cpu::new());
+                    let reducer = CpuReducer::new(&vector(Codec::Cntk1, 9000), group, &Cpu::new());
                     let mut values = [value; 9000];
                     reducer.unwrap().all_reduce(&mut values).unwrap();
                     assert!(values == [value; 9000]);
@@ -75,7 +75,7 @@ fn a_rank_that_dies_is_named_by_the_others() {
 fn a_rank_that_never_calls_is_a_timeout() {
     let mut groups = Group::threads(2);
     let group = groups.remove(0).timeout(Duration::from_millis(50));
-    let refusal = Reducer::<f32>::new(&vector(Codec::Rot4, 9000), group, Cpu::new());
+    let refusal = CpuReducer::<f32>::new(&vector(Codec::Rot4, 9000), group, &Cpu::new());
     assert!(matches!(refusal, Err(Error::Timeout { .. })));
 }
 
@@ -86,10 +86,10 @@ fn a_started_call_ends_without_being_waited_for() {
         for group in Group::threads(2) {
             scope.spawn(|| {
                 let rank = group.rank();
-                let mut reducer = Reducer::new(&setup, group, Cpu::new()).unwrap();
+                let mut reducer = CpuReducer::new(&setup, group, &Cpu::new()).unwrap();
                 let pending =
                     (rank == 0).then(|| reducer.start_all_reduce(vec![1.0; 9000]).unwrap());
-                assert!(pending.iter().all(|pending| !pending.is_ready()));
+                assert!(pending.iter().all(|pending| !pending.is_done()));
                 started.wait();
                 if rank == 1 {
                     reducer.all_reduce(&mut [3.0_f32; 9000]).unwrap();
@@ -97,37 +97,6 @@ fn a_started_call_ends_without_being_waited_for() {
                 started.wait();
                 assert!(pending.is_none_or(|pending| pending.wait().unwrap() == [2.0; 9000]));
             });
-        }
-    });
-}
-
-#[test]
-fn a_bad_state_on_one_rank_changes_no_rank() {
-    let states = on_threads(2, |member| {
-        let mut reducer = member.reducer(&vector(Codec::Cntk1, 9000)).unwrap();
-        [0, 1].map(|step| {
-            reducer
-                .all_reduce(gradient(member.rank, step, 9000))
-                .unwrap();
-            either!(&reducer, save()).unwrap()
-        })
-    });
-    let mut flipped = states[1][0].clone();
-    flipped[100] ^= 1;
-    on_threads(2, |member| {
-        let mut reducer = member.reducer::<f32>(&vector(Codec::Cntk1, 9000)).unwrap();
-        let before = either!(&reducer, save()).unwrap();
-        for (bad, cause) in [
-            (&flipped[..], "damaged"),
-            (&states[1][0][..1000], "cut short"),
-            (&[], "not a reducer's state"),
-            (&states[0][0], "another rank"),
-            (&states[1][1], "the step (1 and 2)"),
-        ] {
-            let saved = if member.rank == 0 { &states[0][0] } else { bad };
-            let error = either!(&mut reducer, restore(saved)).unwrap_err();
-            assert!(error.to_string().contains(cause), "{error}");
-            assert!(either!(&reducer, save()).unwrap() == before);
         }
     });
 }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use grad_reduce::mpi::topology::{Color, Communicator, SimpleCommunicator};
 use grad_reduce::mpi::{self, Threading, collective::CommunicatorCollectives};
 use grad_reduce::quantize::Cpu;
-use grad_reduce::{Codec, Group, Reducer};
+use grad_reduce::{Codec, CpuReducer, Group};
 use support::cases::{self, vector};
 use support::member::{Engine, Member, open_gpu};
 use support::process::{expect, kill_this_process, mpirun, role};
@@ -73,7 +73,7 @@ fn r4_only_the_subgroup_takes_part() {
         if let Some(evens) = SimpleCommunicator::world().split_by_color(color) {
             let group = Group::mpi(&evens).unwrap();
             let mut values = vec![member.rank as f32; 9000];
-            let reducer = Reducer::new(&vector(Codec::Cntk1, 9000), group, Cpu::new());
+            let reducer = CpuReducer::new(&vector(Codec::Cntk1, 9000), group, &Cpu::new());
             reducer.unwrap().all_reduce(&mut values).unwrap();
             let expected = (evens.size() - 1) as f32;
             assert!(values.iter().all(|value| (value - expected).abs() < 1e-5));
@@ -96,7 +96,7 @@ fn without_thread_support_only_background_calls_are_refused() {
     assert!(Group::mpi(&SimpleCommunicator::world()).is_err());
     on_ranks(&[2], Threading::Single, |_| {
         let group = Group::mpi(&SimpleCommunicator::world()).unwrap();
-        let mut reducer = Reducer::new(&vector(Codec::Exact, 1), group, Cpu::new()).unwrap();
+        let mut reducer = CpuReducer::new(&vector(Codec::Exact, 1), group, &Cpu::new()).unwrap();
         let refusal = reducer.start_all_reduce([1.0_f32]).unwrap_err();
         assert!(refusal.to_string().contains("Threading::Multiple"));
         reducer.all_reduce(&mut [1.0]).unwrap();

@@ -55,7 +55,7 @@ pub(crate) fn every_codec_gives_all_ranks_the_same_bits(member: &mut Member) {
     let policies = codecs.map(|&codec| Policy::new(codec)).chain([
         Policy::new(Codec::Rot2)
             .gather_codec(Codec::Rot8)
-            .feedback(true),
+            .error_feedback(true),
         Policy::new(Codec::Cntk4)
             .gather_codec(Codec::Cntk2)
             .exact_below(0),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use grad_reduce::quantize::gpu_device::{CudaStream, Device};
 use grad_reduce::quantize::{Cpu, Element, Gpu};
-use grad_reduce::{GpuReducer, Group, Plan, Reducer, Result, Setup};
+use grad_reduce::{CpuReducer, GpuReducer, Group, Plan, Result, Setup};
 
 pub(crate) enum Engine<'a> {
     Groups(Box<dyn FnMut() -> Group + Send + 'a>),
@@ -56,9 +56,11 @@ pub(crate) fn on_threads<R: Send>(ranks: usize, work: impl Fn(&mut Member) -> R 
 impl Member<'_> {
     pub(crate) fn reducer<T: Element>(&mut self, setup: &Setup) -> Result<Any<T>> {
         Ok(match (&mut self.engine, self.gpu.clone()) {
-            (Engine::Groups(group), None) => {
-                Any::Cpu(Reducer::new(setup, group(), Cpu::new().with_threads(1)?)?)
-            }
+            (Engine::Groups(group), None) => Any::Cpu(CpuReducer::new(
+                setup,
+                group(),
+                &Cpu::new().with_threads(1)?,
+            )?),
             (Engine::Groups(group), Some((gpu, stream))) => {
                 Any::Gpu(GpuReducer::new(setup, group(), &gpu)?, stream)
             }
@@ -73,7 +75,7 @@ impl Member<'_> {
 
 #[derive(Debug)]
 pub(crate) enum Any<T: Element> {
-    Cpu(Reducer<T>),
+    Cpu(CpuReducer<T>),
     Gpu(GpuReducer<T>, Arc<CudaStream>),
 }
 

@@ -52,7 +52,7 @@ pub type Started<B> = Result<Pending<B>, Failure<B>>;
 /// use quantize::pipeline::Pipeline;
 /// use quantize::{Codec, Cpu, Decode, Encode, Layout};
 ///
-/// let pipeline = Pipeline::cpu(Cpu::new())?;
+/// let pipeline = Pipeline::cpu(&Cpu::new())?;
 /// let layout = Layout::new::<f32>(Codec::Cntk32, &[3])?;
 /// let packed = vec![0; layout.packed_len()];
 /// let pending = pipeline.encode(Encode::new(&layout), vec![1.0_f32, 2.0, 3.0], (), packed)?;

@@ -66,8 +66,8 @@ impl PipelineOptions {
     ///
     /// # Errors
     /// If the thread cannot be started.
-    pub fn cpu(self, cpu: Cpu) -> Result<Pipeline<Cpu>> {
-        cpu::Queue::new(self, cpu).map(|queue| Pipeline { queue })
+    pub fn cpu(self, cpu: &Cpu) -> Result<Pipeline<Cpu>> {
+        cpu::Queue::new(self, cpu.clone()).map(|queue| Pipeline { queue })
     }
 }
 
@@ -87,7 +87,7 @@ impl Pipeline<Cpu> {
     ///
     /// # Errors
     /// If its thread cannot be started.
-    pub fn cpu(cpu: Cpu) -> Result<Self> {
+    pub fn cpu(cpu: &Cpu) -> Result<Self> {
         PipelineOptions::new().cpu(cpu)
     }
 }

@@ -22,7 +22,7 @@ fn encoded<T: Element>(how: Encode<'_>, layout: &Layout, values: &[T]) -> Vec<u8
 }
 
 fn matches_the_blocking_calls<T: Element>(convert: fn(f32) -> T) {
-    let (cpu, pipeline) = (Cpu::new(), Pipeline::cpu(Cpu::new()).unwrap());
+    let (cpu, pipeline) = (Cpu::new(), Pipeline::cpu(&Cpu::new()).unwrap());
     let values: Vec<T> = wave(3 * 700, 0.0).into_iter().map(convert).collect();
     let old: Vec<T::Wide> = wave(3 * 700, 1.0)
         .iter()
@@ -104,7 +104,7 @@ where
 
 #[test]
 fn generic_code_runs_on_a_back_end_and_empty_tensors_pass() {
-    let pipeline = Pipeline::cpu(Cpu::new()).unwrap();
+    let pipeline = Pipeline::cpu(&Cpu::new()).unwrap();
     for (values, doubled) in [(vec![1.0, -3.0], vec![2.0, -6.0]), (vec![], vec![])] {
         let layout = Layout::new::<f32>(Codec::Exact, &[values.len()]).unwrap();
         let packed = vec![0; layout.packed_len()];
@@ -117,7 +117,7 @@ fn generic_code_runs_on_a_back_end_and_empty_tensors_pass() {
 
 #[test]
 fn q11_a_smaller_matrix_after_a_large_one_writes_only_its_own_bytes() {
-    let pipeline = Pipeline::cpu(Cpu::new()).unwrap();
+    let pipeline = Pipeline::cpu(&Cpu::new()).unwrap();
     let [large, small] = [64, 2].map(|n| Layout::new::<f32>(Codec::Cntk4, &[n, 300]).unwrap());
     let packed = vec![0; large.packed_len()];
     let pending = pipeline.encode(Encode::new(&large), wave(large.len(), 0.0), (), packed);
@@ -133,7 +133,7 @@ fn q11_a_smaller_matrix_after_a_large_one_writes_only_its_own_bytes() {
 
 #[test]
 fn q12_calls_in_flight_together_each_have_their_own_result() {
-    let pipeline = Pipeline::cpu(Cpu::new()).unwrap();
+    let pipeline = Pipeline::cpu(&Cpu::new()).unwrap();
     let layout = Layout::new::<f32>(Codec::Rot4, &[5000]).unwrap();
     let how = Encode::new(&layout);
     let start = |i| pipeline.encode(how, wave(5000, i as f32), (), vec![0; layout.packed_len()]);
@@ -169,7 +169,7 @@ const LARGE: usize = 1 << 19;
 
 #[test]
 fn a_call_returns_before_its_work_and_a_leaked_one_keeps_its_buffers() {
-    let pipeline = Pipeline::cpu(Cpu::new()).unwrap();
+    let pipeline = Pipeline::cpu(&Cpu::new()).unwrap();
     let layout = Layout::new::<f32>(Codec::Rot1, &[LARGE]).unwrap();
     let (how, mut values) = (Encode::new(&layout), Arc::new(wave(LARGE, 0.0)));
     let start = || pipeline.encode(how, values.clone(), (), vec![0; layout.packed_len()]);
@@ -194,7 +194,7 @@ fn a_synchronous_call_has_ended_when_it_returns_and_so_has_a_dropped_one() {
     for synchronous in [true, false] {
         let pipeline = PipelineOptions::new()
             .synchronous(synchronous)
-            .cpu(Cpu::new())
+            .cpu(&Cpu::new())
             .unwrap();
         let packed = vec![0; layout.packed_len()];
         let pending = pipeline
@@ -208,7 +208,7 @@ fn a_synchronous_call_has_ended_when_it_returns_and_so_has_a_dropped_one() {
 
 #[test]
 fn all_of_rayons_threads_can_wait_for_calls_that_need_them() {
-    let pipeline = Pipeline::cpu(Cpu::new()).unwrap();
+    let pipeline = Pipeline::cpu(&Cpu::new()).unwrap();
     let layout = Layout::new::<f32>(Codec::Rot1, &[LARGE]).unwrap();
     let (how, values) = (Encode::new(&layout), Arc::new(wave(LARGE, 0.0)));
     let expected = encoded(how, &layout, &values);
@@ -227,7 +227,7 @@ fn refused<B>(failure: Failure<B>, message: &str) -> B {
 
 #[test]
 fn q13_a_refused_call_gives_its_buffers_back_unchanged() {
-    let pipeline = Pipeline::cpu(Cpu::new()).unwrap();
+    let pipeline = Pipeline::cpu(&Cpu::new()).unwrap();
     let layout = Layout::new::<f32>(Codec::Exact, &[2]).unwrap();
     let (encode, decode) = (Encode::new(&layout), Decode::new(&layout));
     let (values, short) = (vec![1.0_f32, 2.0], vec![7_u8; 7]);

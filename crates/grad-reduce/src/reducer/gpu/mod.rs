@@ -19,7 +19,7 @@ const ORDER: &str = "order an all-reduce with the caller's stream";
 
 /// One rank's compressed all-reduce of one bucket in device memory.
 ///
-/// Each method is that of the same name on [`Reducer`](crate::Reducer), and the ranks of a
+/// Each method is that of the same name on [`CpuReducer`](crate::CpuReducer), and the ranks of a
 /// [`Group`] may mix the two. A call follows the work that is on the stream given to it. After
 /// `all_reduce` or `reduce_scatter`, that stream's later work follows the call.
 ///

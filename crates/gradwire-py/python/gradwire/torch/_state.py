@@ -206,7 +206,7 @@ class State:
         link = bucket.link
         if link.ranks == 1:
             return
-        lacking = bucket.plan.has_feedback and bucket.residuals is None
+        lacking = bucket.plan.has_error_feedback and bucket.residuals is None
         kept = {name: self._kept[name] for name in shapes if lacking and name in self._kept}
         facts = {
             "warmup_steps": self._warmup_steps,
