@@ -10,7 +10,7 @@ use walkdir::WalkDir;
 
 use crate::python::Python;
 use crate::tools::{Group, Tools};
-use crate::{ptx, run as execute, workspace};
+use crate::{api, features, installs, ptx, run as execute, workspace};
 
 type Step = fn(&Options) -> Result<()>;
 
@@ -18,7 +18,9 @@ const STEPS: &[(&str, Step)] = &[
     ("fmt", fmt),
     ("ruff", ruff),
     ("clippy", clippy),
+    ("features", |options| features::check(&options.packages)),
     ("doc", doc),
+    ("api", |options| api::check(&options.packages)),
     ("ptx", |_| ptx::run(&ptx::Options::check())),
     ("test", test),
     ("libs", libs),
@@ -172,10 +174,10 @@ fn mypy(_: &Options) -> Result<()> {
     })
 }
 
-/// The tests in `scripts/gpu` need a GPU, so the bundle runs them.
+/// The bundle runs the tests in `scripts/gpu`, and `cargo xtask installs` its own.
 fn pytest(_: &Options) -> Result<()> {
     on_python_files(Python::build()?.command("pytest")?, |path| {
-        is_test(path) && !path.starts_with("./scripts/gpu")
+        is_test(path) && !path.starts_with("./scripts/gpu") && !path.ends_with(installs::TESTS)
     })
 }
 

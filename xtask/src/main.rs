@@ -1,7 +1,10 @@
 //! Project automation: `cargo xtask --help`.
 
+mod api;
 mod bundle;
 mod ci;
+mod features;
+mod installs;
 mod ptx;
 mod python;
 mod shaped;
@@ -25,6 +28,10 @@ enum Task {
     Ptx(ptx::Options),
     /// Run every check and every test that needs no GPU
     Ci(ci::Options),
+    /// Write each library's public interface into tests/api/
+    Api(api::Options),
+    /// Install the last commit in every documented way, outside the checkout, and run what that gives
+    Installs,
     /// Make gpu-bundle/, which runs the GPU tests and benchmarks on a machine without Rust
     GpuBundle(bundle::Options),
     /// Run ranks over slow links between network namespaces; by default, the all-reduce benchmark
@@ -53,6 +60,8 @@ fn dispatch(task: Task) -> Result<()> {
     match task {
         Task::Ptx(options) => ptx::run(&options),
         Task::Ci(options) => ci::run(&options),
+        Task::Api(options) => api::run(&options),
+        Task::Installs => installs::run(),
         Task::GpuBundle(options) => bundle::run(&options),
         Task::Shaped(options) => shaped::run(&options),
         Task::Exec { command } => run(Tools::fetch(Group::ALL)?

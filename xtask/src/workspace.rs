@@ -8,6 +8,7 @@
 //! gpu-features = ["nccl"]
 //! ```
 
+use std::collections::BTreeMap;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
@@ -20,8 +21,17 @@ pub(crate) struct Package {
     pub(crate) id: String,
     pub(crate) name: String,
     pub(crate) targets: Vec<Target>,
+    pub(crate) features: BTreeMap<String, Vec<String>>,
+    /// The registries that it may go to, if they are limited.
+    publish: Option<Vec<String>>,
     #[serde(default)]
     metadata: serde_json::Value,
+}
+
+impl Package {
+    pub(crate) fn is_for_rust_users(&self) -> bool {
+        self.publish.is_none()
+    }
 }
 
 #[derive(Deserialize)]
