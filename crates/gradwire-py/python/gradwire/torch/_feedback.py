@@ -7,6 +7,7 @@ from typing import TypedDict
 import torch
 import torch.distributed as dist
 
+from .._arrays import whole_number
 from ._link import Link
 
 
@@ -74,11 +75,19 @@ class Residuals:
 
 
 def copied(kept: Kept) -> Kept:
-    """A copy in host memory, which later steps leave alone."""
-    sender, owner, scale = (
-        tensor.to("cpu", copy=True) for tensor in (kept["sender"], kept["owner"], kept["scale"])
-    )
-    shape, start = list(kept["shape"]), kept["start"]
-    if sender.shape != (math.prod(shape),) or not 0 <= start <= len(sender) - len(owner):
+    """A checked copy in host memory, which later steps leave alone."""
+    sender, owner = (_host_copy(tensor, 1) for tensor in (kept["sender"], kept["owner"]))
+    shape = [whole_number(size, "a size") for size in kept["shape"]]
+    start = whole_number(kept["start"], "start")
+    if len(sender) != math.prod(shape) or start + len(owner) > len(sender):
         raise ValueError(f"a saved residual does not fit its shape {shape}")
+    scale = _host_copy(kept["scale"], 0)
     return Kept(shape=shape, sender=sender, owner=owner, start=start, scale=scale)
+
+
+def _host_copy(tensor: torch.Tensor, axes: int) -> torch.Tensor:
+    is_dense = isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided
+    if not is_dense or tensor.is_meta or not tensor.is_floating_point() or tensor.dim() != axes:
+        role = "residual must be a vector" if axes else "loss scale must be a scalar"
+        raise ValueError(f"a saved {role}, as a dense floating-point tensor")
+    return tensor.detach().to("cpu", copy=True)

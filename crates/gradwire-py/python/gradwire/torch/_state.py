@@ -1,5 +1,6 @@
 """The settings of a compressed all-reduce, and what it remembers between steps."""
 
+import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -116,17 +117,19 @@ class State:
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Continues from `state_dict`; call it on every rank. If it raises, nothing changes."""
         try:
-            if saved["format"] != FORMAT:
+            if whole_number(saved["format"], "format") != FORMAT:
                 raise ValueError(f"it has format {saved['format']!r}; this version reads {FORMAT}")
             seed, step = (whole_number(saved[name], name) for name in ("seed", "step"))
-            counts = int(saved["bytes_sent"]), int(saved["bytes_saved"])
+            counts = operator.index(saved["bytes_sent"]), operator.index(saved["bytes_saved"])
             kept = {name: copied(kept) for name, kept in saved["residuals"].items()}
             kept_by = saved["rank_and_ranks"]
+            if kept_by is not None:
+                kept_by = [whole_number(number, "a rank") for number in kept_by]
             if kept and dist.is_initialized():
                 _check_rank(kept_by, dist.get_rank(self._group), dist.get_world_size(self._group))
         except KeyError as missing:
             raise ValueError(f"cannot load the state: it has no {missing}") from None
-        except (AttributeError, TypeError, ValueError) as error:
+        except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
             raise ValueError(f"cannot load the state: {error}") from None
         self._seed, self._step, self._kept, self._kept_by = seed, step, kept, kept_by
         self._bytes_sent, self._bytes_saved = counts
