@@ -48,7 +48,8 @@ def check_gradwire(command, folder):
 def check_gpu_select(command, folder):
     """It gives a job the one card of the crate's double of NVML."""
     double = ROOT / "crates/gpu-select/tests/support/double.c"
-    run(folder, "cc", "-shared", "-fPIC", "-DNVML", "-DPROCESS_API=3", "-olibnvidia-ml.so.1", double)
+    flags = ["-shared", "-fPIC", "-DNVML", "-DPROCESS_API=3"]
+    run(folder, "cc", *flags, "-olibnvidia-ml.so.1", double)
     card = f"{UUID}|NVIDIA H100|81920 81920 1 0 16896 9 0 0 0 0 -1 0 0 0 0 0"
     (folder / "cards").write_text(f"0 1\n{card}\n")
     machine = dict.fromkeys(["FAKE_MACHINE", "LD_LIBRARY_PATH"], str(folder))

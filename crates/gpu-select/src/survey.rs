@@ -3,7 +3,7 @@
 use crate::judge::{Request, Verdict};
 use crate::lock::{self, CardState, Folder, Queue};
 use crate::machine::Machine;
-use crate::{Error, Gpu, Holder, Rejection, Result, Score, Selector, Waiter};
+use crate::{Gpu, Holder, Rejection, Result, Score, Selector, Waiter};
 
 /// One GPU as a request sees it.
 #[derive(Debug, Clone, PartialEq)]

@@ -15,7 +15,7 @@ use super::folder::Folder;
 use super::process::{fingerprint, unique_token};
 use super::range::Range;
 use super::record::{CardRecord, Holder, Owner};
-use crate::{Error, Gpu, Result};
+use crate::{Gpu, Result};
 
 /// A job inherits the locks from this descriptor up, clear of the numbers that scripts redirect.
 const FIRST_INHERITED: i32 = 100;

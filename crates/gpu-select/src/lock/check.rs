@@ -7,7 +7,7 @@ use rustix::fs::{Access, AtFlags};
 
 use super::file::LockFile;
 use super::folder::{Folder, TURN};
-use crate::{Error, Result};
+use crate::Result;
 
 const MOST_FILES_REPORTED: usize = 8;
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::file::LockFile;
 use super::folder::Folder;
 use super::record::{Holder, Ticket};
-use crate::{Error, Result};
+use crate::Result;
 
 const SLOTS: usize = 4096;
 const HEARTBEAT: Duration = Duration::from_millis(500);

@@ -130,7 +130,7 @@ fn ctrl_c_ends_a_measurement() {
         command.env("RAYON_NUM_THREADS", "2");
         stop(command, libc::SIGINT, |child| {
             let threads = format!("/proc/{}/task", child.id());
-            eventually(|| fs::read_dir(&threads).unwrap().nth(2));
+            eventually(|| fs::read_dir(&threads).unwrap().nth(2)?.ok());
         });
     }
 }
