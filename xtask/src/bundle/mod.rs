@@ -13,6 +13,8 @@ use crate::{output, python, run as execute};
 
 const FOLDER: &str = "gpu-bundle";
 const SCRIPTS: &str = "scripts/gpu";
+/// It uses no GPU, and `ci` runs it.
+const CPU_EXAMPLE: &str = "train";
 const MAX_BYTES: u64 = 50_000_000;
 
 #[derive(clap::Args)]
@@ -31,6 +33,7 @@ pub(crate) struct Options {
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Part {
     Tests,
+    Examples,
     Benches,
     Commands,
     Scripts,
@@ -47,6 +50,8 @@ impl Options {
         let name = &target.name;
         if target.is("test") && name == "gpu" && self.wants(Part::Tests) {
             Some(format!("tests/{package}"))
+        } else if target.is("example") && name != CPU_EXAMPLE && self.wants(Part::Examples) {
+            Some(format!("examples/{package}-{name}"))
         } else if target.is("bench") && name.starts_with("gpu_") && self.wants(Part::Benches) {
             Some(format!("benches/{package}-{name}"))
         } else if target.is("bin") && name != "xtask" && self.wants(Part::Commands) {
@@ -65,7 +70,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     fs::create_dir(FOLDER)?;
     let contents = tempfile::tempdir_in("target")?;
     let folder = contents.path();
-    for part in ["tests", "benches", "bin", "scripts"] {
+    for part in ["tests", "examples", "benches", "bin", "scripts"] {
         fs::create_dir_all(folder.join(part))?;
     }
     for (binary, place) in binaries {

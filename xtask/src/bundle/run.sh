@@ -8,12 +8,12 @@ usage() {
     cat <<'END'
 usage: run.sh [tests|sanitize|bench|all] [FILTER]
 
-  tests     the GPU tests; under pytest, the Python package's and scripts/test_*.py
+  tests     the GPU tests and the examples; under pytest, the Python package's and scripts/test_*.py
   sanitize  the GPU tests under memcheck and racecheck, but for those named *unsanitized*
   bench     the benchmarks, `gradwire bench`, and the other scripts that do not start with _
   all       all three (the default)
 
-FILTER keeps what has it in its name: a package, a test, a benchmark or a script.
+FILTER keeps what has it in its name: a package, a test, an example, a benchmark or a script.
 PYTHON names the interpreter (python3), and JOB_SECONDS limits each job (900).
 END
 }
@@ -78,6 +78,10 @@ run_tests() {
         for test in ${unsanitized[@]+"${unsanitized[@]}"}; do
             job "$binary $test" "$binary" --ignored --exact "$test"
         done
+    done
+    # An example that takes an argument takes a GPU's index.
+    for binary in examples/*; do
+        named_job "$binary" "$binary" 0
     done
     for script in scripts/test_*.py; do
         named_job "$script" "$python" -m pytest -q -p no:cacheprovider "$script"

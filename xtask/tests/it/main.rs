@@ -27,12 +27,12 @@ fn run(args: &[&str], fail: &str) -> Run {
     )
     .unwrap();
     // The shell writes the programs: one that this process had open could not be started.
-    let setup = r#"mkdir tests benches bin scripts
+    let setup = r#"mkdir tests examples benches bin scripts
         touch scripts/peers.py scripts/_shared.py scripts/test_hook.py
-        for name in tests/codec benches/codec-gpu_speed bin/gradwire bin/compute-sanitizer bin/python3; do
+        for name in tests/codec examples/facade-tour benches/codec-gpu_speed bin/gradwire bin/compute-sanitizer bin/python3; do
             printf %s "$0" >$name && chmod +x $name
         done
-        tar -czf contents.tar.gz --remove-files tests benches bin scripts"#;
+        tar -czf contents.tar.gz --remove-files tests examples benches bin scripts"#;
     assert!(
         Command::new("sh")
             .args(["-ec", setup, STAND_IN])
@@ -72,6 +72,7 @@ fn everything_runs_and_faults_stay_away_from_the_sanitizer() {
         [
             "codec --ignored --exact a::one a::two",
             "codec --ignored --exact fault_unsanitized",
+            "facade-tour 0",
             "python3 -m pytest -q -p no:cacheprovider scripts/test_hook.py",
             &sanitized("memcheck"),
             &sanitized("racecheck"),
@@ -86,9 +87,9 @@ fn everything_runs_and_faults_stay_away_from_the_sanitizer() {
 #[test]
 fn a_failure_is_reported_after_the_rest_has_run() {
     let run = run(&["all"], "memcheck");
-    assert_eq!((run.status, run.calls.len()), (Some(1), 8));
+    assert_eq!((run.status, run.calls.len()), (Some(1), 9));
     assert!(
-        run.output.contains("FAILED (3)") && run.output.ends_with("1 of 8 jobs failed\n"),
+        run.output.contains("FAILED (3)") && run.output.ends_with("1 of 9 jobs failed\n"),
         "{}",
         run.output
     );
