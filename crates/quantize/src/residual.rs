@@ -4,7 +4,7 @@ use crate::Wide;
 
 /// Error feedback: what an encode loses is kept, and added to the next one's input.
 ///
-/// A residual has one [wide](Element::Wide) value for each value of the layout, and starts as
+/// A residual has one [wide](crate::Element::Wide) value for each value of the layout, and starts as
 /// zeros. Where a new residual would not be finite it is stored as zero, so one overflow does not
 /// spoil later steps.
 #[derive(Debug)]
