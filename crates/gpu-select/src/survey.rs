@@ -98,7 +98,7 @@ impl Survey {
     ///
     /// # Errors
     ///
-    /// [`Error::LockDir`](crate::Error::LockDir)(crate::Error::LockDir) if the lock folder cannot be read.
+    /// [`Error::LockDir`](crate::Error::LockDir) if the lock folder cannot be read.
     pub fn requery(&mut self) -> Result<()> {
         self.machine.requery_all();
         self.judge()
