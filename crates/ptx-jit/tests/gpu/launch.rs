@@ -120,6 +120,10 @@ fn slices_views_and_addresses_are_passed_without_allocating() {
         count: 2,
     };
     module.kernel("affine").unwrap();
+    // cudarc allocates when it looks up `cuLaunchKernel`, once in a process.
+    let other = module.kernel("count").unwrap();
+    // SAFETY: the kernel takes nothing, and writes only its module's counter.
+    unsafe { other.launch(&stream, one_block(1), args![]) }.unwrap();
 
     let before = ALLOCATIONS.get();
     let affine = module.kernel("affine").unwrap();
