@@ -84,10 +84,11 @@ fn the_table_names_the_device_and_what_it_left_out() {
         "besides 1 of other types",
         "leave out 1 with a NaN",
         "\ncntk64 ",
+        "No link was measured",
     ] {
         assert!(table.contains(part), "no {part:?} in {table}");
     }
-    assert!(!table.contains('\u{1b}'));
+    assert!(!table.contains('\u{1b}') && !table.contains("Gbit/s"));
     let rot4 = table.lines().find(|line| line.starts_with("rot4")).unwrap();
     let error: f64 = rot4.split_whitespace().nth(2).unwrap().parse().unwrap();
     assert!((0.01..0.014).contains(&error), "{rot4}");

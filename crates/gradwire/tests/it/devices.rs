@@ -221,7 +221,7 @@ fn doctor_is_content_with_no_gpu() {
 }
 
 #[test]
-fn s12_doctor_checks_each_gpu_even_without_a_lock_folder() {
+fn doctor_checks_each_gpu_even_without_a_lock_folder() {
     let mut machine = fake_machine("taken miscalculates sound");
     let statuses = |machine: &Sandbox| {
         let (status, findings) = doctor(machine);

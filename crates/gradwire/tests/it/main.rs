@@ -5,7 +5,10 @@ mod bench;
 mod compare;
 mod devices;
 mod interface;
+mod losses;
 mod npy;
+#[path = "../../../gpu-select/tests/support/old_file_system.rs"]
+mod old_file_system;
 mod pack;
 mod residual;
 #[path = "../support/mod.rs"]

@@ -8,8 +8,9 @@ use safetensors::Dtype;
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64;
 
+use crate::old_file_system::without_rename_flags;
 use crate::sandbox;
-use crate::support::{Model, Tensor, error, general_codecs};
+use crate::support::{Model, Tensor, error, general_codecs, text};
 
 /// The tensor packed, and unpacked again, in one call each.
 fn by_the_library<T: Element>(tensor: &Tensor, codec: Codec, seed: u64) -> [Tensor; 2] {
@@ -31,7 +32,7 @@ fn by_the_library<T: Element>(tensor: &Tensor, codec: Codec, seed: u64) -> [Tens
 }
 
 #[test]
-fn q1_q2_a_mixed_model_comes_back_with_every_codec() {
+fn a_mixed_model_comes_back_with_every_codec() {
     let (sandbox, model) = (sandbox(), Model::mixed());
     sandbox.save("in", &model);
     for codec in general_codecs() {
@@ -43,6 +44,9 @@ fn q1_q2_a_mixed_model_comes_back_with_every_codec() {
         for (name, original) in &model.tensors {
             let restored = &back.tensors[name];
             let expected = match original.dtype {
+                Dtype::F16 | Dtype::BF16 if codec == Codec::Exact => {
+                    [original.clone(), original.clone()]
+                }
                 Dtype::F16 => by_the_library::<f16>(original, codec, 1),
                 Dtype::BF16 => by_the_library::<bf16>(original, codec, 1),
                 Dtype::F32 => by_the_library::<f32>(original, codec, 1),
@@ -136,7 +140,7 @@ fn huge_f64_values_need_cntk64_which_takes_no_other_type() {
 }
 
 #[test]
-fn q3_a_nan_spoils_only_its_block() {
+fn a_nan_spoils_only_its_block() {
     let sandbox = sandbox();
     let mut values = [0.5_f32; 2048];
     values[5] = f32::NAN;
@@ -192,6 +196,52 @@ fn links_and_permissions_outlive_a_new_output() {
     );
 }
 
+#[test]
+fn exact_adds_only_a_header_to_tensors_of_16_bits() {
+    let sandbox = sandbox();
+    let every_pattern = Vec::from_iter(0..=u16::MAX);
+    for dtype in [Dtype::BF16, Dtype::F16] {
+        let tensor = Tensor::of(dtype, &[256, 256], &every_pattern);
+        sandbox.save("in", &Model::of([("w", tensor)]));
+        let said = sandbox.run("pack in packed --codec exact");
+        assert!(!said.contains("warning"), "{said}");
+        assert!(sandbox.read("packed").len() < sandbox.read("in").len() + 400);
+        let metadata = sandbox.load("packed").metadata.unwrap();
+        assert_eq!(metadata["gradwire.version"], "1.1");
+        sandbox.run("unpack packed out");
+        assert_eq!(sandbox.load("out"), sandbox.load("in"));
+    }
+}
+
+#[test]
+fn a_dash_is_refused_in_place_of_any_file() {
+    let sandbox = sandbox();
+    sandbox.save("in", &Model::mixed());
+    sandbox.run("pack in packed");
+    for writer in ["pack in -", "pack in out --residual -", "unpack packed -"] {
+        sandbox.refuses(writer, "cannot write to standard output");
+    }
+    for reader in ["pack - out", "unpack - out", "compare -"] {
+        sandbox.refuses(reader, "standard input cannot be read");
+    }
+    sandbox.run("pack in ./-");
+    sandbox.run("unpack ./- out");
+    assert_eq!(sandbox.load("out").metadata, Model::mixed().metadata);
+}
+
+#[test]
+fn files_are_written_on_a_file_system_whose_rename_takes_no_flags() {
+    let sandbox = sandbox();
+    sandbox.save("in", &Model::mixed());
+    let pack = "pack in packed --residual residual";
+    for arguments in [pack, pack, "unpack packed out"] {
+        let mut command = sandbox.command(arguments);
+        let output = without_rename_flags(&mut command).output().unwrap();
+        assert!(output.status.success(), "{}", text(&output));
+    }
+    assert_eq!(sandbox.files().len(), 4);
+}
+
 /// The fixtures are never made again: later versions must read them as this one does.
 #[test]
 fn the_files_of_version_1_still_open() {
@@ -219,4 +269,14 @@ fn the_files_of_version_1_still_open() {
     let weight = |model: &Model| model.tensors["weight"].floats().unwrap();
     assert!(weight(&residual).iter().any(|&lost| lost.abs() > 0.01));
     assert!(error(&weight(&model), &weight(&sandbox.load("out"))) < 1e-12);
+}
+
+#[test]
+fn a_file_of_version_1_in_which_exact_widened_bf16_still_opens() {
+    let sandbox = sandbox();
+    sandbox.write("packed", include_bytes!("../data/v1-exact.safetensors"));
+    sandbox.run("unpack packed out");
+    let values = [1.0, -2.5, 0.0078125].map(bf16::from_f32);
+    let expected = Model::of([("w", Tensor::of(Dtype::BF16, &[3], &values))]);
+    assert_eq!(sandbox.load("out"), expected);
 }

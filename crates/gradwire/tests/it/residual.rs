@@ -1,9 +1,14 @@
 //! `pack --residual`.
 
+use std::fs::File;
+use std::process::Stdio;
+
+use gradwire::quantize::bf16;
 use safetensors::Dtype;
 
 use crate::sandbox;
-use crate::support::{Model, Tensor, error};
+use crate::support::{Model, Tensor, error, text};
+use crate::survival::eventually;
 
 #[test]
 fn what_was_sent_and_what_is_kept_add_up_to_the_inputs() {
@@ -40,7 +45,7 @@ fn what_was_sent_and_what_is_kept_add_up_to_the_inputs() {
 }
 
 #[test]
-fn q10_it_has_the_inputs_names_and_shapes_in_wide_types() {
+fn it_has_the_inputs_names_and_shapes_in_wide_types() {
     let (sandbox, model) = (sandbox(), Model::mixed());
     sandbox.save("in", &model);
     for _ in 0..2 {
@@ -115,4 +120,77 @@ fn a_residual_that_does_not_fit_is_refused() {
         .insert("gradwire.residual.version".into(), "2".into());
     sandbox.save("residual", &future);
     sandbox.refuses(pack, "version \"2\"");
+}
+
+#[test]
+fn exact_keeps_in_the_residual_what_16_bits_cannot_hold() {
+    let sandbox = sandbox();
+    let narrow = |value: f32| Tensor::of(Dtype::BF16, &[1], &[bf16::from_f32(value)]);
+    let wide = |value: f32| Tensor::of(Dtype::F32, &[1], &[value]);
+    let crumb = 1.0 / 1024.0;
+    sandbox.save("in", &Model::of([("w", narrow(1.0))]));
+    sandbox.save("residual", &Model::of([("w", wide(0.5 + crumb))]));
+    sandbox.run("pack in packed --codec exact --residual residual");
+    sandbox.run("unpack packed out");
+    assert_eq!(sandbox.load("out").tensors["w"], narrow(1.5));
+    assert_eq!(sandbox.load("residual").tensors["w"], wide(crumb));
+}
+
+#[test]
+fn a_checkpoint_that_is_given_as_the_residual_is_kept_with_a_warning() {
+    let sandbox = sandbox();
+    let weights = |value: f32| Model::of([("w", Tensor::of(Dtype::F32, &[1], &[value]))]);
+    sandbox.save("in", &weights(1.0));
+    let checkpoints = [("model.original", 2.0), ("model.original-2", 3.0)];
+    for (kept, value) in checkpoints {
+        sandbox.save("model", &weights(value));
+        let said = sandbox.run("pack in packed --residual model");
+        assert!(said.contains("warning") && said.contains(kept), "{said}");
+    }
+    let said = sandbox.run("pack in packed --residual model");
+    assert!(!said.contains("warning"), "{said}");
+    for (kept, value) in checkpoints {
+        assert_eq!(sandbox.read(kept), weights(value).to_bytes());
+    }
+    assert_eq!(sandbox.files().len(), 5);
+}
+
+#[test]
+fn two_runs_at_once_on_one_residual_lose_no_update() {
+    let sandbox = sandbox();
+    let weight = Tensor::noise(Dtype::F32, &[4, 256]);
+    sandbox.save("in", &Model::of([("w", weight)]));
+    let values = |file: &str| sandbox.load(file).tensors["w"].floats().unwrap();
+    let (mut sent, mut runs) = (vec![0.0; 1024], 0.0);
+    // The first pair finds no residual, and the second finds one.
+    for _ in 0..2 {
+        // Each run stops before its renames while the folder is locked, with two drafts in it.
+        let folder = File::open(sandbox.path("")).unwrap();
+        folder.lock().unwrap();
+        let files_before = sandbox.files().len();
+        let mut pair = ["a", "b"].map(|out| {
+            let arguments = format!("pack in {out} --codec cntk1 --residual residual");
+            let mut command = sandbox.command(&arguments);
+            (out, command.stderr(Stdio::piped()).spawn().unwrap())
+        });
+        eventually(|| {
+            let staged = sandbox.path("").read_dir().unwrap().count() >= files_before + 4;
+            let gave_up_waiting = pair[0].1.try_wait().unwrap().is_some();
+            (staged || gave_up_waiting).then_some(())
+        });
+        folder.unlock().unwrap();
+        for (out, run) in pair {
+            let output = run.wait_with_output().unwrap();
+            if !output.status.success() {
+                assert!(text(&output).contains("has changed \"residual\" during this run"));
+                continue;
+            }
+            sandbox.run(&format!("unpack {out} out"));
+            (sent.iter_mut().zip(values("out"))).for_each(|(sum, value)| *sum += value);
+            runs += 1.0;
+        }
+    }
+    (sent.iter_mut().zip(values("residual"))).for_each(|(sum, value)| *sum += value);
+    let given = Vec::from_iter(values("in").iter().map(|value| runs * value));
+    assert!(runs >= 2.0 && error(&given, &sent) < 1e-12, "{runs} runs");
 }

@@ -30,7 +30,7 @@ fn save_sparse(sandbox: &Sandbox, name: &str, bytes: u64) {
 }
 
 #[track_caller]
-fn eventually<T>(mut look: impl FnMut() -> Option<T>) -> T {
+pub(crate) fn eventually<T>(mut look: impl FnMut() -> Option<T>) -> T {
     let started = Instant::now();
     loop {
         if let Some(found) = look() {

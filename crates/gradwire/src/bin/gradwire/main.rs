@@ -3,6 +3,7 @@
 mod bench;
 mod compare;
 mod device;
+mod distortion;
 mod doctor;
 mod element;
 mod files;

@@ -1,9 +1,10 @@
 //! What `pack` and `unpack` share: each tensor of one file is coded or copied into another.
 
 use anyhow::Result;
-use gradwire::quantize::{Codec, Element, Layout};
+use gradwire::quantize::Layout;
 use indicatif::ProgressBar;
 
+use crate::distortion::Measurable;
 use crate::element::with_element;
 use crate::files::{Checksum, Hasher, Tensor, TensorFile};
 use crate::output::Output;
@@ -12,7 +13,7 @@ use crate::terminal;
 
 /// Encodes or decodes a tensor, and gives the checksum of its packed bytes.
 pub(crate) trait Coder {
-    fn code<T: Element>(
+    fn code<T: Measurable>(
         &mut self,
         ends: &Ends<'_>,
         tensor: &Tensor,
@@ -23,38 +24,33 @@ pub(crate) trait Coder {
 pub(crate) struct Rewrite<'a> {
     input: &'a TensorFile,
     output: Output,
-    codec: Codec,
     progress: ProgressBar,
 }
 
 impl<'a> Rewrite<'a> {
-    pub(crate) fn new(
-        activity: &'static str,
-        input: &'a TensorFile,
-        output: Output,
-        codec: Codec,
-    ) -> Self {
+    pub(crate) fn new(activity: &'static str, input: &'a TensorFile, output: Output) -> Self {
         let progress = terminal::progress(activity, input.data_size());
         Self {
             input,
             output,
-            codec,
             progress,
         }
     }
 
     /// Writes one tensor, given as it is unpacked, and returns the checksum of its packed bytes.
+    /// A tensor without a `layout` is copied.
     pub(crate) fn tensor(
         &self,
         coder: &mut impl Coder,
         name: &str,
         tensor: &Tensor,
+        layout: Option<Layout>,
     ) -> Result<Checksum> {
         let ends = Ends {
             rewrite: self,
             name,
         };
-        match tensor.element().zip(tensor.layout(self.codec)?) {
+        match tensor.element().zip(layout) {
             Some((element, layout)) => {
                 with_element!(element, T => coder.code::<T>(&ends, tensor, &layout))
             }

@@ -70,3 +70,15 @@ pub(crate) fn progress(activity: &'static str, steps: u64) -> ProgressBar {
         .with_message(activity)
         .with_finish(ProgressFinish::AndClear)
 }
+
+/// A number with two significant digits at least.
+pub(crate) fn figure(value: f64) -> String {
+    match value {
+        _ if !value.is_normal() => format!("{value:.0}"),
+        ..1e-5 | 1e6.. => format!("{value:.1e}"),
+        _ => format!(
+            "{value:.*}",
+            (1.0 - value.log10().floor()).max(0.0) as usize
+        ),
+    }
+}

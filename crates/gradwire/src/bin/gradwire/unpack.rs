@@ -4,9 +4,10 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
-use gradwire::quantize::{Decode, Element, Layout};
+use gradwire::quantize::{Decode, Layout};
 
 use crate::device::{DeviceArg, Engine};
+use crate::distortion::Measurable;
 use crate::files::packed::Manifest;
 use crate::files::{Checksum, Format, Hasher, Tensor, TensorFile};
 use crate::output::{Output, Target, commit};
@@ -42,14 +43,14 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let engine = args.device.open()?;
     let output = Output::create(target, format, manifest.tensors.clone(), metadata)?;
     let size = output.size();
-    let rewrite = Rewrite::new("unpacking", &input, output, manifest.codec);
+    let rewrite = Rewrite::new("unpacking", &input, output);
     let mut decoder = Decoder {
         engine: &engine,
         seed: manifest.seed,
         buffers: Default::default(),
     };
     for (name, tensor) in &manifest.tensors {
-        let read = rewrite.tensor(&mut decoder, name, tensor);
+        let read = rewrite.tensor(&mut decoder, name, tensor, manifest.layout(tensor)?);
         read.and_then(|checksum| checksum.verify(manifest.checksums[name]))
             .with_context(|| format!("{} at tensor {name:?}", cannot_unpack()))?;
     }
@@ -71,7 +72,7 @@ struct Decoder<'a> {
 }
 
 impl Coder for Decoder<'_> {
-    fn code<T: Element>(
+    fn code<T: Measurable>(
         &mut self,
         ends: &Ends<'_>,
         tensor: &Tensor,

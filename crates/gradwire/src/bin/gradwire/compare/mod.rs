@@ -80,7 +80,9 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         values: floats.iter().map(|(tensor, _)| tensor.len() as u64).sum(),
         bytes: floats.iter().map(|(tensor, _)| tensor.size() as u64).sum(),
         other_tensors: file.tensors.len() - floats.len(),
-        not_finite: losses.first().map_or(&[], |loss| &loss.not_finite),
+        not_finite: losses
+            .first()
+            .map_or(&[], |loss| &loss.distortion.not_finite),
     };
     let report = Report {
         device: engine.to_json(),

@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::loss::Loss;
 use super::speed::Speed;
 use crate::device::Engine;
-use crate::terminal::{self, counted, printable};
+use crate::terminal::{self, counted, figure, printable};
 
 #[derive(Debug, Serialize)]
 pub(super) struct Report<'a> {
@@ -45,19 +45,20 @@ pub(super) struct Row<'a> {
     worst_tensor: Option<&'a str>,
     encode_gb_per_s: f64,
     decode_gb_per_s: f64,
+    /// An upper bound that scripts may read. The table leaves it out, since it measures no link.
     pays_below_gbit_per_s: Option<f64>,
 }
 
 impl<'a> Row<'a> {
     pub(super) fn new(loss: &Loss<'a>, speed: Speed, bytes: u64) -> Self {
         let ratio = bytes as f64 / loss.packed_bytes as f64;
-        let (worst_error, worst_tensor) = loss.worst.unzip();
-        // Where the time that a byte saves on the link equals the time to encode and decode it.
+        let (worst_error, worst_tensor) = loss.distortion.worst.unzip();
+        // On a link of this speed, a byte saves as much time as encoding and decoding it takes.
         let break_even = (1.0 - 1.0 / ratio) / (1.0 / speed.encode + 1.0 / speed.decode);
         Self {
             codec: loss.codec.name(),
             ratio,
-            error: worst_error.map(|_| loss.total.relative()),
+            error: worst_error.map(|_| loss.distortion.total.relative()),
             worst_error,
             worst_tensor,
             encode_gb_per_s: speed.encode / 1e9,
@@ -66,7 +67,7 @@ impl<'a> Row<'a> {
         }
     }
 
-    fn cells(&self) -> [String; 7] {
+    fn cells(&self) -> [String; 6] {
         [
             self.codec.into(),
             format!("{:.1}x", self.ratio),
@@ -74,8 +75,6 @@ impl<'a> Row<'a> {
             self.worst_error.map_or("-".into(), figure),
             format!("{} GB/s", figure(self.encode_gb_per_s)),
             format!("{} GB/s", figure(self.decode_gb_per_s)),
-            self.pays_below_gbit_per_s
-                .map_or("never".into(), |link| format!("{} Gbit/s", figure(link))),
         ]
     }
 }
@@ -98,23 +97,15 @@ impl Report<'_> {
                 "; the errors leave out {count} with a NaN or an infinity, such as {first:?}"
             );
         }
-        let header = [
-            "CODEC",
-            "RATIO",
-            "ERROR",
-            "WORST",
-            "ENCODE",
-            "DECODE",
-            "PAYS BELOW",
-        ];
+        let header = ["CODEC", "RATIO", "ERROR", "WORST", "ENCODE", "DECODE"];
         format!(
             "device  {}\n\
              input   {}\n\n\
              {}\n\n\
-             ERROR       squared error over squared norm, after one encode\n\
-             WORST       the same, for the tensor that fares worst\n\
-             ENCODE      timed on {} of {} in columns of {}; CNTK's codecs with a residual\n\
-             PAYS BELOW  on a slower link, encoding, sending and decoding beats sending as it is",
+             ERROR   squared error over squared norm, after one encode\n\
+             WORST   the same, for the tensor that fares worst\n\
+             ENCODE  timed on {} of {} in columns of {}; CNTK's codecs with a residual\n\n\
+             No link was measured, so these figures do not tell whether a job gets faster.",
             printable(engine),
             printable(about),
             terminal::table(header, 1, self.codecs.iter().map(Row::cells)),
@@ -122,17 +113,5 @@ impl Report<'_> {
             timed.element,
             timed.shape[1],
         )
-    }
-}
-
-/// With two significant digits at least.
-fn figure(value: f64) -> String {
-    match value {
-        _ if !value.is_normal() => format!("{value:.0}"),
-        ..1e-5 | 1e6.. => format!("{value:.1e}"),
-        _ => format!(
-            "{value:.*}",
-            (1.0 - value.log10().floor()).max(0.0) as usize
-        ),
     }
 }

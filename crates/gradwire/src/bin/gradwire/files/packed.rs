@@ -3,13 +3,16 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
-use gradwire::quantize::Codec;
+use gradwire::quantize::{Codec, Layout};
 use safetensors::Dtype;
 use serde::{Deserialize, Serialize};
 
 use super::{Checksum, Format, Hasher, Metadata, Tensor, TensorFile, Tensors};
 
 const VERSION: &str = "1";
+/// Marks a file in which `exact` has left tensors of 16 bits in their own type. Other files keep
+/// the first version, so that its readers still open them.
+const NARROW_VERSION: &str = "1.1";
 /// In the order in which the header's checksum covers their values.
 const KEYS: [&str; 6] = [
     "gradwire.version",
@@ -33,6 +36,7 @@ pub(crate) struct Manifest {
     pub(crate) checksums: BTreeMap<String, Checksum>,
     /// The input's own, kept under one key so that it cannot collide with ours.
     pub(crate) metadata: Option<Metadata>,
+    version: &'static str,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -45,7 +49,10 @@ struct Entry {
 impl Manifest {
     /// For packing `input`. The checksums are yet to be filled in.
     pub(crate) fn new(input: &TensorFile, codec: Codec, seed: u64) -> Self {
+        let mut tensors = input.tensors.values();
+        let has_narrow = tensors.any(|tensor| tensor.stays_narrow_under(codec));
         Self {
+            version: if has_narrow { NARROW_VERSION } else { VERSION },
             codec,
             seed,
             source: input.format,
@@ -61,8 +68,8 @@ impl Manifest {
             .value(KEYS[0])
             .context("it is not a packed file: `gradwire pack` makes those")?;
         ensure!(
-            version == VERSION,
-            "it has version {version:?} of the packed format, and this gradwire reads version {VERSION}"
+            [VERSION, NARROW_VERSION].contains(&version),
+            "it has version {version:?} of the packed format, and this gradwire reads versions {VERSION} and {NARROW_VERSION}"
         );
         let expected = Checksum::try_from(required(file, CHECKSUM_KEY)?.to_owned());
         ensure!(
@@ -74,8 +81,13 @@ impl Manifest {
 
     /// Like [`read`](Self::read), but takes the version and the checksum on trust.
     pub(crate) fn parse(file: &TensorFile) -> Result<Self> {
-        let [_, codec, seed, source, entries, metadata] = values(file)?;
+        let [version, codec, seed, source, entries, metadata] = values(file)?;
         let mut manifest = Self {
+            version: if version == NARROW_VERSION {
+                NARROW_VERSION
+            } else {
+                VERSION
+            },
             codec: codec.parse()?,
             seed: seed.parse().context("its seed is invalid")?,
             source: Format::named(source).context("its source format is unknown")?,
@@ -111,11 +123,19 @@ impl Manifest {
         Ok(manifest)
     }
 
+    /// How the file encodes one of the input's tensors, unless it holds it in its own type.
+    pub(crate) fn layout(&self, tensor: &Tensor) -> Result<Option<Layout>> {
+        if self.version == NARROW_VERSION && tensor.stays_narrow_under(self.codec) {
+            return Ok(None);
+        }
+        tensor.layout(self.codec)
+    }
+
     /// The tensors as the packed file holds them.
     pub(crate) fn stored_tensors(&self) -> Result<Tensors> {
         let stored = |(name, tensor): (&String, &Tensor)| {
-            let layout = tensor
-                .layout(self.codec)
+            let layout = self
+                .layout(tensor)
                 .with_context(|| format!("tensor {name:?}"))?;
             let stored = match layout {
                 Some(layout) => Tensor::new(Dtype::U8, &[layout.packed_len()])?,
@@ -136,7 +156,7 @@ impl Manifest {
             (name, entry)
         });
         let values = [
-            VERSION,
+            self.version,
             self.codec.name(),
             &self.seed.to_string(),
             self.source.name(),

@@ -66,6 +66,11 @@ pub(crate) fn check(file: &TensorFile, expected: &Tensors) -> Result<Checksums> 
         .context("it is corrupt: its list of checksums is invalid")
 }
 
+/// Whether `pack` wrote this file as a residual.
+pub(crate) fn is_ours(file: &TensorFile) -> bool {
+    file.value(VERSION_KEY).is_some()
+}
+
 /// The metadata of a residual. Its length does not depend on how many `checksums` are known yet.
 pub(crate) fn metadata(tensors: &Tensors, checksums: &Checksums) -> Result<Metadata> {
     let encoded = tensors

@@ -17,6 +17,10 @@ pub(crate) enum Source {
 
 impl Source {
     pub(crate) fn open(path: &Path) -> Result<Self> {
+        ensure!(
+            path.as_os_str() != "-" || path.exists(),
+            "standard input cannot be read in pieces; name a file"
+        );
         // Asked first, because opening a pipe blocks.
         ensure!(fs::metadata(path)?.is_file(), "it is not a regular file");
         let file = File::open(path)?;

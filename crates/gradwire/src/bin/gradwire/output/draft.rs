@@ -1,10 +1,11 @@
 //! A new file that takes an old one's place once it is complete.
 
-use std::fs::{self, File, OpenOptions, Permissions};
+use std::fs::{self, File, OpenOptions, Permissions, TryLockError};
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rustix::fs::{AtFlags, CWD};
@@ -42,6 +43,10 @@ impl Draft {
         };
         let (file, name) = create().with_context(|| target.cannot_write())?;
         Ok(Self { target, file, name })
+    }
+
+    pub(crate) fn target(&self) -> &Target {
+        &self.target
     }
 
     pub(super) fn write(&self, at: u64, bytes: &[u8]) -> Result<()> {
@@ -121,6 +126,9 @@ pub(crate) fn commit(output: Draft, residual: Option<Draft>) -> Result<()> {
     let Some(residual) = residual.map(Draft::stage).transpose()? else {
         return output.replace();
     };
+    // Of two runs that began from one residual, the later would drop the other's update.
+    let _alone = lock_folder(residual.target.folder());
+    residual.target.check_unchanged()?;
     let (path, old) = (output.target.path.clone(), output.keep_old()?);
     let Err(error) = output.replace().and_then(|()| residual.replace()) else {
         return Ok(());
@@ -135,6 +143,21 @@ pub(crate) fn commit(output: Draft, residual: Option<Draft>) -> Result<()> {
         None => _ = fs::remove_file(path),
     }
     Err(error)
+}
+
+/// Keeps other runs from replacing a residual in `folder` while the handle lives. They hold the
+/// lock only for two renames, so a lock that lasts is another program's and is not waited out.
+fn lock_folder(folder: &Path) -> Option<File> {
+    const ATTEMPTS: usize = 500;
+    let handle = File::open(folder).ok()?;
+    for _ in 0..ATTEMPTS {
+        match handle.try_lock() {
+            Ok(()) => return Some(handle),
+            Err(TryLockError::WouldBlock) => std::thread::sleep(Duration::from_millis(10)),
+            Err(TryLockError::Error(_)) => break,
+        }
+    }
+    None
 }
 
 fn nameless(folder: &Path) -> io::Result<File> {

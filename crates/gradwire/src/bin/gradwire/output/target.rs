@@ -1,11 +1,12 @@
 //! A path that is to be replaced.
 
-use std::fs::{self, Metadata};
-use std::io::ErrorKind;
+use std::fs::{self, File, Metadata};
+use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use tempfile::TempPath;
 
 #[derive(Debug)]
 pub(crate) struct Target {
@@ -18,6 +19,11 @@ pub(crate) struct Target {
 
 impl Target {
     pub(crate) fn new(given: &Path) -> Result<Self> {
+        ensure!(
+            given.as_os_str() != "-",
+            "cannot write to standard output, since the header is written last; name a file, \
+             or `./-` for one called \"-\""
+        );
         let (path, old) = resolve(given).with_context(|| format!("cannot write {given:?}"))?;
         Ok(Self {
             given: given.into(),
@@ -46,6 +52,33 @@ impl Target {
         Ok(())
     }
 
+    /// Fails if the path no longer leads to the file that was there when this run began.
+    pub(super) fn check_unchanged(&self) -> Result<()> {
+        let version = |file: &Metadata| (file.dev(), file.ino(), file.modified().ok());
+        let present = fs::metadata(&self.path).ok().filter(Metadata::is_file);
+        ensure!(
+            present.as_ref().map(version) == self.old.as_ref().map(version),
+            "another program, such as a second `gradwire pack`, has changed {:?} during this run; \
+             nothing was written, so run this command again",
+            self.given
+        );
+        Ok(())
+    }
+
+    /// Gives the present file a second name beside it: `NAME.original`, or `NAME.original-2` and
+    /// so on if that is taken. The new name goes on drop, unless it is kept.
+    pub(crate) fn keep_original(&self) -> Result<TempPath> {
+        let name = |number: u32| match number {
+            1 => self.path.with_added_extension("original"),
+            _ => self.path.with_added_extension(format!("original-{number}")),
+        };
+        let mut names = (1..u32::MAX).map(name);
+        let unused = names.find(|name| name.symlink_metadata().is_err());
+        let unused = unused.context("every name for the original is taken")?;
+        let kept = link_or_copy(&self.path, &unused);
+        kept.with_context(|| format!("cannot keep {:?} as {unused:?}", self.given))
+    }
+
     pub(super) fn folder(&self) -> &Path {
         self.path.parent().unwrap_or(&self.path)
     }
@@ -53,6 +86,17 @@ impl Target {
     pub(super) fn cannot_write(&self) -> String {
         format!("cannot write {:?}", self.given)
     }
+}
+
+/// Some file systems have no hard links.
+fn link_or_copy(from: &Path, to: &Path) -> io::Result<TempPath> {
+    if fs::hard_link(from, to).is_ok() {
+        return TempPath::try_from_path(to);
+    }
+    let copy = File::create_new(to)?;
+    let name = TempPath::try_from_path(to)?;
+    fs::copy(from, to)?;
+    copy.sync_all().map(|()| name)
 }
 
 fn resolve(path: &Path) -> Result<(PathBuf, Option<Metadata>)> {

@@ -7,7 +7,8 @@ use anyhow::{Context, Result};
 use super::Args;
 use crate::files::residual::{self, Checksums};
 use crate::files::{Format, Hasher, TensorFile, Tensors};
-use crate::output::{Draft, Output, Target};
+use crate::output::{Draft, Output, Target, commit};
+use crate::terminal;
 
 /// A residual that is known to fit the input.
 pub(super) struct ResidualPlan<'a> {
@@ -107,8 +108,22 @@ impl Feedback<'_> {
         Ok(())
     }
 
-    pub(super) fn finish(self) -> Result<Draft> {
-        self.new
-            .finish(Some(&residual::metadata(&self.tensors, &self.checksums)?))
+    /// Replaces the output and the residual. A residual that `pack` did not write may be a
+    /// checkpoint that was named by mistake, so it is kept under another name.
+    pub(super) fn commit_with(self, output: Draft) -> Result<()> {
+        let metadata = residual::metadata(&self.tensors, &self.checksums)?;
+        let new = self.new.finish(Some(&metadata))?;
+        let Some(old) = self.old.filter(|old| !residual::is_ours(&old.file)) else {
+            return commit(output, Some(new));
+        };
+        let original = new.target().keep_original()?;
+        commit(output, Some(new))?;
+        terminal::say(format_args!(
+            "warning: `gradwire pack` did not write the residual {:?}, and has added it to the \
+             input and replaced it; the original is now {:?}",
+            old.path,
+            original.keep()?
+        ));
+        Ok(())
     }
 }

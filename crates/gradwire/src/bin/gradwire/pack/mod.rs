@@ -1,22 +1,24 @@
 //! `gradwire pack`.
 
+mod encoder;
 mod feedback;
+mod losses;
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail};
-use bytemuck::{cast_slice, cast_slice_mut};
+use anyhow::{Context, Result};
 use bytesize::ByteSize;
-use gradwire::quantize::{Codec, Element, ElementType, Encode, Layout};
+use gradwire::quantize::Codec;
 
-use crate::device::{DeviceArg, Engine};
+use crate::device::DeviceArg;
 use crate::files::packed::{Manifest, refuse_packed};
-use crate::files::{Checksum, Format, Hasher, Tensor, TensorFile};
+use crate::files::{Format, TensorFile};
 use crate::output::{Output, Target, commit};
-use crate::pieces::{Buffer, pieces};
-use crate::rewrite::{Coder, Ends, Rewrite};
+use crate::rewrite::Rewrite;
 use crate::terminal;
-use feedback::{Feedback, ResidualPlan};
+use encoder::Encoder;
+use feedback::ResidualPlan;
+use losses::Losses;
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
@@ -61,23 +63,25 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         Some(&manifest.to_metadata()?),
     )?;
     let size = output.size();
-    let rewrite = Rewrite::new("packing", &input, output, args.codec);
-    let mut encoder = Encoder {
-        engine: &engine,
-        codec: args.codec,
-        seed: manifest.seed,
-        feedback: residual.map(ResidualPlan::start).transpose()?,
-        buffers: Default::default(),
-    };
+    let rewrite = Rewrite::new("packing", &input, output);
+    let feedback = residual.map(ResidualPlan::start).transpose()?;
+    let mut encoder = Encoder::new(&engine, &manifest, feedback);
+    let mut losses = Losses::default();
     for (name, tensor) in &input.tensors {
-        let checksum = rewrite.tensor(&mut encoder, name, tensor);
+        let checksum = rewrite.tensor(&mut encoder, name, tensor, tensor.layout(args.codec)?);
         let checksum = checksum.with_context(|| format!("{} at tensor {name:?}", cannot_pack()))?;
         manifest.checksums.insert(name.clone(), checksum);
+        if let Some(lost) = encoder.lost.take() {
+            losses.add(name, lost);
+        }
     }
     let output = rewrite
         .into_output()
         .finish(Some(&manifest.to_metadata()?))?;
-    commit(output, encoder.feedback.map(Feedback::finish).transpose()?)?;
+    match encoder.feedback {
+        Some(feedback) => feedback.commit_with(output)?,
+        None => commit(output, None)?,
+    }
 
     terminal::say(format_args!(
         "packed {} with {}, from {} to {}, on {engine}",
@@ -86,63 +90,10 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         ByteSize(input.data_size()).display().si(),
         ByteSize(size).display().si(),
     ));
+    losses.lines(args.codec).iter().for_each(terminal::say);
     Ok(())
 }
 
 fn fresh_seed() -> Result<u64> {
     getrandom::u64().map_err(|error| anyhow::anyhow!("cannot draw a seed: {error}; give --seed"))
-}
-
-/// The rotated codecs compute in f32, where such a value would turn its block into NaN.
-fn check_range(values: &[f64], codec: Codec) -> Result<()> {
-    let overflows = |value: &&f64| value.is_finite() && (**value as f32).is_infinite();
-    if let Some(value) = values.iter().find(overflows) {
-        bail!("{value:e} is too large for {codec}, which computes in f32; CNTK's codecs take f64");
-    }
-    Ok(())
-}
-
-struct Encoder<'a> {
-    engine: &'a Engine,
-    codec: Codec,
-    seed: u64,
-    feedback: Option<Feedback<'a>>,
-    buffers: [Buffer; 3],
-}
-
-impl Coder for Encoder<'_> {
-    fn code<T: Element>(
-        &mut self,
-        ends: &Ends<'_>,
-        tensor: &Tensor,
-        layout: &Layout,
-    ) -> Result<Checksum> {
-        let [values, residual, packed] = &mut self.buffers;
-        let mut hasher = Hasher::default();
-        for piece in pieces(tensor, layout) {
-            let piece = piece?;
-            let values = values.take::<T>(piece.layout.len())?;
-            let packed = packed.take(piece.layout.packed_len())?;
-            ends.read(piece.start * size_of::<T>(), cast_slice_mut(values))?;
-            if T::TYPE == ElementType::F64 && self.codec.is_rotated() {
-                check_range(cast_slice(values), self.codec)?;
-            }
-            let how = Encode::new(&piece.layout).seed(self.seed);
-            if let Some(feedback) = &mut self.feedback {
-                let residual = residual.take::<T::Wide>(values.len())?;
-                let at = piece.start * size_of::<T::Wide>();
-                feedback.read(ends.name, at, cast_slice_mut(residual))?;
-                self.engine.encode(how, values, Some(residual), packed)?;
-                feedback.write(ends.name, at, cast_slice(residual))?;
-            } else {
-                self.engine.encode(how, values, None, packed)?;
-            }
-            hasher.update(packed);
-            ends.write(piece.packed_start, packed)?;
-        }
-        if let Some(feedback) = &mut self.feedback {
-            feedback.end_tensor(ends.name)?;
-        }
-        Ok(hasher.checksum())
-    }
 }
