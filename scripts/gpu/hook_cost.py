@@ -1,7 +1,7 @@
 """What the hook adds to its collectives, for a 25 MiB bucket: GPU time, host time and memory.
 
 Real NCCL ranks, which share the GPU, first check the result. Rank 0 then times the hook alone, with
-its two collectives replaced by calls that do nothing, and with the bucket out of the L2 cache.
+its collectives replaced by calls that do nothing, and with the bucket out of the L2 cache.
 """
 
 import os
@@ -80,6 +80,7 @@ def measure(name: str, hook: Any, state: Any, dtype: torch.dtype, limit: float) 
             dist,
             all_to_all_single=lambda *_, **__: None,
             all_gather_into_tensor=lambda *_, **__: None,
+            batch_isend_irecv=lambda _: [],
             all_reduce=lambda tensor, **_: Done(tensor),
         ):
             gpu, host = microseconds(lambda: hook(state, bucket))
@@ -112,6 +113,9 @@ def work(rank: int, ranks: int, scratch: str) -> None:
         ("cntk1", torch.float32, 0.7),
     ]:
         measure(codec, gradwire.torch.hook, gradwire.torch.State(codec), dtype, limit)
+    if ranks == 4:
+        os.environ["GRADWIRE_HOST"] = str(rank // 2)
+        measure("rot4, 2x2", gradwire.torch.hook, gradwire.torch.State(), torch.float32, 0.03)
     measure("bf16 hook", bf16_compress_hook, None, torch.float32, 1e-4)
     dist.destroy_process_group()
 

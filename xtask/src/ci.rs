@@ -10,7 +10,7 @@ use walkdir::WalkDir;
 
 use crate::python::Python;
 use crate::tools::{Group, Tools};
-use crate::{api, features, installs, ptx, run as execute, workspace};
+use crate::{api, features, installs, ptx, run as execute, shaped, workspace};
 
 type Step = fn(&Options) -> Result<()>;
 
@@ -27,6 +27,7 @@ const STEPS: &[(&str, Step)] = &[
     ("train", train),
     ("mypy", mypy),
     ("pytest", pytest),
+    ("hosts", |_| shaped::check_hosts()),
 ];
 
 #[derive(clap::Args)]

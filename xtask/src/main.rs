@@ -55,8 +55,11 @@ fn main() -> ExitCode {
 
 fn dispatch(task: Task) -> Result<()> {
     // Every path is relative to the root, so that no output names this machine's folders.
-    let xtask = std::env::var_os("CARGO_MANIFEST_DIR").context("run this as `cargo xtask`")?;
-    std::env::set_current_dir(Path::new(&xtask).join(".."))?;
+    match std::env::var_os("CARGO_MANIFEST_DIR") {
+        Some(xtask) => std::env::set_current_dir(Path::new(&xtask).join(".."))?,
+        // The GPU bundle carries this program for its shaped links.
+        None => ensure!(matches!(task, Task::Shaped(_)), "run this as `cargo xtask`"),
+    }
     match task {
         Task::Ptx(options) => ptx::run(&options),
         Task::Ci(options) => ci::run(&options),

@@ -14,7 +14,7 @@ pub enum Error {
     /// The rank is not in the group, or the group is empty or too large.
     #[error(
         "there is no rank {rank} in a group of {ranks}; a group has 1 to {} ranks",
-        crate::plan::MOST_RANKS
+        crate::MOST_RANKS
     )]
     #[non_exhaustive]
     Rank {
@@ -121,6 +121,14 @@ impl Error {
     pub(crate) fn engine(operation: &'static str, cause: impl ToString) -> Self {
         let cause = cause.to_string();
         Self::Engine { operation, cause }
+    }
+}
+
+pub(crate) fn check_rank(rank: usize, ranks: usize) -> Result<()> {
+    if rank < ranks && ranks <= crate::MOST_RANKS {
+        Ok(())
+    } else {
+        Err(Error::Rank { rank, ranks })
     }
 }
 

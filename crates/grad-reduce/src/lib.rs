@@ -1,13 +1,15 @@
 #![doc = include_str!("../README.md")]
 
+mod bucket;
+mod coding;
 mod engine;
 mod error;
 mod fingerprint;
 mod plan;
 mod policy;
 mod reducer;
+pub mod schedule;
 mod seed;
-mod steps;
 
 pub use engine::Group;
 #[cfg(feature = "nccl")]
@@ -17,9 +19,10 @@ pub use fingerprint::Fingerprint;
 pub use gpu_device;
 #[cfg(feature = "mpi")]
 pub use mpi;
-pub use plan::Plan;
-pub use policy::{Policy, Tensor};
+pub use plan::{CpuSteps, GpuSteps, Plan};
+pub use policy::{Levels, Op, Policy, Tensor};
 pub use quantize::{self, Codec};
 pub use reducer::{CpuReducer, GpuReducer, Pending, Setup};
 pub use seed::Round;
-pub use steps::{CpuSteps, GpuSteps};
+
+const MOST_RANKS: usize = 1 << 16;

@@ -1,6 +1,29 @@
-//! Which codec each tensor gets.
+//! Which codec each tensor gets, and the other choices that a user makes for a collective.
 
 use quantize::Codec;
+
+/// What a reduction gives.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Op {
+    /// The mean over ranks.
+    #[default]
+    Mean,
+    /// The sum over ranks.
+    Sum,
+}
+
+/// Whether a collective makes use of which ranks share a host.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Levels {
+    /// Where there are several hosts, each sums its ranks' values without loss and sends one packed
+    /// copy. Between exactly two hosts or ranks, values are encoded once and not twice.
+    #[default]
+    Auto,
+    /// Every rank packs its own values, and the mean is packed again, wherever the ranks are.
+    Flat,
+}
 
 /// The codecs of tensors that name none of their own. The default is `rot4` at both stages.
 ///
@@ -64,6 +87,11 @@ impl Policy {
             None => [self.scatter, self.gather],
         };
         [scatter, tensor.gather.unwrap_or(gather)]
+    }
+
+    /// Whether the mean has fewer bits than the gradients.
+    pub(crate) fn narrows(&self) -> bool {
+        self.gather.bits() < self.scatter.bits()
     }
 
     /// `None` if it makes no difference, as the codec loses nothing.

@@ -48,6 +48,10 @@ pub(crate) fn hash(words: impl IntoIterator<Item = u64>) -> u64 {
     })
 }
 
+pub(crate) fn hash_text(text: &str) -> u64 {
+    hash(text.bytes().map(u64::from))
+}
+
 #[cfg(test)]
 mod tests {
     use std::collections::HashSet;

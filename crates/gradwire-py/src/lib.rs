@@ -7,19 +7,20 @@ mod error;
 mod layout;
 mod memory;
 mod place;
-mod plan;
+mod schedule;
 
 use pyo3::prelude::*;
 
 #[pymodule]
 mod _gradwire {
-    use gradwire::grad_reduce::Fingerprint;
     use gradwire::quantize::Codec;
     use pyo3::prelude::*;
 
     use crate::error::Result;
     #[pymodule_export]
-    use crate::{layout::Layout, place::Processor, plan::Plan};
+    use crate::{
+        layout::Layout, place::Processor, schedule::Recipe, schedule::Schedule, schedule::Vote,
+    };
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -28,11 +29,5 @@ mod _gradwire {
     #[pyfunction]
     fn codec_name(name: &str) -> Result<&'static str> {
         Ok(name.parse::<Codec>()?.name())
-    }
-
-    /// Compares the fingerprints of all ranks, given back to back.
-    #[pyfunction]
-    fn check_fingerprints(gathered: &[u8]) -> Result<()> {
-        Ok(Fingerprint::check(gathered)?)
     }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::{ptr, slice};
 
 use gradwire::gpu_device::{CudaStream, ForeignSlice};
+use gradwire::grad_reduce::schedule::RawBytes;
 use gradwire::quantize::ElementType;
 use pyo3::prelude::*;
 
@@ -17,6 +18,10 @@ use crate::error::{Error, Result};
 pub(crate) struct Span(usize, usize);
 
 impl Span {
+    pub(crate) fn raw(self) -> RawBytes {
+        RawBytes::new(self.0 as u64, self.1)
+    }
+
     /// The number of `T`s in it.
     fn len<T>(self) -> Result<usize> {
         let Self(address, bytes) = self;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use gradwire::gpu_device::{CudaStream, Device, borrow_stream};
+use gradwire::grad_reduce::schedule;
 use gradwire::quantize::{Cpu, Gpu};
 use pyo3::prelude::*;
 
@@ -42,10 +43,18 @@ pub(crate) enum On<'a> {
 }
 
 impl Place {
+    pub(crate) fn processor(&self) -> schedule::Processor {
+        match self.on() {
+            On::Cpu(cpu) => schedule::Processor::Cpu(cpu.clone()),
+            On::Gpu(gpu, stream) => schedule::Processor::Gpu(gpu.clone(), stream),
+        }
+    }
+
     pub(crate) fn on(&self) -> On<'_> {
         match &self.0.get().0 {
             Codecs::Cpu(cpu) => On::Cpu(cpu),
-            // SAFETY: Python's promise. PyTorch never destroys its streams.
+            // SAFETY: Python passes only the default stream or one from PyTorch's pool, and both
+            // last as long as the process.
             Codecs::Gpu(gpu) => On::Gpu(gpu, unsafe { borrow_stream(gpu.context(), self.1) }),
         }
     }

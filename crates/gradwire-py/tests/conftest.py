@@ -1,23 +1,33 @@
-"""A test marked `ranks` runs on three real ranks at once: on gloo, or on NCCL with
-GRADWIRE_TEST_DEVICE=cuda."""
+"""A test marked `ranks` runs on real ranks at once: on gloo, or on NCCL with
+GRADWIRE_TEST_DEVICE=cuda. There are three, unless the mark gives another number."""
 
+import functools
 import inspect
 
 import pytest
 from ranks import Ranks
 
-THREE = Ranks(3)
+pools = []
+
+
+@functools.cache
+def pool_of(size):
+    pools.append(Ranks(size))
+    return pools[-1]
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "ranks: runs on three ranks at once")
-    config.add_cleanup(THREE.close)
+    config.addinivalue_line("markers", "ranks(size=3): runs on several ranks at once")
+    config.add_cleanup(lambda: [pool.close() for pool in pools])
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
-    if not pyfuncitem.get_closest_marker("ranks"):
+    mark = pyfuncitem.get_closest_marker("ranks")
+    if not mark:
         return None
     names = inspect.signature(pyfuncitem.obj).parameters
-    THREE.run(pyfuncitem.obj, **{name: pyfuncitem.funcargs[name] for name in names})
+    pool_of(mark.kwargs.get("size", 3)).run(
+        pyfuncitem.obj, **{name: pyfuncitem.funcargs[name] for name in names}
+    )
     return True

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import tempfile
 import traceback
+import warnings
 from datetime import timedelta
 from multiprocessing.connection import wait
 
@@ -30,8 +31,13 @@ def serve(rank, size, folder, pipe):
     dist.init_process_group(BACKEND, store=store, rank=rank, world_size=size, timeout=PATIENCE)
     while True:
         function, arguments = pipe.recv()
+        os.environ.pop("GRADWIRE_HOST", None)
         try:
-            pipe.send((None, function(**arguments)))
+            # An unexpected warning fails a test, be it ours or PyTorch's about our calls.
+            with warnings.catch_warnings():
+                warnings.filterwarnings("error", category=FutureWarning, module="gradwire")
+                warnings.filterwarnings("error", message=".*(residual|the rule|all_gather)")
+                pipe.send((None, function(**arguments)))
         except BaseException:
             pipe.send((traceback.format_exc(), None))
 

@@ -1,6 +1,7 @@
 """Gradients that every rank can work out for every other, and a model that has them."""
 
 import functools
+import os
 
 import gradwire.torch
 import pytest
@@ -46,6 +47,11 @@ def assert_same_on_all_ranks(tensor, group=None):
     everyone = [torch.empty_like(own) for _ in range(dist.get_world_size(group))]
     dist.all_gather(everyone, own, group)
     assert all(torch.equal(own, other) for other in everyone)
+
+
+def place_on(hosts):
+    """Each letter of `hosts` names the host of a rank, until the test ends."""
+    os.environ["GRADWIRE_HOST"] = hosts[dist.get_rank()]
 
 
 @functools.cache

@@ -39,7 +39,7 @@ def test_a_tensor_of_more_chunks_than_are_in_flight_is_right_to_its_end():
 
 
 @on_ranks
-def test_r1_seven_values_no_values_and_a_scalar():
+def test_seven_values_no_values_and_a_scalar():
     for state in [State(), State("rot8", exact_below=0), State("cntk8", exact_below=0)]:
         own, mean = own_and_mean(7)
         all_reduce(own, state)
@@ -52,7 +52,7 @@ def test_r1_seven_values_no_values_and_a_scalar():
 
 
 @on_ranks
-def test_r1_one_rank_keeps_its_values_and_sends_nothing():
+def test_one_rank_keeps_its_values_and_sends_nothing():
     group = [subgroup(rank) for rank in range(3)][dist.get_rank()]
     state, values = State("cntk1", group), noise(9000, 0)
     all_reduce(values, state)
@@ -64,7 +64,7 @@ def test_r1_one_rank_keeps_its_values_and_sends_nothing():
 
 @on_ranks
 @pytest.mark.parametrize("codec", ["rot4", "cntk4"])
-def test_r2_an_infinity_reaches_every_rank_and_the_next_step_is_clean(codec):
+def test_an_infinity_reaches_every_rank_and_the_next_step_is_clean(codec):
     state = State(codec)
     own, _ = own_and_mean(20_000)
     if dist.get_rank() == 1:
@@ -77,7 +77,7 @@ def test_r2_an_infinity_reaches_every_rank_and_the_next_step_is_clean(codec):
 
 
 @on_ranks
-def test_r3_large_f16_values_do_not_overflow():
+def test_large_f16_values_do_not_overflow():
     pair = subgroup(0, 2)
     if dist.get_rank() != 1:
         for state in [
@@ -91,7 +91,7 @@ def test_r3_large_f16_values_do_not_overflow():
 
 
 @on_ranks
-def test_r4_only_a_subgroup_takes_part():
+def test_only_a_subgroup_takes_part():
     state = State(process_group=subgroup(0, 2))
     own, mean = own_and_mean(50_000, ranks=(0, 2))
     if dist.get_rank() == 1:
@@ -103,7 +103,7 @@ def test_r4_only_a_subgroup_takes_part():
 
 
 @on_ranks
-def test_r5_every_rank_learns_of_a_disagreement_and_can_go_on():
+def test_every_rank_learns_of_a_disagreement_and_can_go_on():
     odd, state = dist.get_rank() == 2, State()
     values = noise(8192, 0)
     # Two ranks now know their plan, and only the third meets a new one.
@@ -127,7 +127,7 @@ def test_r5_every_rank_learns_of_a_disagreement_and_can_go_on():
 
 
 @on_ranks
-def test_r5_a_disagreement_leaves_the_residuals_alone():
+def test_a_disagreement_leaves_the_residuals_alone():
     results = []
     for quarrel in [False, True]:
         state, values = State("cntk1"), noise(8192, dist.get_rank())
@@ -234,10 +234,11 @@ def test_bad_arguments_raise_before_anything_is_sent():
 
 def test_bad_settings_raise_at_once():
     for error, match, settings in [
-        (ValueError, "choose one of rot1", {"codec": "rot3"}),
+        (ValueError, "choose one of rot1", {"codec": "rot7"}),
         (ValueError, "one family", {"gather_codec": "cntk4"}),
         (ValueError, "warmup_steps", {"warmup_steps": -1}),
         (TypeError, "seed", {"seed": 0.5}),
+        (ValueError, "levels must be", {"levels": "two"}),
         (TypeError, "not a group", {"process_group": "gloo"}),
         (TypeError, "not a GradScaler", {"scaler": 1024.0}),
         (TypeError, "modules or parameters", {"rule": {"embedding": "rot8"}}),

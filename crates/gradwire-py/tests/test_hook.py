@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import gc
+import inspect
 import os
 import threading
 
@@ -26,6 +28,7 @@ from support import (
     subgroup,
     wrap,
 )
+from torch.nn.parallel import DistributedDataParallel
 
 on_ranks = pytest.mark.ranks
 
@@ -67,7 +70,7 @@ def test_a_rule_gives_parameters_their_own_codecs():
 
 @on_ranks
 @pytest.mark.parametrize("codec", ["rot4", "cntk4"])
-def test_r2_grad_scaler_skips_a_real_overflow_on_every_rank(codec):
+def test_grad_scaler_skips_a_real_overflow_on_every_rank(codec):
     torch.manual_seed(0)
     scaler = torch.amp.GradScaler(DEVICE, init_scale=1024.0)
     model = wrap(torch.nn.Linear(128, 64, bias=False), State(codec, scaler=scaler))
@@ -93,7 +96,7 @@ def test_r2_grad_scaler_skips_a_real_overflow_on_every_rank(codec):
 
 
 @on_ranks
-def test_r4_ddp_on_a_subgroup():
+def test_ddp_on_a_subgroup():
     pair = subgroup(0, 2)
     if dist.get_rank() != 1:
         model = wrap(Probe(SHAPES), State(process_group=pair), process_group=pair)
@@ -103,7 +106,69 @@ def test_r4_ddp_on_a_subgroup():
 
 
 @on_ranks
-def test_r5_backward_raises_on_every_rank_if_codecs_differ():
+def test_a_default_state_follows_the_group_of_its_ddp():
+    groups = [subgroup(0, 2), subgroup(1)]
+    members = (1,) if dist.get_rank() == 1 else (0, 2)
+    model = wrap(Probe(SHAPES), State(), process_group=groups[dist.get_rank() % 2])
+    for step in range(2):
+        result = backward(model, gradients(step))
+        assert_error(flat(result), flat(mean_gradients(step, members)), below=0.0125)
+
+
+@on_ranks
+def test_a_model_in_two_groups_needs_a_state_that_names_one():
+    pair = subgroup(0, 2)
+    probe = Probe(SHAPES).to(DEVICE)
+    for_all = DistributedDataParallel(probe)
+    if dist.get_rank() != 1:
+        with pytest.raises(ValueError, match=r"State\(process_group="):
+            backward(wrap(probe, State(), process_group=pair), gradients(0))
+    del for_all
+
+
+@on_ranks
+@pytest.mark.skipif(
+    "bucket_cap_mb_list" not in inspect.signature(DistributedDataParallel).parameters,
+    reason="this PyTorch has one bucket in the first step",
+)
+def test_a_static_graph_with_several_first_buckets_counts_one_step_a_pass():
+    state, options = State(warmup_steps=2), {"bucket_cap_mb": None, "bucket_cap_mb_list": [1, 1, 1]}
+    shapes = [(600, 600)] * 3
+    model = wrap(Probe(shapes), state, static_graph=True, **options)
+    for step, bounds in enumerate([(1e-13,), (1e-13,), (0.03, 0.015)]):
+        result = backward(model, gradients(step, shapes=shapes))
+        assert_error(flat(result), flat(mean_gradients(step, shapes=shapes)), *bounds)
+        assert state.step == step + 1
+
+
+@on_ranks
+def test_rebuilding_the_buckets_sends_only_the_residuals_that_change_ranks():
+    state, sent = State("cntk1"), []
+    model = wrap(Probe(SHAPES), state)
+    for step in range(3):
+        before = state.bytes_sent
+        backward(model, gradients(step))
+        sent.append(state.bytes_sent - before)
+    # At most, a rank gives up all of its third of the owners' residuals.
+    assert 0 < sent[1] - sent[2] <= 1.1 * flat(gradients(0)).nbytes / 3
+
+
+@on_ranks
+@needs_nccl
+def test_a_model_that_moves_to_the_cpu_gets_a_new_plan():
+    both = dist.new_group(backend="gloo")
+    probe, state = Probe(SHAPES), State("cntk4", both)
+    for step, device in enumerate(["cuda", "cpu", "cuda"]):
+        model = DistributedDataParallel(probe.to(device), process_group=both)
+        model.register_comm_hook(state, hook)
+        result = backward(model, [x.to(device) for x in gradients(step)])
+        assert_error(flat(result).cuda(), flat(mean_gradients(step)), below=0.1)
+        del model
+        gc.collect()
+
+
+@on_ranks
+def test_backward_raises_on_every_rank_if_codecs_differ():
     model = wrap(Probe(SHAPES), State("rot2" if dist.get_rank() == 1 else "rot4"))
     with pytest.raises(ValueError, match="ranks 0 and 1 disagree on the codecs"):
         backward(model, gradients(0))
@@ -111,7 +176,7 @@ def test_r5_backward_raises_on_every_rank_if_codecs_differ():
 
 @on_ranks
 @pytest.mark.parametrize("codec", ["rot2", "cntk2"])
-def test_r6_results_do_not_depend_on_how_buckets_are_cut_or_rebuilt(codec):
+def test_results_do_not_depend_on_how_buckets_are_cut_or_rebuilt(codec):
     results, cuts = [], set()
     for options in [
         {"find_unused_parameters": True, "bucket_cap_mb": 25},
@@ -134,14 +199,14 @@ def test_r6_results_do_not_depend_on_how_buckets_are_cut_or_rebuilt(codec):
 
 
 @on_ranks
-def test_r6_what_a_step_loses_is_sent_later():
+def test_what_a_step_loses_is_sent_later():
     model = wrap(Probe(SHAPES), State("cntk2"))
     total = sum(flat(backward(model, gradients(0))) for _ in range(16))
     assert_error(total / 16, flat(mean_gradients(0)), below=0.03)
 
 
 @on_ranks
-def test_r7_many_buckets_among_the_models_own_collectives():
+def test_many_buckets_among_the_models_own_collectives():
     shapes = [(4096,)] * 24
     probe = Probe(shapes).to(DEVICE)
     for weight in list(probe.weights)[::5]:
@@ -153,7 +218,7 @@ def test_r7_many_buckets_among_the_models_own_collectives():
 
 
 @on_ranks
-def test_r9_residuals_follow_the_loss_scale():
+def test_residuals_follow_the_loss_scale():
     scaler = torch.amp.GradScaler(DEVICE, init_scale=1.0)
     plain = wrap(Probe(SHAPES), State("cntk1"))
     scaled = wrap(Probe(SHAPES), State("cntk1", scaler=scaler))
@@ -167,7 +232,7 @@ def test_r9_residuals_follow_the_loss_scale():
 
 @on_ranks
 @pytest.mark.parametrize("codec", ["rot4", "cntk4"])
-def test_r10_small_and_zero_gradients_are_not_drowned_by_their_neighbours(codec):
+def test_small_and_zero_gradients_are_not_drowned_by_their_neighbours(codec):
     sizes = [1000, 1, 0, 1, 1000, 0]
     model = wrap(Probe(SHAPES), State(codec), bucket_cap_mb=25)
     for step in range(3):
@@ -178,7 +243,7 @@ def test_r10_small_and_zero_gradients_are_not_drowned_by_their_neighbours(codec)
 
 
 @on_ranks
-def test_r11_no_sync_accumulates_and_sends_once():
+def test_no_sync_accumulates_and_sends_once():
     state = State()
     model = wrap(Probe(SHAPES), state)
     with model.no_sync():
@@ -192,7 +257,7 @@ def test_r11_no_sync_accumulates_and_sends_once():
 
 @on_ranks
 @pytest.mark.parametrize("codec", ["rot4", "cntk8"])
-def test_r11_join_with_uneven_inputs(codec):
+def test_join_with_uneven_inputs(codec):
     state = State(codec)
     model = wrap(Probe(SHAPES), state)
     with model.join():
@@ -204,7 +269,7 @@ def test_r11_join_with_uneven_inputs(codec):
 
 
 @on_ranks
-def test_r11_parameters_that_one_rank_or_none_uses():
+def test_parameters_that_one_rank_or_none_uses():
     model = wrap(Probe(SHAPES), State(), find_unused_parameters=True)
     for step in range(2):
         inputs = gradients(step)
@@ -217,7 +282,7 @@ def test_r11_parameters_that_one_rank_or_none_uses():
 
 
 @on_ranks
-def test_r11_bucket_views_and_channels_last():
+def test_bucket_views_and_channels_last():
     probe = Probe(SHAPES).to(memory_format=torch.channels_last)
     model = wrap(probe, State(), gradient_as_bucket_view=True)
     for step in range(3):
@@ -228,7 +293,7 @@ def test_r11_bucket_views_and_channels_last():
 
 @on_ranks
 @needs_nccl
-def test_r12_each_call_follows_its_own_stream_and_never_waits_for_the_gpu():
+def test_each_call_follows_its_own_stream_and_never_waits_for_the_gpu():
     streams = [torch.cuda.Stream(), torch.cuda.Stream()]
     with torch.cuda.stream(streams[0]):
         model = wrap(Probe(SHAPES), State())

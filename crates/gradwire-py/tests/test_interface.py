@@ -22,4 +22,22 @@ def test_the_names_and_arguments_are_those_on_record():
             lines.append(describe(path, item))
             members = inspect.getmembers(item) if inspect.isclass(item) else []
             lines += [describe(f"{path}.{n}", member) for n, member in members if n[0] != "_"]
-    assert lines == (Path(__file__).parent / "data/interface.txt").read_text().splitlines()
+    recorded = (Path(__file__).parent / "data/interface.txt").read_text().splitlines()
+    assert [line for line in lines if line not in recorded] == []
+    current = {line.partition("(")[0]: line for line in lines}
+    for old in recorded:
+        assert takes_every_call_of(current[old.partition("(")[0]], old), old
+
+
+def takes_every_call_of(new, old):
+    """A signature that has gained optional arguments is a new line, and its old line stays."""
+    for before, after in zip(arguments(old), arguments(new), strict=True):
+        if after[: len(before)] != before or not all("=" in each for each in after[len(before) :]):
+            return False
+    return True
+
+
+def arguments(line):
+    """Those that may be positional, and those that are keywords only."""
+    positional, _, keywords = line.partition("(")[2].removesuffix(")").partition("*")
+    return [part.replace(",", " ").split() for part in (positional, keywords)]

@@ -6,6 +6,7 @@ import copy
 import math
 import os
 import random
+import warnings
 from pathlib import Path
 
 import pytest
@@ -43,7 +44,7 @@ def train(folder, resume):
     return results
 
 
-def test_r8_new_processes_continue_bit_for_bit(tmp_path):
+def test_new_processes_continue_bit_for_bit(tmp_path):
     runs = []
     for resume in [False, True]:
         with contextlib.closing(Ranks(3)) as ranks:
@@ -64,13 +65,10 @@ def test_a_saved_state_is_a_snapshot_that_a_running_state_can_return_to():
 
 
 @pytest.mark.ranks
-def test_residuals_of_another_rank_or_model_are_refused():
+def test_residuals_of_another_model_are_refused():
     state = State("cntk1")
     backward(wrap(Probe(SHAPES), state), gradients(0))
     saved, fresh = state.state_dict(), State("cntk1")
-    with pytest.raises(ValueError, match="each rank saves and loads its own"):
-        fresh.load_state_dict({**saved, "rank_and_ranks": [dist.get_rank(), 4]})
-    assert fresh.step == 0
     fresh.load_state_dict(saved)
     with pytest.raises(ValueError, match=r"has shape \[96, 128\], not \[128, 96\]"):
         backward(wrap(Probe([(128, 96)]), fresh), gradients(0, shapes=[(128, 96)]))
@@ -78,12 +76,15 @@ def test_residuals_of_another_rank_or_model_are_refused():
 
 def test_what_is_not_a_saved_state_is_refused():
     good = State().state_dict()
+    long = {"shape": [8], "scale": torch.ones(()), "parts": [[0, 2, torch.zeros(7)]]}
     short = {"shape": [8], "sender": torch.zeros(7), "owner": torch.zeros(0), "start": 0}
+    first = {**good, "format": 1, "rank_and_ranks": [0, 1]}
     for match, saved in [
         ("no 'format'", {}),
-        ("has format 2", {**good, "format": 2}),
+        ("has format 3", {**good, "format": 3}),
         ("step must be", {**good, "step": -1}),
-        ("does not fit", {**good, "residuals": {"x": {**short, "scale": torch.ones(())}}}),
+        ("does not fit", {**good, "residuals": {"rank 0": ({"x": long},)}}),
+        ("does not fit", {**first, "residuals": {"x": {**short, "scale": torch.ones(())}}}),
         ("cannot load", None),
     ]:
         with pytest.raises(ValueError, match=match):
@@ -104,10 +105,11 @@ def test_the_state_saved_by_version_0_1_0_still_continues():
 
 
 def slots(container):
-    """Every place in nested dictionaries and lists."""
+    """Every place in nested dictionaries, lists and tuples that can be changed."""
     for key in container if isinstance(container, dict) else range(len(container)):
-        yield container, key
-        if isinstance(container[key], dict | list):
+        if not isinstance(container, tuple):
+            yield container, key
+        if isinstance(container[key], dict | list | tuple):
             yield from slots(container[key])
 
 
@@ -130,6 +132,7 @@ def damage(saved, rng):
 @pytest.mark.ranks
 def test_a_damaged_state_is_refused_or_goes_on():
     """It fails only with a ValueError. GRADWIRE_FUZZ_ROUNDS makes this a fuzzer."""
+    warnings.filterwarnings("ignore", message="the loaded state has no residuals")
     state, values = State("cntk1"), noise(5000, dist.get_rank())
     all_reduce(values.clone(), state, name="outer")
     good, outcomes = state.state_dict(), collections.Counter()

@@ -12,7 +12,8 @@ use crate::workspace::{self, Package, Target};
 use crate::{output, python, run as execute};
 
 const FOLDER: &str = "gpu-bundle";
-const SCRIPTS: &str = "scripts/gpu";
+/// Folders of scripts, and their places in the bundle.
+const SCRIPTS: [(&str, &str); 2] = [("scripts/gpu", "scripts"), ("scripts/links", "links")];
 /// It uses no GPU, and `ci` runs it.
 const CPU_EXAMPLE: &str = "train";
 const MAX_BYTES: u64 = 50_000_000;
@@ -70,7 +71,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     fs::create_dir(FOLDER)?;
     let contents = tempfile::tempdir_in("target")?;
     let folder = contents.path();
-    for part in ["tests", "examples", "benches", "bin", "scripts"] {
+    for part in ["tests", "examples", "benches", "bin", "scripts", "links"] {
         fs::create_dir_all(folder.join(part))?;
     }
     for (binary, place) in binaries {
@@ -81,13 +82,22 @@ pub(crate) fn run(options: &Options) -> Result<()> {
                 .arg(binary),
         )?;
     }
-    if options.wants(Part::Scripts) && Path::new(SCRIPTS).exists() {
-        for entry in fs::read_dir(SCRIPTS)? {
-            let entry = entry?;
-            if entry.path().extension() == Some("py".as_ref()) {
-                fs::copy(entry.path(), folder.join("scripts").join(entry.file_name()))?;
+    if options.wants(Part::Scripts) {
+        for (from, to) in SCRIPTS {
+            for entry in fs::read_dir(from)? {
+                let entry = entry?;
+                if entry.path().extension() == Some("py".as_ref()) {
+                    fs::copy(entry.path(), folder.join(to).join(entry.file_name()))?;
+                }
             }
         }
+        // The scripts in `links` run under this program's `shaped`.
+        execute(
+            Command::new("strip")
+                .arg("-o")
+                .arg(folder.join("bin/xtask"))
+                .arg(std::env::current_exe()?),
+        )?;
     }
     let chosen = |name: &String| python::PACKAGE.ends_with(&format!("/{name}"));
     if options.wants(Part::Python)

@@ -6,12 +6,13 @@ cd "$(dirname "$0")" || exit 2
 
 usage() {
     cat <<'END'
-usage: run.sh [tests|sanitize|bench|all] [FILTER]
+usage: run.sh [tests|sanitize|bench|links|all] [FILTER]
 
   tests     the GPU tests and the examples; under pytest, the Python package's and scripts/test_*.py
   sanitize  the GPU tests under memcheck and racecheck, but for those named *unsanitized*
   bench     the benchmarks, `gradwire bench`, and the other scripts that do not start with _
-  all       all three (the default)
+  links     DDP on NCCL between hosts with shaped links; needs root, and iproute2's ip and tc
+  all       the first three (the default)
 
 FILTER keeps what has it in its name: a package, a test, an example, a benchmark or a script.
 PYTHON names the interpreter (python3), and JOB_SECONDS limits each job (900).
@@ -121,10 +122,16 @@ run_benchmarks() {
     done
 }
 
+run_links() {
+    named_job "host_bytes" xtask shaped --rate 25gbit --hosts 4,4 "$python" links/host_bytes.py --gpu
+    named_job "ddp_speed" xtask shaped --rate 1gbit,10gbit,25gbit "$python" links/ddp_speed.py --gpt2
+}
+
 case $mode in
 tests) run_tests ;;
 sanitize) run_sanitizers ;;
 bench) run_benchmarks ;;
+links) run_links ;;
 all) run_tests; run_sanitizers; run_benchmarks ;;
 -h | --help) usage; exit 0 ;;
 *) usage >&2; exit 2 ;;

@@ -1,8 +1,10 @@
-//! `cargo xtask shaped`: ranks in network namespaces, joined by links that `tc tbf` slows.
+//! `cargo xtask shaped`: ranks on hosts made of network namespaces, joined by links that `tc tbf` slows.
 
 mod network;
 
 use std::ffi::OsString;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::process::{Child, Command};
 use std::time::Duration;
 
@@ -15,12 +17,15 @@ use crate::{describe, output, run as execute};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
-    /// Each rank's rate in each direction, or `loopback`; the command runs once for each
+    /// Each host's rate in each direction, or `loopback`; the command runs once for each
     #[arg(long, value_delimiter = ',', default_value = "100mbit,1gbit,loopback")]
     rate: Vec<Rate>,
-    /// The number of ranks
+    /// The number of ranks, each on a host of its own
     #[arg(long, default_value_t = 2, value_parser = clap::value_parser!(u8).range(1..=64))]
     ranks: u8,
+    /// The number of ranks on each host instead, such as 4,4 or 3,1
+    #[arg(long, value_delimiter = ',', conflicts_with = "ranks", value_parser = clap::value_parser!(u8).range(1..=64))]
+    hosts: Vec<u8>,
     /// Start the ranks with Open MPI's mpirun, over TCP
     #[arg(long)]
     mpi: bool,
@@ -33,38 +38,79 @@ pub(crate) struct Options {
     command: Vec<OsString>,
 }
 
+impl Options {
+    /// The host of each rank.
+    fn places(&self) -> Vec<usize> {
+        let counts = match &self.hosts[..] {
+            [] => &vec![1; self.ranks.into()],
+            counts => counts,
+        };
+        let on_host = |(host, &ranks): (usize, &u8)| vec![host; ranks.into()];
+        counts.iter().enumerate().flat_map(on_host).collect()
+    }
+}
+
 pub(crate) fn run(options: &Options) -> Result<()> {
-    let tools = Tools::fetch(&[Group::TEST])?;
-    let (command, mpi) = match &options.command[..] {
-        [] => (vec![build_benchmark(&tools)?], true),
-        command => (command.to_vec(), options.mpi),
-    };
+    let (mut command, places) = (options.command.clone(), options.places());
+    let hosts = places.last().map_or(0, |last| last + 1);
+    ensure!(hosts <= 64, "there can be 64 hosts at most, not {hosts}");
+    // Without MPI or PyTorch nothing is fetched, so a copy of this program works on any machine.
+    let tools = (options.mpi || command.is_empty())
+        .then(|| Tools::fetch(&[Group::TEST]))
+        .transpose()?;
+    if let (Some(tools), []) = (&tools, &command[..]) {
+        command.push(build_benchmark(tools, "link", "release")?);
+    }
     let python = options.torch.then(Python::build).transpose()?;
     for &rate in &options.rate {
-        let network = Network::new(options.ranks, rate)?;
+        let network = Network::new(hosts, rate)?;
         let mbit = if let Rate::Mbit(mbit) = rate { mbit } else { 0 };
-        let inside = |rank| {
-            let enter = network.enter(rank);
-            let mut inside = match &python {
-                Some(python) => python.command(&enter[0])?,
-                None => tools.command(&enter[0])?,
+        let inside = |host| {
+            let enter = network.enter(host);
+            let mut inside = match (&python, &tools) {
+                (Some(python), _) => python.command(&enter[0])?,
+                (None, Some(tools)) => tools.command(&enter[0])?,
+                (None, None) => Command::new(&enter[0]),
             };
             inside
                 .args(&enter[1..])
                 .env("SHAPED_MBIT", mbit.to_string());
             Ok(inside)
         };
-        if mpi {
-            with_mpirun(inside(0)?, &network, options.ranks, &command)?;
+        if tools.is_some() {
+            with_mpirun(inside(0)?, &network, &places, &command)?;
         } else {
-            as_torchrun_would(inside, &network, options.ranks, &command)?;
+            as_torchrun_would(inside, &network, &places, &command)?;
         }
     }
     Ok(())
 }
 
-fn build_benchmark(tools: &Tools) -> Result<OsString> {
-    let args = "bench --no-run --package=grad-reduce --features=mpi --bench=link";
+/// Checks the bytes that leave each host, on MPI and on gloo. The ranks fail if they are too many.
+pub(crate) fn check_hosts() -> Result<()> {
+    let on_mpi = build_benchmark(&Tools::fetch(&[Group::TEST])?, "host_bytes", "dev")?;
+    let on_gloo = ["--torch", "python", "scripts/links/host_bytes.py"].map(OsString::from);
+    for hosts in ["4,4", "2,2,2", "3,1"] {
+        for command in [&["--mpi".into(), on_mpi.clone()][..], &on_gloo] {
+            // Any user may make namespaces inside a user namespace, where it counts as root.
+            let is_root = fs::metadata("/proc/self")?.uid() == 0;
+            let mut shaped = Command::new(if is_root { "env" } else { "unshare" });
+            shaped
+                .args((!is_root).then_some("--map-root-user"))
+                .arg(std::env::current_exe()?);
+            execute(
+                shaped
+                    .args(["shaped", "--rate=10gbit", "--hosts", hosts])
+                    .args(command),
+            )?;
+        }
+    }
+    Ok(())
+}
+
+fn build_benchmark(tools: &Tools, name: &str, profile: &str) -> Result<OsString> {
+    let args =
+        format!("build --package=grad-reduce --features=mpi --bench={name} --profile={profile}");
     let format = "--message-format=json-render-diagnostics";
     let messages = output(tools.command("cargo")?.args(args.split(' ')).arg(format))?;
     let executable = messages.lines().find_map(|line| {
@@ -77,7 +123,7 @@ fn build_benchmark(tools: &Tools) -> Result<OsString> {
 fn with_mpirun(
     mut first: Command,
     network: &Network,
-    ranks: u8,
+    places: &[usize],
     command: &[OsString],
 ) -> Result<()> {
     let (interface, _) = network.interface();
@@ -92,9 +138,9 @@ fn with_mpirun(
             .env("PMIX_MCA_ptl_base_remote_connections", "1")
             .env("PRTE_MCA_pmix_remote_connections", "1");
     }
-    for rank in 0..ranks {
+    for (rank, &host) in places.iter().enumerate() {
         first.args((rank > 0).then_some(":")).args(["-n", "1"]);
-        first.args(network.enter(rank)).args(command);
+        first.args(network.enter(host)).args(command);
     }
     execute(&mut first)
 }
@@ -111,22 +157,28 @@ impl Drop for Ranks {
 }
 
 fn as_torchrun_would(
-    inside: impl Fn(u8) -> Result<Command>,
+    inside: impl Fn(usize) -> Result<Command>,
     network: &Network,
-    ranks: u8,
+    places: &[usize],
     command: &[OsString],
 ) -> Result<()> {
     let ((interface, address), mut started) = (network.interface(), Ranks(Vec::new()));
-    for rank in 0..ranks {
-        let mut process = inside(rank)?;
+    for (rank, &host) in places.iter().enumerate() {
+        let mut process = inside(host)?;
+        let on_host = |places: &[usize]| places.iter().filter(|&&each| each == host).count();
         process.args(command).envs([
             ("RANK", &*rank.to_string()),
-            ("LOCAL_RANK", &rank.to_string()),
-            ("WORLD_SIZE", &ranks.to_string()),
+            ("LOCAL_RANK", &on_host(&places[..rank]).to_string()),
+            ("LOCAL_WORLD_SIZE", &on_host(places).to_string()),
+            ("GROUP_RANK", &host.to_string()),
+            ("WORLD_SIZE", &places.len().to_string()),
             ("MASTER_ADDR", address),
             ("MASTER_PORT", "29500"),
             ("GLOO_SOCKET_IFNAME", interface),
             ("NCCL_SOCKET_IFNAME", interface),
+            // NCCL lets ranks share a GPU, and keeps to the links, if it takes them for different hosts.
+            ("NCCL_HOSTID", &format!("rank{rank}")),
+            ("NCCL_IB_DISABLE", "1"),
         ]);
         let child = process
             .spawn()

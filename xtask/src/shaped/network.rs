@@ -1,6 +1,6 @@
-//! Network namespaces on a switch of their own, with no route to anything else.
+//! Hosts made of namespaces, each with a host name, on a switch with no route to anything else.
 //!
-//! They have no names. Each is held by a process that ends when our pipe to it closes, so the
+//! The namespaces are not registered anywhere. Each is held by a process that ends when our pipe to it closes, so the
 //! kernel removes them and their links however this program ends.
 
 use std::io::{Read, Write};
@@ -43,7 +43,7 @@ impl Namespace {
     fn new() -> Result<Self> {
         let mut holder = Command::new("unshare");
         holder
-            .args(["--net", "cat"])
+            .args(["--net", "--uts", "cat"])
             .stdin(Stdio::piped())
             .stdout(Stdio::piped());
         let mut namespace = Self(holder.spawn().context("cannot start `unshare`")?);
@@ -61,7 +61,7 @@ impl Namespace {
     /// The start of a command that runs inside, and dies with its parent.
     fn enter(&self) -> Vec<String> {
         let words = format!(
-            "setpriv --pdeathsig KILL nsenter --target {} --net --",
+            "setpriv --pdeathsig KILL nsenter --target {} --net --uts --",
             self.0.id()
         );
         words.split(' ').map(str::to_owned).collect()
@@ -97,22 +97,23 @@ pub(super) struct Network {
 }
 
 impl Network {
-    pub(super) fn new(ranks: u8, rate: Rate) -> Result<Self> {
+    pub(super) fn new(count: usize, rate: Rate) -> Result<Self> {
         let (switch, mut hosts) = (Namespace::new()?, Vec::new());
         let Rate::Mbit(mbit) = rate else {
             return Ok(Self { switch, hosts });
         };
         switch.configure("ip link add name switch up type bridge")?;
-        for rank in 0..ranks {
-            let (host, port) = (Namespace::new()?, format!("port{rank}"));
+        for index in 0..count {
+            let (host, port) = (Namespace::new()?, format!("port{index}"));
             let peer = format!("peer name wire netns {}", host.0.id());
             switch.configure(&format!("ip link add name {port} type veth {peer}"))?;
             switch.configure(&format!("ip link set dev {port} master switch up"))?;
-            host.configure(&format!("ip address add 10.0.0.{}/24 dev wire", rank + 1))?;
+            host.configure(&format!("ip address add 10.0.0.{}/24 dev wire", index + 1))?;
             host.configure("ip link set dev wire up")?;
+            host.configure(&format!("hostname host{index}"))?;
             host.shape("wire", mbit)?;
-            // With one peer, what a rank receives has been shaped already.
-            if ranks > 2 {
+            // With one peer, what a host receives has been shaped already.
+            if count > 2 {
                 switch.shape(&port, mbit)?;
             }
             hosts.push(host);
@@ -120,14 +121,11 @@ impl Network {
         Ok(Self { switch, hosts })
     }
 
-    pub(super) fn enter(&self, rank: u8) -> Vec<String> {
-        self.hosts
-            .get(usize::from(rank))
-            .unwrap_or(&self.switch)
-            .enter()
+    pub(super) fn enter(&self, host: usize) -> Vec<String> {
+        self.hosts.get(host).unwrap_or(&self.switch).enter()
     }
 
-    /// The name of every rank's interface, and the address of rank 0.
+    /// The name of every host's interface, and the address of the first.
     pub(super) fn interface(&self) -> (&'static str, &'static str) {
         if self.hosts.is_empty() {
             ("lo", "127.0.0.1")

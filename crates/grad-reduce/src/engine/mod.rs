@@ -1,58 +1,46 @@
-//! The engines that move packed bytes. They know nothing of what the bytes mean.
+//! The engines, which move the messages of a schedule's exchanges and know nothing of their meaning.
 
-mod host;
+mod group;
 #[cfg(feature = "mpi")]
 mod mpi;
 #[cfg(feature = "nccl")]
 pub(crate) mod nccl;
-mod staged;
+mod pinned;
 #[cfg(feature = "threads")]
 mod threads;
 
-pub use host::Group;
-pub(crate) use host::HostLink;
-pub(crate) use staged::Staged;
+pub use group::Group;
+pub(crate) use pinned::ThroughPinned;
 
+use crate::schedule::{Exchange, Host, RawBytes};
 use crate::{Error, Result};
 
 /// Long enough for one rank to write a checkpoint while the others wait.
 #[cfg(any(feature = "threads", feature = "mpi", feature = "nccl"))]
 const DEFAULT_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(300);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Collective {
-    AllToAll,
-    AllGather,
+/// Where one rank stands in its group.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Membership {
+    pub(crate) rank: usize,
+    pub(crate) ranks: usize,
+    pub(crate) host: Host,
 }
 
-/// A collective and its buffers, each of which holds at least `stride` bytes for each rank.
-pub(crate) struct Exchange<B> {
-    pub(crate) collective: Collective,
-    /// Bytes that arrive from each rank; never zero.
-    pub(crate) stride: usize,
-    pub(crate) from: B,
-    pub(crate) to: B,
-}
+/// One reducer's way to the other ranks.
+pub(crate) trait Link: Send {
+    fn membership(&self) -> Membership;
 
-impl<B> Exchange<B> {
-    /// The bytes of `from` and of `to` that take part.
-    fn lens(&self, ranks: usize) -> [usize; 2] {
-        match self.collective {
-            Collective::AllToAll => [ranks * self.stride; 2],
-            Collective::AllGather => [self.stride, ranks * self.stride],
-        }
-    }
-}
+    /// # Safety
+    /// `scratch` must be the kind of memory that this link moves. The exchange's bytes must stay
+    /// untouched until it is finished, and allocated for as long as [`is_busy`](Self::is_busy).
+    unsafe fn start(&mut self, exchange: &Exchange, scratch: RawBytes) -> Result<()>;
 
-/// Collectives over buffers of type `B`. A link owns the buffers that are in flight.
-pub(crate) trait Link<B>: Send {
-    /// This rank, and the number of ranks.
-    fn place(&self) -> (usize, usize);
+    /// Finishes the oldest exchange. On a GPU, this may only make the coding stream wait for it.
+    fn finish(&mut self) -> Result<()>;
 
-    fn start(&mut self, exchange: Exchange<B>) -> Result<()>;
-
-    /// The oldest exchange. On a GPU it may still be running, ahead of the coding stream's later work.
-    fn finish(&mut self) -> Result<Exchange<B>>;
+    /// Whether an exchange that never finished may still use its memory.
+    fn is_busy(&self) -> bool;
 
     /// Tells the other ranks that this one will take no further part.
     fn fail(&mut self, error: &Error);
@@ -67,5 +55,5 @@ pub(crate) trait Link<B>: Send {
 }
 
 fn nothing_in_flight() -> Error {
-    Error::engine("finish a collective", "none was started")
+    Error::engine("finish an exchange", "none was started")
 }

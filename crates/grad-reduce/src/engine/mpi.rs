@@ -10,17 +10,19 @@ use std::time::{Duration, Instant};
 use mpi::environment::{is_finalized, is_initialized, threading_support};
 use mpi::{Threading, ffi, topology::Communicator};
 
-use super::host::Engine;
-use super::{Collective, DEFAULT_TIMEOUT, Group, nothing_in_flight};
+use super::group::Engine;
+use super::{Group, nothing_in_flight};
+use crate::schedule::{Exchange, Message, RawBytes};
 use crate::{Error, Result};
 
 /// MPI moves data only inside its calls, so a wait polls: flat out at first, then between naps.
 const SPIN: Duration = Duration::from_micros(200);
 const NAP: Duration = Duration::from_micros(50);
 
-/// A notice of failure is the number of collectives that its sender finished, then the cause.
+/// A notice of failure is the number of exchanges that its sender finished, then the cause.
 const NOTICE_BYTES: usize = 512;
-const NOTICE_TAG: c_int = 0;
+/// The tag of a message is its kind of call, which is a byte.
+const NOTICE_TAG: c_int = 256;
 const NOTICE_PATIENCE: Duration = Duration::from_secs(1);
 
 struct Mpi {
@@ -28,9 +30,10 @@ struct Mpi {
     rank: c_int,
     ranks: c_int,
     any_thread: bool,
-    in_flight: VecDeque<ffi::MPI_Request>,
+    /// The unfinished requests of each exchange.
+    in_flight: VecDeque<Vec<ffi::MPI_Request>>,
     finished: u64,
-    /// The first collective that a failed rank will not finish, that rank, and its cause.
+    /// The first exchange that a failed rank will not finish, that rank, and its cause.
     notice: Option<(u64, usize, String)>,
     failed: bool,
 }
@@ -66,21 +69,17 @@ impl Group {
             )?;
         }
         let (rank, ranks) = (communicator.rank(), communicator.size());
-        Ok(Self {
-            engine: Box::new(Mpi {
-                communicator: own,
-                rank,
-                ranks,
-                any_thread,
-                in_flight: VecDeque::new(),
-                finished: 0,
-                notice: None,
-                failed: false,
-            }),
-            rank: rank as usize,
-            ranks: ranks as usize,
-            timeout: DEFAULT_TIMEOUT,
-        })
+        let engine = Mpi {
+            communicator: own,
+            rank,
+            ranks,
+            any_thread,
+            in_flight: VecDeque::new(),
+            finished: 0,
+            notice: None,
+            failed: false,
+        };
+        Ok(Self::new(Box::new(engine), rank as usize, ranks as usize))
     }
 }
 
@@ -124,7 +123,15 @@ fn test(request: &mut ffi::MPI_Request) -> Result<bool> {
     let mut done = 0;
     // SAFETY: the request is active or null.
     let code = unsafe { ffi::MPI_Test(request, &mut done, ffi::RSMPI_STATUS_IGNORE) };
-    check("wait for an MPI collective", code).map(|()| done != 0)
+    check("wait for an MPI message", code).map(|()| done != 0)
+}
+
+/// Drops requests that are done, up to one that is not, and tells whether none is left.
+fn test_all(requests: &mut Vec<ffi::MPI_Request>) -> Result<bool> {
+    while requests.last_mut().map(test).transpose()? == Some(true) {
+        requests.pop();
+    }
+    Ok(requests.is_empty())
 }
 
 impl Mpi {
@@ -176,42 +183,42 @@ impl Mpi {
 }
 
 impl Engine for Mpi {
-    unsafe fn start(&mut self, collective: Collective, from: &[u8], to: &mut [u8]) -> Result<()> {
-        const START: &str = "start an MPI collective";
+    unsafe fn start(&mut self, exchange: &Exchange, scratch: RawBytes) -> Result<()> {
+        const START: &str = "start an MPI message";
         check_caller(self.any_thread)?;
-        let count = c_int::try_from(to.len() / self.ranks as usize);
-        let count = count.map_err(|_| Error::engine(START, "a chunk packs to over 2 GiB"))?;
-        let start = match collective {
-            Collective::AllToAll => ffi::MPI_Ialltoall,
-            Collective::AllGather => ffi::MPI_Iallgather,
+        let requests = self.in_flight.push_back_mut(Vec::new());
+        let (on, tag) = (self.communicator, exchange.call().into());
+        let mut post = |message: &Message, sends: bool| {
+            let (bytes, peer) = (scratch.part(message.bytes())?, message.peer as c_int);
+            let len = c_int::try_from(bytes.len());
+            let len = len.map_err(|_| Error::engine(START, "it has over 2 GiB"))?;
+            let at = bytes.pointer::<u8>().cast();
+            // SAFETY: the bytes lie in the scratch, which the caller keeps for the request.
+            check(START, unsafe {
+                let (byte, request) = (
+                    ffi::RSMPI_UINT8_T,
+                    requests.push_mut(ffi::RSMPI_REQUEST_NULL),
+                );
+                match sends {
+                    true => ffi::MPI_Isend(at, len, byte, peer, tag, on, request),
+                    false => ffi::MPI_Irecv(at, len, byte, peer, tag, on, request),
+                }
+            })
         };
-        let (from, to) = (from.as_ptr().cast(), to.as_mut_ptr().cast());
-        // SAFETY: the buffers fit the count, and the caller keeps them for the request.
-        let request = unsafe {
-            let (byte, mut request) = (ffi::RSMPI_UINT8_T, ffi::RSMPI_REQUEST_NULL);
-            check(
-                START,
-                start(
-                    from,
-                    count,
-                    byte,
-                    to,
-                    count,
-                    byte,
-                    self.communicator,
-                    &mut request,
-                ),
-            )?;
-            request
-        };
+        exchange
+            .receives()
+            .try_for_each(|message| post(message, false))?;
+        exchange
+            .sends()
+            .try_for_each(|message| post(message, true))?;
         // This gets the data moving before the caller goes off to code the next chunk.
-        test(self.in_flight.push_back_mut(request)).map(drop)
+        test_all(requests).map(drop)
     }
 
     fn finish(&mut self, timeout: Duration) -> Result<()> {
         check_caller(self.any_thread)?;
         let began = Instant::now();
-        while !test(self.in_flight.front_mut().ok_or_else(nothing_in_flight)?)? {
+        while !test_all(self.in_flight.front_mut().ok_or_else(nothing_in_flight)?)? {
             if began.elapsed() > SPIN {
                 self.check_notices()?;
                 if began.elapsed() > timeout {
@@ -223,6 +230,10 @@ impl Engine for Mpi {
         self.in_flight.pop_front();
         self.finished += 1;
         Ok(())
+    }
+
+    fn is_busy(&self) -> bool {
+        !self.in_flight.is_empty()
     }
 
     /// At best effort: a rank that gets no notice still has its timeout.

@@ -1,30 +1,33 @@
 //! Ranks as threads of one process.
 
 use std::collections::VecDeque;
-use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
 
-use super::host::Engine;
-use super::{Collective, DEFAULT_TIMEOUT, Group, nothing_in_flight};
+use super::group::Engine;
+use super::{Group, nothing_in_flight};
+use crate::schedule::{Exchange, RawBytes};
 use crate::{Error, Result};
 
-/// A rank's whole send buffer, or why it will send no more.
-type Message = Result<(Collective, Arc<[u8]>), Arc<str>>;
-
-struct Destination(NonNull<[u8]>);
-
-// SAFETY: it stands for an exclusive borrow of bytes.
-unsafe impl Send for Destination {}
+enum Letter {
+    /// The kind of call that the sender is in, and a copy of a message.
+    Message(u8, Arc<[u8]>),
+    /// The sender will send no more: how many exchanges it finished, and why it stopped.
+    Notice(u64, Arc<str>),
+}
 
 struct Threads {
     rank: usize,
-    peers: Arc<[Sender<(usize, Message)>]>,
-    inbox: Receiver<(usize, Message)>,
-    /// Messages that have left the inbox, in the order of their arrival.
-    arrived: VecDeque<(usize, Message)>,
-    in_flight: VecDeque<(Collective, usize, Destination)>,
+    peers: Arc<[Sender<(usize, Letter)>]>,
+    inbox: Receiver<(usize, Letter)>,
+    /// Messages that have left the inbox, with their senders, in the order of their arrival.
+    arrived: VecDeque<(usize, u8, Arc<[u8]>)>,
+    /// For each exchange, its kind of call, and where each peer's messages go.
+    in_flight: VecDeque<(u8, Vec<(usize, RawBytes)>)>,
+    finished: u64,
+    /// The notice of the rank that stopped earliest, and that rank.
+    notice: Option<(u64, Arc<str>, usize)>,
 }
 
 impl Group {
@@ -34,77 +37,109 @@ impl Group {
     pub fn threads(ranks: usize) -> Vec<Self> {
         let (peers, inboxes): (Vec<_>, Vec<_>) = (0..ranks).map(|_| channel()).unzip();
         let peers: Arc<[_]> = peers.into();
-        let member = |(rank, inbox)| Self {
-            engine: Box::new(Threads {
+        let member = |(rank, inbox)| {
+            let engine = Threads {
                 rank,
                 peers: peers.clone(),
                 inbox,
                 arrived: VecDeque::new(),
                 in_flight: VecDeque::new(),
-            }),
-            rank,
-            ranks,
-            timeout: DEFAULT_TIMEOUT,
+                finished: 0,
+                notice: None,
+            };
+            Self::new(Box::new(engine), rank, ranks)
         };
         inboxes.into_iter().enumerate().map(member).collect()
     }
 }
 
 impl Threads {
-    fn post(&self, message: &Message) {
-        for peer in &*self.peers {
-            // A peer that has gone has said so in a message of its own.
-            let _ = peer.send((self.rank, message.clone()));
-        }
+    fn post(&self, peer: usize, letter: Letter) {
+        // A peer that has gone has said so in a notice of its own.
+        let _ = self.peers[peer].send((self.rank, letter));
     }
 
-    fn next_from(&mut self, rank: usize, patience: impl Fn() -> Duration) -> Option<Message> {
-        if let Some(at) = self.arrived.iter().position(|&(from, _)| from == rank) {
-            return self.arrived.remove(at).map(|(_, message)| message);
-        }
+    fn next_from(
+        &mut self,
+        peer: usize,
+        began: Instant,
+        timeout: Duration,
+    ) -> Result<(u8, Arc<[u8]>)> {
         loop {
-            match self.inbox.recv_timeout(patience()).ok()? {
-                (from, message) if from == rank => return Some(message),
-                other => self.arrived.push_back(other),
+            let found = self.arrived.iter().position(|&(from, ..)| from == peer);
+            if let Some((_, call, bytes)) = found.and_then(|at| self.arrived.remove(at)) {
+                return Ok((call, bytes));
+            }
+            // The peer may itself be waiting for the rank that stopped, so any rank's notice counts.
+            if let Some((_, cause, rank)) = self.notice.take_if(|notice| notice.0 <= self.finished)
+            {
+                let cause = cause.to_string();
+                return Err(Error::Peer { rank, cause });
+            }
+            let letter = self
+                .inbox
+                .recv_timeout(timeout.saturating_sub(began.elapsed()));
+            match letter.map_err(|_| Error::Timeout { timeout })? {
+                (from, Letter::Message(call, bytes)) => self.arrived.push_back((from, call, bytes)),
+                (from, Letter::Notice(finished, cause)) => {
+                    if self.notice.as_ref().is_none_or(|first| finished < first.0) {
+                        self.notice = Some((finished, cause, from));
+                    }
+                }
             }
         }
     }
 }
 
 impl Engine for Threads {
-    unsafe fn start(&mut self, collective: Collective, from: &[u8], to: &mut [u8]) -> Result<()> {
-        self.post(&Ok((collective, from.into())));
-        let to = Destination(to.into());
-        self.in_flight.push_back((collective, from.len(), to));
+    unsafe fn start(&mut self, exchange: &Exchange, scratch: RawBytes) -> Result<()> {
+        // Messages of the same bytes to several ranks share one copy.
+        let (mut copied, mut copy) = (0..0, Arc::default());
+        for message in exchange.sends() {
+            if message.bytes() != copied {
+                copied = message.bytes();
+                // SAFETY: the caller vouches for the scratch.
+                copy = unsafe { scratch.part(message.bytes())?.read::<u8>()? }.into();
+            }
+            self.post(
+                message.peer,
+                Letter::Message(exchange.call(), Arc::clone(&copy)),
+            );
+        }
+        let places = exchange
+            .receives()
+            .map(|message| Ok((message.peer, scratch.part(message.bytes())?)));
+        self.in_flight
+            .push_back((exchange.call(), places.collect::<Result<_>>()?));
         Ok(())
     }
 
     fn finish(&mut self, timeout: Duration) -> Result<()> {
-        let (collective, len, mut to) = self.in_flight.pop_front().ok_or_else(nothing_in_flight)?;
-        // SAFETY: the caller of `start` lent these bytes until now.
-        let to = unsafe { to.0.as_mut() };
-        let (stride, began) = (to.len() / self.peers.len(), Instant::now());
-        let offset = match collective {
-            Collective::AllToAll => self.rank * stride,
-            Collective::AllGather => 0,
-        };
-        for (rank, to) in to.chunks_mut(stride).enumerate() {
-            let message = self.next_from(rank, || timeout.saturating_sub(began.elapsed()));
-            let cause = match message.ok_or(Error::Timeout { timeout })? {
-                Ok((theirs, from)) if (theirs, from.len()) == (collective, len) => {
-                    to.copy_from_slice(&from[offset..][..stride]);
-                    continue;
-                }
-                Ok(_) => "it made another call than this rank".to_owned(),
-                Err(cause) => cause.to_string(),
-            };
-            return Err(Error::Peer { rank, cause });
+        let (call, places) = self.in_flight.pop_front().ok_or_else(nothing_in_flight)?;
+        let began = Instant::now();
+        for (rank, place) in places {
+            let (its_call, bytes) = self.next_from(rank, began, timeout)?;
+            if (its_call, bytes.len()) != (call, place.len()) {
+                let cause = "it made another call than this rank".to_owned();
+                return Err(Error::Peer { rank, cause });
+            }
+            // SAFETY: the caller of `start` lent these bytes until now.
+            unsafe { place.write::<u8>()? }.copy_from_slice(&bytes);
         }
+        self.finished += 1;
         Ok(())
     }
 
+    /// Memory is touched only inside the calls above.
+    fn is_busy(&self) -> bool {
+        false
+    }
+
     fn fail(&mut self, cause: &str) {
-        self.post(&Err(cause.into()));
+        let cause: Arc<str> = cause.into();
+        for peer in 0..self.peers.len() {
+            self.post(peer, Letter::Notice(self.finished, cause.clone()));
+        }
     }
 }
 

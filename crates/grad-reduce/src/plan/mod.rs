@@ -1,23 +1,25 @@
-//! Who owns which values, and where their bytes go. Nothing here touches a value or a network.
+//! The flat all-reduce as three steps, for a caller that moves the bytes between them itself.
 
-mod bucket;
-mod stage;
+mod calls;
+mod cpu;
+mod gpu;
 
 use std::{ops::Range, sync::Arc};
 
-use bucket::Bucket;
-use quantize::Element;
-pub(crate) use stage::{Run, Stage};
+pub use cpu::CpuSteps;
+pub use gpu::GpuSteps;
+use quantize::{Element, Layout};
 
+use crate::bucket::Bucket;
+use crate::coding::{Run, Slots};
+use crate::error::check_rank;
 use crate::seed::hash;
-use crate::{Error, Fingerprint, Policy, Result, Round, Tensor};
+use crate::{Fingerprint, Policy, Result, Round, Tensor};
 
-pub(crate) const MOST_RANKS: usize = 1 << 16;
-
-/// Raised whenever the same plan would put other bytes on the wire.
-const WIRE_VERSION: u64 = 1;
-
-/// One rank's part in the all-reduce of one bucket, for a caller that moves the bytes itself.
+/// One rank's part in the flat all-reduce of one bucket, for a caller that moves the bytes itself.
+///
+/// A [`Schedule`](crate::schedule::Schedule) does the same for every collective and for two levels,
+/// over a transport that sends messages between ranks.
 ///
 /// The caller owns every buffer, and a plan holds no state. Make it once and keep it: steps then
 /// plan nothing, and a GPU keeps its tables. Every rank's stripe is padded to one size, so plain
@@ -72,8 +74,30 @@ pub struct Plan {
     /// This plan covers piece `chunk` of `chunks` of every stripe.
     chunk: usize,
     chunks: usize,
-    pub(crate) scatter: Arc<Stage>,
-    pub(crate) gather: Arc<Stage>,
+    scatter: Arc<Stage>,
+    gather: Arc<Stage>,
+}
+
+/// The codec calls that fill or read the buffers of one of the two collectives.
+#[derive(Debug)]
+struct Stage {
+    /// Bytes in each rank's piece, with its padding.
+    stride: usize,
+    /// Covers the pieces of all ranks, back to back.
+    all: Vec<Run>,
+    /// Covers this rank's piece alone.
+    own: Vec<Run>,
+}
+
+impl Stage {
+    fn new(bucket: &Bucket, layout: &Layout, pieces: &[Range<usize>], rank: usize) -> Result<Self> {
+        let slots = Slots::new(bucket, layout, pieces)?;
+        Ok(Self {
+            stride: slots.stride,
+            all: slots.runs(pieces)?,
+            own: slots.runs(&pieces[rank..=rank])?,
+        })
+    }
 }
 
 impl Plan {
@@ -87,10 +111,11 @@ impl Plan {
         rank: usize,
         ranks: usize,
     ) -> Result<Self> {
-        if rank >= ranks || ranks > MOST_RANKS {
-            return Err(Error::Rank { rank, ranks });
-        }
-        let bucket = Arc::new(Bucket::new::<T>(policy, tensors)?);
+        check_rank(rank, ranks)?;
+        Self::of_bucket(Bucket::new::<T>(policy, tensors)?.into(), rank, ranks)
+    }
+
+    pub(crate) fn of_bucket(bucket: Arc<Bucket>, rank: usize, ranks: usize) -> Result<Self> {
         Self::of_chunk(bucket, (rank, ranks), (0, 1))
     }
 
@@ -144,7 +169,7 @@ impl Plan {
 
     /// The number of values in the bucket.
     pub fn len(&self) -> usize {
-        self.bucket.scatter.len()
+        self.bucket.len()
     }
 
     /// Whether the bucket has no values.
@@ -167,7 +192,7 @@ impl Plan {
 
     /// Whether the steps need residuals.
     pub fn has_error_feedback(&self) -> bool {
-        self.bucket.zones.iter().any(|&(_, feedback)| feedback)
+        self.bucket.has_error_feedback()
     }
 
     /// Bytes that go from each rank to each rank in the all-to-all; a multiple of 4.
@@ -181,12 +206,12 @@ impl Plan {
     }
 
     /// Bytes in either buffer of the all-to-all.
-    pub(crate) fn scattered(&self) -> usize {
+    fn scattered(&self) -> usize {
         self.ranks * self.scatter_bytes()
     }
 
     /// Bytes that the all-gather delivers.
-    pub(crate) fn gathered(&self) -> usize {
+    fn gathered(&self) -> usize {
         self.ranks * self.gather_bytes()
     }
 
@@ -195,17 +220,9 @@ impl Plan {
         (self.ranks as u64 - 1) * (self.scatter_bytes() as u64 + self.gather_bytes() as u64)
     }
 
-    /// Tells apart plans whose residuals mean different things.
-    pub(crate) fn residual_identity(&self) -> u64 {
-        let place = [self.rank, self.ranks].map(|n| n as u64);
-        hash(self.bucket.hashes.into_iter().chain(place))
-    }
-
     /// What must be equal on all ranks in this round. It takes nanoseconds to make.
     pub fn fingerprint(&self, round: Round) -> Fingerprint {
-        let [element, shapes, codecs] = self.bucket.hashes;
         let cuts = hash([self.ranks, self.chunk, self.chunks].map(|n| n as u64));
-        let (len, Round { seed, step }) = (self.len() as u64, round);
-        Fingerprint([WIRE_VERSION, len, element, shapes, codecs, cuts, seed, step])
+        self.bucket.fingerprint(cuts, round)
     }
 }

@@ -4,8 +4,7 @@ use std::sync::mpsc::{Receiver, channel};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{Builder, JoinHandle};
 
-use super::Coder;
-use super::pipeline::Pipeline;
+use super::core::Core;
 use crate::{Error, Result};
 
 /// A call that was started, and owns its buffers until it ends. It goes on if this is dropped.
@@ -38,8 +37,8 @@ impl<B> Pending<B> {
     }
 }
 
-pub(super) struct Queue<C: Coder> {
-    pipeline: Arc<Mutex<Pipeline<C>>>,
+pub(super) struct Queue {
+    core: Arc<Mutex<Core>>,
     /// Closed when the last call that was started has ended.
     last: Mutex<Option<Receiver<()>>>,
     any_thread: bool,
@@ -49,30 +48,30 @@ fn lock<S>(mutex: &Mutex<S>) -> MutexGuard<'_, S> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-impl<C: Coder> Queue<C> {
-    pub(super) fn new(pipeline: Pipeline<C>) -> Self {
+impl Queue {
+    pub(super) fn new(core: Core) -> Self {
         Self {
-            any_thread: pipeline.check_background().is_ok(),
-            pipeline: Arc::new(Mutex::new(pipeline)),
+            any_thread: core.check_background().is_ok(),
+            core: Arc::new(Mutex::new(core)),
             last: Mutex::new(None),
         }
     }
 
     /// Waits for the calls that were started.
-    pub(super) fn idle(&self) -> MutexGuard<'_, Pipeline<C>> {
+    pub(super) fn idle(&self) -> MutexGuard<'_, Core> {
         lock(&self.last).iter().flatten().for_each(drop);
-        lock(&self.pipeline)
+        lock(&self.core)
     }
 
     pub(super) fn start<B: Send + 'static>(
         &mut self,
-        call: impl FnOnce(&mut Pipeline<C>) -> Result<B> + Send + 'static,
+        call: impl FnOnce(&mut Core) -> Result<B> + Send + 'static,
     ) -> Result<Pending<B>> {
         if !self.any_thread {
             self.idle().check_background()?;
         }
         // The thread takes the earlier call over only once it runs, as it may fail to start.
-        let (pipeline, (running, ended)) = (self.pipeline.clone(), channel());
+        let (core, (running, ended)) = (self.core.clone(), channel());
         let (hand_over, earlier) = channel::<Option<Receiver<()>>>();
         let pending = Pending::spawn(move || {
             earlier
@@ -81,9 +80,9 @@ impl<C: Coder> Queue<C> {
                 .flatten()
                 .flatten()
                 .for_each(drop);
-            let result = call(&mut lock(&pipeline));
+            let result = call(&mut lock(&core));
             // In this order, so that the reducer's own thread drops the engine.
-            drop((pipeline, running));
+            drop((core, running));
             result
         })?;
         let _ = hand_over.send(lock(&self.last).replace(ended));
@@ -95,15 +94,15 @@ impl<C: Coder> Queue<C> {
         &self,
         wait: impl FnOnce() -> Result<B> + Send + 'static,
     ) -> Result<Pending<B>> {
-        let pipeline = self.pipeline.clone();
+        let core = self.core.clone();
         Pending::spawn(move || {
             let buffers = wait()?;
-            lock(&pipeline).check().map(|()| buffers)
+            lock(&core).check().map(|()| buffers)
         })
     }
 }
 
-impl<C: Coder> Drop for Queue<C> {
+impl Drop for Queue {
     fn drop(&mut self) {
         drop(self.idle());
     }

@@ -1,23 +1,25 @@
 //! The all-reduce of host memory.
 
 use std::fmt;
+use std::marker::PhantomData;
 
 use quantize::{Cpu, Element};
 
 use super::background::Queue;
-use super::pipeline::Pipeline;
-use super::{Coder, Decoder, Encoder, HOST_MESSAGE_BYTES, Pending, Setup};
-use crate::engine::HostLink;
+use super::core::Core;
+use super::{Pending, Setup, group_pace};
+use crate::schedule::{Collective, Processor, RawBytes, Traffic};
 use crate::{Group, Plan, Result, Round};
 
 /// One rank's compressed all-reduce of one bucket in host memory.
 ///
-/// All ranks must make the same collective calls in the same order. If an all-reduce or a
-/// reduce-scatter fails on one rank, it fails on all that wait for it, its output is unspecified,
+/// All ranks must make the same collective calls in the same order. If a collective
+/// fails on one rank, it fails on all that wait for it, its output is unspecified,
 /// and the reducer refuses further work.
 pub struct CpuReducer<T: Element> {
-    queue: Queue<OnCpu<T>>,
+    queue: Queue,
     plan: Plan,
+    element: PhantomData<fn(T)>,
 }
 
 impl<T: Element> CpuReducer<T> {
@@ -26,12 +28,12 @@ impl<T: Element> CpuReducer<T> {
     /// # Errors
     /// If the ranks disagree, if the setup is refused on any of them, or if the engine fails.
     pub fn new(setup: &Setup, group: Group, cpu: &Cpu) -> Result<Self> {
-        let (cpu, residuals) = (cpu.clone(), Default::default());
-        let (coder, link) = (OnCpu { cpu, residuals }, Box::new(HostLink::new(group)));
-        let pipeline = Pipeline::new::<T>(setup, HOST_MESSAGE_BYTES, coder, link)?;
+        let processor = Processor::Cpu(cpu.clone());
+        let (core, plan) = Core::new::<T>(setup, group_pace(), processor, Box::new(group))?;
         Ok(Self {
-            plan: pipeline.plan.clone(),
-            queue: Queue::new(pipeline),
+            queue: Queue::new(core),
+            plan,
+            element: PhantomData,
         })
     }
 
@@ -45,7 +47,7 @@ impl<T: Element> CpuReducer<T> {
     /// # Errors
     /// If the length is wrong on any rank, a rank fails or times out, or the engine fails.
     pub fn all_reduce(&mut self, values: &mut [T]) -> Result<()> {
-        self.queue.idle().all_reduce(values.len(), values)
+        all_reduce(&mut self.queue.idle(), values)
     }
 
     /// Writes the mean over ranks of this rank's [stripe](Plan::stripe) of `values`. It is coded
@@ -54,9 +56,26 @@ impl<T: Element> CpuReducer<T> {
     /// # Errors
     /// Those of [`all_reduce`](Self::all_reduce).
     pub fn reduce_scatter(&mut self, values: &[T], stripe: &mut [T]) -> Result<()> {
-        self.queue
-            .idle()
-            .reduce_scatter((values.len(), values), (stripe.len(), stripe))
+        from_one_to_other(
+            &mut self.queue.idle(),
+            Collective::ReduceScatter,
+            values,
+            stripe,
+        )
+    }
+
+    /// Fills `values` with every rank's stripe, to the same bits on each. The stripes are packed with
+    /// the gather codec and without error feedback, this rank's own too. Collective.
+    ///
+    /// # Errors
+    /// Those of [`all_reduce`](Self::all_reduce).
+    pub fn all_gather(&mut self, stripe: &[T], values: &mut [T]) -> Result<()> {
+        from_one_to_other(
+            &mut self.queue.idle(),
+            Collective::AllGather,
+            stripe,
+            values,
+        )
     }
 
     /// Starts an [`all_reduce`](Self::all_reduce) in the background. It follows calls that were
@@ -68,10 +87,8 @@ impl<T: Element> CpuReducer<T> {
     where
         B: AsMut<[T]> + Send + 'static,
     {
-        self.queue.start(move |pipeline| {
-            let slice = values.as_mut();
-            pipeline.all_reduce(slice.len(), slice).map(|()| values)
-        })
+        self.queue
+            .start(move |core| all_reduce(core, values.as_mut()).map(|()| values))
     }
 
     /// Starts a [`reduce_scatter`](Self::reduce_scatter) in the background.
@@ -87,21 +104,27 @@ impl<T: Element> CpuReducer<T> {
         B: AsRef<[T]> + Send + 'static,
         S: AsMut<[T]> + Send + 'static,
     {
-        self.queue.start(move |pipeline| {
+        self.queue.start(move |core| {
             let (from, to) = (values.as_ref(), stripe.as_mut());
-            pipeline.reduce_scatter((from.len(), from), (to.len(), to))?;
+            from_one_to_other(core, Collective::ReduceScatter, from, to)?;
             Ok((values, stripe))
         })
     }
 
     /// The seed, and the number of the next step.
     pub fn round(&self) -> Round {
-        self.queue.idle().round
+        self.queue.idle().round()
     }
 
-    /// Packed bytes that this rank has sent to the others, padding included.
+    /// Bytes that this rank has sent to the others, padding included.
     pub fn bytes_sent(&self) -> u64 {
-        self.queue.idle().bytes_sent
+        let traffic = self.traffic();
+        traffic.between_hosts + traffic.inside_host
+    }
+
+    /// The same bytes, apart for ranks on other hosts and on this one.
+    pub fn traffic(&self) -> Traffic {
+        self.queue.idle().traffic
     }
 
     /// The seed, the step and this rank's residuals. Without error feedback it is 40 bytes, and
@@ -114,6 +137,8 @@ impl<T: Element> CpuReducer<T> {
     }
 
     /// Goes back to what [`save`](Self::save) gave, so that a run continues bit for bit. Collective.
+    ///
+    /// A run that was on [`Levels::Flat`](crate::Levels::Flat) stays on it until a [`reset`](Self::reset).
     ///
     /// # Errors
     /// If any rank's state is damaged, not its own, or of another step. No rank has then changed.
@@ -134,7 +159,7 @@ impl<T: Element> CpuReducer<T> {
     /// # Errors
     /// Only on a GPU, if the driver fails.
     pub fn rescale(&mut self, factor: f64) -> Result<()> {
-        self.queue.idle().rescale(factor)
+        self.queue.idle().rescale::<T::Wide>(factor)
     }
 }
 
@@ -146,61 +171,18 @@ impl<T: Element> fmt::Debug for CpuReducer<T> {
     }
 }
 
-struct OnCpu<T: Element> {
-    cpu: Cpu,
-    residuals: [Vec<T::Wide>; 2],
+fn all_reduce<T>(core: &mut Core, values: &mut [T]) -> Result<()> {
+    let values = RawBytes::of_mut(values);
+    // SAFETY: the slice is host memory, and is borrowed until the call has ended.
+    unsafe { core.call(Collective::AllReduce, values, values) }
 }
 
-impl<T: Element> Coder for OnCpu<T> {
-    type Wide = T::Wide;
-    type Packed = Vec<u8>;
-
-    fn upload(&self, bytes: Vec<u8>) -> Result<Vec<u8>> {
-        Ok(bytes)
-    }
-
-    fn download(&self, packed: Vec<u8>) -> Result<Vec<u8>> {
-        Ok(packed)
-    }
-
-    fn residuals(&self) -> Result<[Vec<T::Wide>; 2]> {
-        Ok(self.residuals.clone())
-    }
-
-    fn set_residuals(&mut self, residuals: [Vec<T::Wide>; 2]) -> Result<()> {
-        self.residuals = residuals;
-        Ok(())
-    }
-
-    fn recode(
-        &mut self,
-        plan: &Plan,
-        round: Round,
-        from: &Vec<u8>,
-        to: &mut Vec<u8>,
-    ) -> Result<()> {
-        let (from, to) = (&from[..plan.scattered()], &mut to[..plan.gather_bytes()]);
-        plan.on_cpu(&self.cpu, round)
-            .recode(from, Some(&mut self.residuals[1]), to)
-    }
-}
-
-impl<T: Element> Encoder<[T]> for OnCpu<T> {
-    fn encode(&mut self, plan: &Plan, round: Round, from: &[T], to: &mut Vec<u8>) -> Result<()> {
-        let (residual, to) = (&mut self.residuals[0], &mut to[..plan.scattered()]);
-        plan.on_cpu(&self.cpu, round)
-            .encode(from, Some(residual), to)
-    }
-}
-
-impl<T: Element> Decoder<[T]> for OnCpu<T> {
-    fn decode(&self, plan: &Plan, round: Round, from: &Vec<u8>, to: &mut [T]) -> Result<()> {
-        plan.on_cpu(&self.cpu, round)
-            .decode(&from[..plan.gathered()], to)
-    }
-
-    fn reduce(&self, plan: &Plan, round: Round, from: &Vec<u8>, to: &mut [T]) -> Result<()> {
-        plan.on_cpu(&self.cpu, round)
-            .reduce(&from[..plan.scattered()], to)
-    }
+fn from_one_to_other<T>(
+    core: &mut Core,
+    collective: Collective,
+    from: &[T],
+    to: &mut [T],
+) -> Result<()> {
+    // SAFETY: both slices are host memory, and are borrowed until the call has ended.
+    unsafe { core.call(collective, RawBytes::of(from), RawBytes::of_mut(to)) }
 }

@@ -1,17 +1,20 @@
-//! A plan, its memory and its state, run over an engine.
+//! A bucket's schedules, their memory and their state, run over an engine.
 
 mod background;
+mod block;
+mod core;
 mod cpu;
 mod gpu;
-mod pipeline;
 mod state;
+mod wire;
 
 pub use background::Pending;
 pub use cpu::CpuReducer;
 pub use gpu::GpuReducer;
-use quantize::Wide;
+use quantize::Element;
 
-use crate::{Plan, Policy, Result, Round, Tensor};
+use crate::schedule::{Pace, Recipe};
+use crate::{Levels, Op, Policy, Result, Tensor};
 
 /// What a reducer averages, and how. Every rank must use the same.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -19,6 +22,8 @@ use crate::{Plan, Policy, Result, Round, Tensor};
 pub struct Setup {
     tensors: Vec<Tensor>,
     policy: Policy,
+    op: Op,
+    levels: Levels,
     seed: u64,
     chunk_len: Option<usize>,
 }
@@ -29,6 +34,8 @@ impl Setup {
         Self {
             tensors: tensors.into_iter().collect(),
             policy: Policy::default(),
+            op: Op::default(),
+            levels: Levels::default(),
             seed: 0,
             chunk_len: None,
         }
@@ -39,52 +46,42 @@ impl Setup {
         Self { policy, ..self }
     }
 
+    /// Chooses between the mean, which is the default, and the sum.
+    pub fn op(self, op: Op) -> Self {
+        Self { op, ..self }
+    }
+
+    /// Chooses whether to make use of which ranks share a host, as is the default.
+    pub fn levels(self, levels: Levels) -> Self {
+        Self { levels, ..self }
+    }
+
     /// Sets the seed of the run.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
     }
 
-    /// Sets how many values go to each rank in one message; see [`Plan::chunks`]. It changes no
-    /// result. By default a message is about 60 KB on a [`Group`](crate::Group), and 8 MiB on NCCL.
+    /// Sets how many values go to each rank in one packed message, which changes no result.
+    /// By default a message is about 60 KB on a [`Group`](crate::Group), and 8 MiB on NCCL.
     pub fn chunk_len(self, values_per_rank: usize) -> Self {
         Self {
             chunk_len: Some(values_per_rank),
             ..self
         }
     }
+
+    /// `pace` is the engine's own, which holds unless a chunk length was set.
+    fn recipe<T: Element>(&self, pace: Pace) -> Result<Recipe> {
+        let pace = self
+            .chunk_len
+            .map_or(pace, |len| Pace::new(pace.depth).message_len(len));
+        let recipe = Recipe::new::<T>(&self.policy, &self.tensors)?;
+        Ok(recipe.op(self.op).levels(self.levels).pace(pace))
+    }
 }
 
 /// Open MPI sends up to 64 KiB over TCP at once. A larger message waits for a handshake, which
 /// queues behind the data that flows the other way.
-const HOST_MESSAGE_BYTES: usize = 60_000;
-
-/// The device that a reducer codes on, with its two residuals. Packed buffers may be longer than a
-/// step needs.
-trait Coder: Send + 'static {
-    type Wide: Wide;
-    type Packed: Send;
-
-    fn upload(&self, bytes: Vec<u8>) -> Result<Self::Packed>;
-    fn download(&self, packed: Self::Packed) -> Result<Vec<u8>>;
-
-    /// The sender's and the owner's.
-    fn residuals(&self) -> Result<[Vec<Self::Wide>; 2]>;
-    fn set_residuals(&mut self, residuals: [Vec<Self::Wide>; 2]) -> Result<()>;
-
-    fn recode(
-        &mut self,
-        plan: &Plan,
-        round: Round,
-        from: &Self::Packed,
-        to: &mut Self::Packed,
-    ) -> Result<()>;
-}
-
-trait Encoder<V: ?Sized>: Coder {
-    fn encode(&mut self, plan: &Plan, round: Round, from: &V, to: &mut Self::Packed) -> Result<()>;
-}
-
-trait Decoder<V: ?Sized>: Coder {
-    fn decode(&self, plan: &Plan, round: Round, from: &Self::Packed, to: &mut V) -> Result<()>;
-    fn reduce(&self, plan: &Plan, round: Round, from: &Self::Packed, to: &mut V) -> Result<()>;
+fn group_pace() -> Pace {
+    Pace::new(8).message_bytes(60_000)
 }

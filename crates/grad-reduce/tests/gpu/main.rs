@@ -10,14 +10,14 @@ use grad_reduce::{Codec, Policy, Round, Tensor};
 use support::by_hand::ByHand;
 use support::cases::{self, gradients};
 use support::data::{bits, error};
-use support::member::{on_threads, open_gpu};
+use support::member::{on_hosts, on_threads, open_gpu};
 
 #[test]
 #[ignore = "needs a GPU"]
-fn r1_r2_r3_r5_r8_on_ranks_that_mix_gpu_and_cpu() {
+fn every_case_passes_on_ranks_that_mix_gpu_and_cpu() {
     let gpu = open_gpu();
-    for ranks in [1, 3] {
-        on_threads(ranks, |member| {
+    for hosts in ["a", "aaa", "aab", "abcab"] {
+        on_hosts(hosts, |member| {
             member.gpu = (member.rank % 2 == 0).then(|| gpu.clone());
             cases::all(member);
         });
@@ -26,10 +26,10 @@ fn r1_r2_r3_r5_r8_on_ranks_that_mix_gpu_and_cpu() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn r5_a_short_buffer_on_one_rank_is_an_error_on_all() {
+fn a_short_buffer_on_one_rank_is_an_error_on_all() {
     on_threads(2, |member| {
         member.gpu = Some(open_gpu());
-        let error = cases::r5_a_short_buffer_on_one_rank_is_an_error_on_all(member);
+        let error = cases::a_short_buffer_on_one_rank_is_an_error_on_all(member);
         assert!(error.to_string().contains("has length 49999"), "{error}");
     });
 }

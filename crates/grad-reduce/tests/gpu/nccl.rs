@@ -40,6 +40,17 @@ fn join(id_file: &Path, rank: usize, ranks: usize) -> Member<'static> {
 
 /// `work` also gets a folder that the ranks share. The last rank is not waited for if it `dies`.
 fn on_ranks(ranks: usize, dies: bool, work: impl FnOnce(&mut Member, &Path)) {
+    on_hosts(&"a".repeat(ranks), &[], dies, work);
+}
+
+/// Each letter of `hosts` names the host of a rank.
+fn on_hosts(
+    hosts: &str,
+    settings: &[(&str, &str)],
+    dies: bool,
+    work: impl FnOnce(&mut Member, &Path),
+) {
+    let ranks = hosts.len();
     if let Some(role) = role() {
         let (rank, folder) = role.split_once(' ').unwrap();
         let folder = Path::new(folder);
@@ -54,6 +65,9 @@ fn on_ranks(ranks: usize, dies: bool, work: impl FnOnce(&mut Member, &Path)) {
         for rank in 0..ranks {
             let mut command = this_test(&[], &format!("{rank} {}", folder.path().display()));
             command.env("NCCL_HOSTID", format!("rank{rank}"));
+            command
+                .env("GRADWIRE_HOST", &hosts[rank..=rank])
+                .envs(settings.iter().copied());
             command.envs([("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_IB_DISABLE", "1")]);
             scope.spawn(move || match dies && rank == ranks - 1 {
                 true => assert!(!command.output().unwrap().status.success()),
@@ -70,30 +84,39 @@ fn set_timeout(member: &Member, seconds: u64) {
 }
 
 macro_rules! cases_on {
-    ($($name:ident: $ranks:literal),*) => {$(
+    ($($name:ident: $hosts:literal),*) => {$(
         #[test]
         #[ignore = "needs a GPU"]
         fn $name() {
-            on_ranks($ranks, false, |member, _| {
+            on_hosts($hosts, &[], false, |member, _| {
                 cases::all(member);
                 set_timeout(member, 3);
-                cases::r5_a_short_buffer_on_one_rank_is_an_error_on_all(member);
+                cases::a_short_buffer_on_one_rank_is_an_error_on_all(member);
             });
         }
     )*};
 }
 
 cases_on!(
-    r1_r2_r3_r5_r8_on_1_rank_unsanitized: 1,
-    r1_r2_r3_r5_r8_on_2_ranks_unsanitized: 2,
-    r1_r2_r3_r5_r8_on_3_ranks_unsanitized: 3,
-    r1_r2_r3_r5_r8_on_4_ranks_unsanitized: 4,
-    r1_r2_r3_r5_r8_on_7_ranks_unsanitized: 7
+    every_case_passes_on_1_rank_unsanitized: "a",
+    every_case_passes_on_2_ranks_unsanitized: "aa",
+    every_case_passes_on_3_ranks_unsanitized: "aaa",
+    every_case_passes_on_2_hosts_of_2_unsanitized: "aabb",
+    every_case_passes_on_3_uneven_hosts_unsanitized: "cabbaca"
 );
 
 #[test]
 #[ignore = "needs a GPU"]
-fn r4_only_the_subgroup_takes_part_unsanitized() {
+fn a_communicator_that_does_not_block_works_alike_unsanitized() {
+    on_hosts("aab", &[("NCCL_COMM_BLOCKING", "0")], false, |member, _| {
+        cases::all_gather_gives_every_stripe_and_a_sum_is_not_divided(member);
+        cases::the_flat_schedule_gives_the_bits_of_a_plan_moved_by_hand(member);
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn only_the_subgroup_takes_part_unsanitized() {
     on_ranks(3, false, |member, folder| {
         if member.rank != 1 {
             let mut evens = join(&folder.join("evens"), member.rank / 2, 2);

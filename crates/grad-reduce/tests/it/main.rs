@@ -1,5 +1,6 @@
 //! Tests that need only Rust.
 
+mod hosts;
 mod plan;
 mod scale;
 mod state;

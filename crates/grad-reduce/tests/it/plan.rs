@@ -31,7 +31,7 @@ fn each_tensor_gets_its_own_codec_and_only_cntk_keeps_residuals() {
 }
 
 #[test]
-fn r6_results_follow_the_tensor_through_a_rebuild() {
+fn results_follow_the_tensor_through_a_rebuild() {
     let (a, b) = (
         Tensor::new(&[70, 100]).key(5),
         Tensor::new(&[20_001]).key(9),
@@ -105,7 +105,7 @@ fn one_like_tensor_for_each_rank_gives_equal_shards() {
 }
 
 #[test]
-fn r5_fingerprints_name_what_differs() {
+fn fingerprints_name_what_differs() {
     let (policy, round) = (Policy::default(), Round::new(1, 2));
     let plan = |policy, shape: &[usize], rank| {
         Plan::new::<f32>(&policy, &[Tensor::new(shape)], rank, 2).unwrap()

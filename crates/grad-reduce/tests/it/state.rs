@@ -1,10 +1,10 @@
 //! Saved state.
 
-use grad_reduce::{Codec, Policy, Setup, Tensor};
+use grad_reduce::{Codec, Levels, Policy, Setup, Tensor};
 
 use crate::support::cases::{gradient, vector};
 use crate::support::data::bits;
-use crate::support::member::{either, on_threads};
+use crate::support::member::{either, on_hosts, on_threads};
 
 #[test]
 fn a_bad_state_on_one_rank_changes_no_rank() {
@@ -34,6 +34,41 @@ fn a_bad_state_on_one_rank_changes_no_rank() {
             assert!(error.to_string().contains(cause), "{error}");
             assert!(either!(&reducer, save()).unwrap() == before);
         }
+    });
+}
+
+#[test]
+fn a_flat_run_stays_flat_when_it_is_restored_and_saved_again() {
+    for codec in [Codec::Rot4, Codec::Cntk1] {
+        on_hosts("aabb", |member| {
+            let (setup, input) = (vector(codec, 30_000), gradient(member.rank, 0, 30_000));
+            let mut flat = member.reducer(&setup.clone().levels(Levels::Flat)).unwrap();
+            let mut usual = member.reducer(&setup).unwrap();
+            let on_two_levels = usual.all_reduce(input.clone()).unwrap();
+            assert!(flat.all_reduce(input.clone()).unwrap() != on_two_levels);
+
+            let saved = either!(&flat, save()).unwrap();
+            either!(&mut usual, restore(&saved)).unwrap();
+            assert!(saved.starts_with(b"GRADRED1") && either!(&usual, save()).unwrap() == saved);
+            assert!(
+                usual.all_reduce(input.clone()).unwrap() == flat.all_reduce(input.clone()).unwrap()
+            );
+            either!(&mut usual, reset()).unwrap();
+            assert!(usual.all_reduce(input).unwrap() == on_two_levels);
+        });
+    }
+}
+
+#[test]
+fn residuals_of_other_hosts_are_refused() {
+    let setup = vector(Codec::Cntk1, 30_000);
+    let saved = on_hosts("aabb", |member| {
+        either!(&member.reducer::<f32>(&setup).unwrap(), save()).unwrap()
+    });
+    on_hosts("abab", |member| {
+        let mut reducer = member.reducer::<f32>(&setup).unwrap();
+        let error = either!(&mut reducer, restore(&saved[member.rank])).unwrap_err();
+        assert!(error.to_string().contains("ranks or hosts"), "{error}");
     });
 }
 

@@ -23,17 +23,19 @@ macro_rules! on_1_to_7_ranks {
 
 on_1_to_7_ranks!(
     every_codec_gives_all_ranks_the_same_bits,
+    the_flat_schedule_gives_the_bits_of_a_plan_moved_by_hand,
     reduce_scatter_gives_the_mean_of_the_stripe,
+    all_gather_gives_every_stripe_and_a_sum_is_not_divided,
     started_calls_each_have_their_own_result,
-    r1_tiny_and_empty_buckets,
-    r2_an_infinity_reaches_every_rank_and_the_next_step_is_clean,
-    r3_f16_sums_do_not_overflow,
-    r5_ranks_that_disagree_all_get_an_error,
-    r8_a_restored_run_continues_bit_for_bit
+    tiny_and_empty_buckets,
+    an_infinity_reaches_every_rank_and_the_next_step_is_clean,
+    f16_sums_do_not_overflow,
+    ranks_that_disagree_all_get_an_error,
+    a_restored_run_continues_bit_for_bit
 );
 
 #[test]
-fn r4_two_groups_in_one_process_keep_apart() {
+fn two_groups_in_one_process_keep_apart() {
     std::thread::scope(|scope| {
         for (ranks, value) in [(1, 1.0_f32), (2, 2.0), (4, 3.0)] {
             for group in Group::threads(ranks) {
@@ -49,12 +51,9 @@ fn r4_two_groups_in_one_process_keep_apart() {
 }
 
 #[test]
-fn r5_a_short_buffer_on_one_rank_is_an_error_on_all() {
+fn a_short_buffer_on_one_rank_is_an_error_on_all() {
     for ranks in [1, 2, 3, 4, 7] {
-        for error in on_threads(
-            ranks,
-            cases::r5_a_short_buffer_on_one_rank_is_an_error_on_all,
-        ) {
+        for error in on_threads(ranks, cases::a_short_buffer_on_one_rank_is_an_error_on_all) {
             assert!(error.to_string().contains("has length 49999"), "{error}");
         }
     }

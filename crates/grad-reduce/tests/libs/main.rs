@@ -48,7 +48,7 @@ fn on_ranks(counts: &[usize], threading: Threading, work: impl FnOnce(&mut Membe
 /// With `TEST_MPI_GPU` set, every other rank uses GPU 0.
 #[test]
 #[ignore = "needs MPI"]
-fn r1_r2_r3_r5_r8_and_every_codec() {
+fn every_case_passes() {
     let mixed = std::env::var_os("TEST_MPI_GPU").is_some();
     on_ranks(
         if mixed { &[3] } else { RANKS },
@@ -62,7 +62,21 @@ fn r1_r2_r3_r5_r8_and_every_codec() {
 
 #[test]
 #[ignore = "needs MPI"]
-fn r4_only_the_subgroup_takes_part() {
+fn every_case_passes_on_uneven_and_shuffled_hosts() {
+    on_ranks(&[4, 7], Threading::Multiple, |member| {
+        let hosts = if member.ranks == 4 { "aaba" } else { "cabbaca" };
+        let host = &hosts[member.rank..=member.rank];
+        let group = move || Group::mpi(&SimpleCommunicator::world()).unwrap().host(host);
+        member.engine = Engine::Groups(Box::new(group));
+        cases::all(member);
+        let error = cases::a_short_buffer_on_one_rank_is_an_error_on_all(member);
+        assert!(error.to_string().contains("has length 49999"), "{error}");
+    });
+}
+
+#[test]
+#[ignore = "needs MPI"]
+fn only_the_subgroup_takes_part() {
     on_ranks(RANKS, Threading::Multiple, |member| {
         let is_in = member.rank % 2 == 0;
         let color = if is_in {
@@ -83,9 +97,9 @@ fn r4_only_the_subgroup_takes_part() {
 
 #[test]
 #[ignore = "needs MPI"]
-fn r5_a_short_buffer_on_one_rank_is_an_error_on_all() {
+fn a_short_buffer_on_one_rank_is_an_error_on_all() {
     on_ranks(RANKS, Threading::Multiple, |member| {
-        let error = cases::r5_a_short_buffer_on_one_rank_is_an_error_on_all(member);
+        let error = cases::a_short_buffer_on_one_rank_is_an_error_on_all(member);
         assert!(error.to_string().contains("has length 49999"), "{error}");
     });
 }

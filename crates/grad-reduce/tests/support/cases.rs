@@ -1,7 +1,7 @@
 //! The cases that every engine must pass. Each rank of a group runs them together.
 
 use grad_reduce::quantize::f16;
-use grad_reduce::{Codec, Error, Policy, Round, Setup, Tensor};
+use grad_reduce::{Codec, Error, Levels, Op, Policy, Round, Setup, Tensor};
 
 use super::by_hand::ByHand;
 use super::data::{bits, error, mean, noise};
@@ -12,12 +12,14 @@ pub(crate) fn all(member: &mut Member) {
     let cases = [
         every_codec_gives_all_ranks_the_same_bits,
         reduce_scatter_gives_the_mean_of_the_stripe,
+        the_flat_schedule_gives_the_bits_of_a_plan_moved_by_hand,
+        all_gather_gives_every_stripe_and_a_sum_is_not_divided,
         started_calls_each_have_their_own_result,
-        r1_tiny_and_empty_buckets,
-        r2_an_infinity_reaches_every_rank_and_the_next_step_is_clean,
-        r3_f16_sums_do_not_overflow,
-        r5_ranks_that_disagree_all_get_an_error,
-        r8_a_restored_run_continues_bit_for_bit,
+        tiny_and_empty_buckets,
+        an_infinity_reaches_every_rank_and_the_next_step_is_clean,
+        f16_sums_do_not_overflow,
+        ranks_that_disagree_all_get_an_error,
+        a_restored_run_continues_bit_for_bit,
     ];
     for (index, case) in cases.into_iter().enumerate() {
         eprintln!("rank {} starts case {index}", member.rank);
@@ -49,24 +51,29 @@ fn assert_same_on_all_ranks(member: &mut Member, values: &[u32]) {
     assert!(sums.iter().all(|&sum| sum == sums[0]), "{sums:?}");
 }
 
-pub(crate) fn every_codec_gives_all_ranks_the_same_bits(member: &mut Member) {
-    let tensors = [&[3][..], &[90, 201], &[0, 5], &[12_001], &[]].map(Tensor::new);
+fn mixed_tensors() -> [Tensor; 5] {
+    [&[3][..], &[90, 201], &[0, 5], &[12_001], &[]].map(Tensor::new)
+}
+
+fn policies() -> impl Iterator<Item = Policy> {
     let codecs = Codec::ALL.iter().filter(|&&codec| codec != Codec::Cntk64);
-    let policies = codecs.map(|&codec| Policy::new(codec)).chain([
+    codecs.map(|&codec| Policy::new(codec)).chain([
         Policy::new(Codec::Rot2)
             .gather_codec(Codec::Rot8)
             .error_feedback(true),
         Policy::new(Codec::Cntk4)
             .gather_codec(Codec::Cntk2)
             .exact_below(0),
-    ]);
-    let mut seen = Vec::new();
-    for policy in policies {
+    ])
+}
+
+pub(crate) fn the_flat_schedule_gives_the_bits_of_a_plan_moved_by_hand(member: &mut Member) {
+    let (tensors, mut seen) = (mixed_tensors(), Vec::new());
+    for policy in policies() {
         let setup = Setup::new(tensors.clone())
             .policy(policy)
-            .seed(7)
-            .chunk_len(4096);
-        let mut reducer = member.reducer(&setup).unwrap();
+            .levels(Levels::Flat);
+        let mut reducer = member.reducer(&setup.seed(7).chunk_len(4096)).unwrap();
         let (len, mut by_hand) = (
             reducer.plan().len(),
             ByHand::new(&policy, &tensors, member.ranks),
@@ -93,6 +100,26 @@ pub(crate) fn every_codec_gives_all_ranks_the_same_bits(member: &mut Member) {
         }
     }
     assert_same_on_all_ranks(member, &seen);
+}
+
+/// The default schedule also loses no more than the flat one.
+pub(crate) fn every_codec_gives_all_ranks_the_same_bits(member: &mut Member) {
+    let (tensors, mut seen) = (mixed_tensors(), Vec::new());
+    for policy in policies() {
+        let setup = Setup::new(tensors.clone()).policy(policy).chunk_len(4096);
+        let mut reducer = member.reducer(&setup).unwrap();
+        let len = reducer.plan().len();
+        let result = reducer.all_reduce(gradient(member.rank, 0, len)).unwrap();
+        seen.extend(bits(&result));
+        if member.rank == 0 {
+            let inputs = gradients(member.ranks, 0, len);
+            let flat =
+                ByHand::new(&policy, &tensors, member.ranks).all_reduce(Round::default(), &inputs);
+            let [lost, most] = [result, flat].map(|result| error(&result, &mean(&inputs)));
+            assert!(lost <= 1.1 * most + 1e-8, "{policy:?}: {lost} and {most}");
+        }
+    }
+    assert_same_on_all_ranks(member, &seen);
 
     let mut doubles = member.reducer(&vector(Codec::Cntk64, 9000)).unwrap();
     let result = doubles
@@ -115,6 +142,22 @@ pub(crate) fn reduce_scatter_gives_the_mean_of_the_stripe(member: &mut Member) {
     }
 }
 
+pub(crate) fn all_gather_gives_every_stripe_and_a_sum_is_not_divided(member: &mut Member) {
+    let len = 30_000 * member.ranks + 7;
+    let mut reducer = member
+        .reducer(&vector(Codec::Rot8, len).op(Op::Sum))
+        .unwrap();
+    let stripe = reducer
+        .reduce_scatter(gradient(member.rank, 0, len), false)
+        .unwrap();
+    let gathered = reducer.all_gather(stripe).unwrap();
+    let reduced = reducer.all_reduce(gradient(member.rank, 0, len)).unwrap();
+    let mut sum = mean(&gradients(member.ranks, 0, len));
+    sum.iter_mut().for_each(|mean| *mean *= member.ranks as f32);
+    assert!(error(&gathered, &sum) < 3e-4 && error(&reduced, &sum) < 3e-4);
+    assert_same_on_all_ranks(member, &bits(&gathered));
+}
+
 pub(crate) fn started_calls_each_have_their_own_result(member: &mut Member) {
     let (setup, rank) = (vector(Codec::Cntk2, 45_000), member.rank);
     let [mut started, mut other, mut blocking] = [(); 3].map(|()| member.reducer(&setup).unwrap());
@@ -128,7 +171,7 @@ pub(crate) fn started_calls_each_have_their_own_result(member: &mut Member) {
     assert!(beside() == expected[0] && first() == expected[0]);
 }
 
-pub(crate) fn r1_tiny_and_empty_buckets(member: &mut Member) {
+pub(crate) fn tiny_and_empty_buckets(member: &mut Member) {
     for codec in [Codec::Exact, Codec::Rot8, Codec::Cntk8] {
         for len in [0, 7] {
             let mut reducer = member.reducer(&vector(codec, len)).unwrap();
@@ -142,7 +185,7 @@ pub(crate) fn r1_tiny_and_empty_buckets(member: &mut Member) {
     }
 }
 
-pub(crate) fn r2_an_infinity_reaches_every_rank_and_the_next_step_is_clean(member: &mut Member) {
+pub(crate) fn an_infinity_reaches_every_rank_and_the_next_step_is_clean(member: &mut Member) {
     for codec in [Codec::Rot4, Codec::Cntk1, Codec::Cntk4, Codec::Exact] {
         let mut reducer = member.reducer(&vector(codec, 20_000)).unwrap();
         let mut values = gradient(member.rank, 0, 20_000);
@@ -164,7 +207,7 @@ pub(crate) fn r2_an_infinity_reaches_every_rank_and_the_next_step_is_clean(membe
     }
 }
 
-pub(crate) fn r3_f16_sums_do_not_overflow(member: &mut Member) {
+pub(crate) fn f16_sums_do_not_overflow(member: &mut Member) {
     for codec in [Codec::Rot4, Codec::Cntk1, Codec::Exact] {
         let mut reducer = member.reducer(&vector(codec, 8192)).unwrap();
         let result = reducer
@@ -177,7 +220,7 @@ pub(crate) fn r3_f16_sums_do_not_overflow(member: &mut Member) {
     }
 }
 
-pub(crate) fn r5_ranks_that_disagree_all_get_an_error(member: &mut Member) {
+pub(crate) fn ranks_that_disagree_all_get_an_error(member: &mut Member) {
     let (usual, last) = (vector(Codec::Rot4, 50_000), member.ranks - 1);
     for (odd, cause) in [
         (vector(Codec::Rot2, 50_000), "disagree on the codecs"),
@@ -186,6 +229,8 @@ pub(crate) fn r5_ranks_that_disagree_all_get_an_error(member: &mut Member) {
             "the number of values (50000 and 50001)",
         ),
         (usual.clone().seed(1), "the seed"),
+        (usual.clone().op(Op::Sum), "the op"),
+        (usual.clone().levels(Levels::Flat), "the levels"),
         (vector(Codec::Cntk64, 50_000), "cntk64 needs f64"),
     ] {
         let setup = if member.rank == last { &odd } else { &usual };
@@ -197,7 +242,7 @@ pub(crate) fn r5_ranks_that_disagree_all_get_an_error(member: &mut Member) {
 }
 
 /// This leaves the group broken.
-pub(crate) fn r5_a_short_buffer_on_one_rank_is_an_error_on_all(member: &mut Member) -> Error {
+pub(crate) fn a_short_buffer_on_one_rank_is_an_error_on_all(member: &mut Member) -> Error {
     let mut reducer = member.reducer(&vector(Codec::Rot4, 50_000)).unwrap();
     let len = 50_000 - usize::from(member.rank == member.ranks - 1);
     let error = reducer.all_reduce(vec![1.0_f32; len]).unwrap_err();
@@ -205,7 +250,7 @@ pub(crate) fn r5_a_short_buffer_on_one_rank_is_an_error_on_all(member: &mut Memb
     error
 }
 
-pub(crate) fn r8_a_restored_run_continues_bit_for_bit(member: &mut Member) {
+pub(crate) fn a_restored_run_continues_bit_for_bit(member: &mut Member) {
     let input = |step| gradient(member.rank, step, 20_000);
     let inputs = [0, 1, 2].map(input);
     for codec in [Codec::Rot2, Codec::Cntk1] {
@@ -222,7 +267,7 @@ pub(crate) fn r8_a_restored_run_continues_bit_for_bit(member: &mut Member) {
         either!(&mut resumed, reset()).unwrap();
         assert!(first == resumed.all_reduce(inputs[0].clone()).unwrap());
 
-        // R9: with the residuals scaled like the gradient, so is the result.
+        // With the residuals scaled like the gradient, so is the result.
         either!(&mut resumed, rescale(0.25)).unwrap();
         let quarter = |values: &[f32]| values.iter().map(|v| v * 0.25).collect::<Vec<_>>();
         assert!(quarter(&rest[0]) == resumed.all_reduce(quarter(&inputs[1])).unwrap());

@@ -29,9 +29,16 @@ pub(crate) fn open_gpu() -> (Gpu, Arc<CudaStream>) {
 
 /// Runs `work` on a thread for each rank.
 pub(crate) fn on_threads<R: Send>(ranks: usize, work: impl Fn(&mut Member) -> R + Sync) -> Vec<R> {
+    on_hosts(&"a".repeat(ranks), work)
+}
+
+/// Likewise, where each letter of `hosts` names the host of a rank.
+pub(crate) fn on_hosts<R: Send>(hosts: &str, work: impl Fn(&mut Member) -> R + Sync) -> Vec<R> {
+    let ranks = hosts.len();
     let mut groups: Vec<Vec<Group>> = (0..ranks).map(|_| Vec::new()).collect();
-    for group in (0..64).flat_map(|_| Group::threads(ranks)) {
-        groups[group.rank()].push(group);
+    for group in (0..100).flat_map(|_| Group::threads(ranks)) {
+        let rank = group.rank();
+        groups[rank].push(group.host(&hosts[rank..=rank]));
     }
     std::thread::scope(|scope| {
         let start = |(rank, mut own): (usize, Vec<Group>)| {
@@ -127,6 +134,18 @@ impl<T: Element> Any<T> {
                     reducer.reduce_scatter(stream, &values, &mut stripe)?;
                 }
                 Ok(stream.clone_dtoh(&stripe).unwrap())
+            }
+        }
+    }
+
+    pub(crate) fn all_gather(&mut self, stripe: Vec<T>) -> Result<Vec<T>> {
+        let mut values = vec![T::default(); self.plan().len()];
+        match self {
+            Self::Cpu(reducer) => reducer.all_gather(&stripe, &mut values).map(|()| values),
+            Self::Gpu(reducer, stream) => {
+                let [stripe, mut values] = [stripe, values].map(|v| stream.clone_htod(&v).unwrap());
+                reducer.all_gather(stream, &stripe, &mut values)?;
+                Ok(stream.clone_dtoh(&values).unwrap())
             }
         }
     }

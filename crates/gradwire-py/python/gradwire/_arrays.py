@@ -121,13 +121,33 @@ def _threads(count: int, _process: int) -> Processor:
 gpu = functools.cache(Processor.cuda)
 
 
+@functools.cache
+def own_stream(index: int, _purpose: str) -> Any:
+    """The package's stream for one purpose on a GPU. Its priority lets our short kernels go first.
+
+    The codecs keep a little memory for each stream that they have run on, so they never run on a
+    stream of the caller's, which might be destroyed.
+    """
+    return sys.modules["torch"].cuda.Stream(index, priority=-1)
+
+
 @contextmanager
 def running_on(device: str) -> Iterator[Place]:
-    """PyTorch's threads, or its current stream on that GPU."""
+    """PyTorch's threads, or a stream of that GPU that is kept in order with the current one."""
     if device == "cpu":
         yield host()
         return
     cuda = sys.modules["torch"].cuda
     # A native call makes its GPU current; the guard puts the caller's back.
     with cuda.device(device):
-        yield gpu(cuda.current_device()), cuda.current_stream().cuda_stream
+        index, current = cuda.current_device(), cuda.current_stream()
+        # The default stream lasts as long as the process.
+        if current.cuda_stream == 0:
+            yield gpu(index), 0
+            return
+        own = own_stream(index, "packing")
+        own.wait_stream(current)
+        try:
+            yield gpu(index), own.cuda_stream
+        finally:
+            current.wait_stream(own)

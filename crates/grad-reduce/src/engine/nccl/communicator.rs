@@ -5,16 +5,20 @@
 
 use std::collections::VecDeque;
 use std::ffi::{CStr, c_int};
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use cudarc::nccl::sys::{self, ncclDataType_t::ncclUint8, ncclResult_t};
-use gpu_device::{CudaEvent, CudaSlice, CudaStream, DevicePtr, DevicePtrMut, During, Library};
+use gpu_device::{CudaEvent, CudaStream, During, Library};
 
-use crate::engine::{Collective, DEFAULT_TIMEOUT, Exchange};
+use crate::engine::DEFAULT_TIMEOUT;
+use crate::schedule::{Exchange, Message, Pattern, RawBytes, Transfer};
 use crate::{Error, Result};
 
 pub(super) const ID_LEN: usize = 128;
+
+/// How long a rank that leaves waits for NCCL to close its communicator.
+const CLOSING_PATIENCE: Duration = Duration::from_secs(10);
 
 fn load() -> Result<()> {
     Ok(Library::Nccl.load()?.require([
@@ -32,13 +36,71 @@ fn load() -> Result<()> {
     ])?)
 }
 
+/// A call that is still in progress has not failed; see [`Communicator::settle`].
 fn check(operation: &'static str, result: ncclResult_t) -> Result<()> {
-    if result == ncclResult_t::ncclSuccess {
+    if matches!(
+        result,
+        ncclResult_t::ncclSuccess | ncclResult_t::ncclInProgress
+    ) {
         return Ok(());
     }
     // SAFETY: NCCL gave this result, so it is loaded, and its descriptions are static strings.
     let cause = unsafe { CStr::from_ptr(sys::ncclGetErrorString(result)) };
     Err(Error::engine(operation, cause.to_string_lossy()))
+}
+
+const QUEUE: &str = "queue an NCCL exchange";
+
+/// # Safety
+/// As for [`Communicator::queue`], with a communicator that is alive.
+unsafe fn add_to_group(
+    transfer: &Transfer,
+    scratch: RawBytes,
+    raw: sys::ncclComm_t,
+    stream: &CudaStream,
+) -> Result<()> {
+    let on = stream.cu_stream().cast();
+    // NCCL has a faster all-gather than messages give, while its all-to-all is only messages.
+    if let Some((Pattern::AllGather, from, to)) = transfer.as_collective() {
+        let (from, to) = (scratch.part(from)?, scratch.part(to)?.address());
+        // SAFETY: both parts lie in the scratch.
+        let queued = unsafe {
+            sys::ncclAllGather(from.address() as _, to as _, from.len(), ncclUint8, raw, on)
+        };
+        return check(QUEUE, queued);
+    }
+    let post = |message: &Message, sends: bool| {
+        let (bytes, peer) = (scratch.part(message.bytes())?, message.peer as c_int);
+        let (at, len) = (bytes.address(), bytes.len());
+        // SAFETY: the message lies in the scratch.
+        check(QUEUE, unsafe {
+            match sends {
+                true => sys::ncclSend(at as _, len, ncclUint8, peer, raw, on),
+                false => sys::ncclRecv(at as _, len, ncclUint8, peer, raw, on),
+            }
+        })
+    };
+    transfer
+        .sends()
+        .iter()
+        .try_for_each(|message| post(message, true))?;
+    transfer
+        .receives()
+        .iter()
+        .try_for_each(|message| post(message, false))
+}
+
+/// Runs `work` on a thread of its own, and waits for it no longer than `patience`.
+fn wait_at_most(patience: Duration, work: impl FnOnce() + Send + 'static) {
+    let (running, ended) = mpsc::channel::<()>();
+    // If no thread can be started, the work is dropped with `running`, and the wait ends at once.
+    let _ = std::thread::Builder::new()
+        .name("nccl-close".into())
+        .spawn(move || {
+            work();
+            drop(running);
+        });
+    let _ = ended.recv_timeout(patience);
 }
 
 pub(super) fn unique_id() -> Result<[u8; ID_LEN]> {
@@ -52,17 +114,17 @@ pub(super) fn unique_id() -> Result<[u8; ID_LEN]> {
 }
 
 pub(super) struct Communicator {
-    /// Or why it was aborted.
+    /// The communicator, or else why it was aborted.
     raw: Result<sys::ncclComm_t, String>,
-    ranks: usize,
     stream: Arc<CudaStream>,
     pub(super) timeout: Duration,
-    /// The end of each collective that may still be running.
+    /// The end of each exchange that may still be running.
     unfinished: VecDeque<Arc<CudaEvent>>,
-    /// When the oldest of those became the oldest.
+    /// When the wait for the oldest unfinished exchange began. The timeout counts from here.
     since: Instant,
-    /// Events that `queue` will destroy. The watch must not: that needs a lock of the driver's, which
-    /// a thread holds for as long as its copy to the host waits for a dead rank.
+    /// The events of finished exchanges, which `queue` destroys later. The watching thread must not
+    /// destroy them: that takes a lock in the driver, and a user's thread holds that lock for as
+    /// long as its copy to the host waits for a dead rank.
     finished: Vec<Arc<CudaEvent>>,
 }
 
@@ -88,15 +150,36 @@ impl Communicator {
         check(JOIN, unsafe {
             sys::ncclCommInitRank(&mut raw, ranks as c_int, id, rank as c_int)
         })?;
-        Ok(Self {
+        let mut communicator = Self {
             raw: Ok(raw),
-            ranks,
             stream,
             timeout: DEFAULT_TIMEOUT,
             unfinished: VecDeque::new(),
             since: Instant::now(),
             finished: Vec::new(),
-        })
+        };
+        let joined = communicator.settle(JOIN, Duration::MAX);
+        joined.inspect_err(|error| communicator.abort(error))?;
+        Ok(communicator)
+    }
+
+    /// With `NCCL_COMM_BLOCKING=0` a call returns while it is in progress. Its work is on the stream,
+    /// and the next call may be made, only once that has ended.
+    fn settle(&self, operation: &'static str, timeout: Duration) -> Result<()> {
+        let (raw, began, mut state) = (self.alive()?, Instant::now(), ncclResult_t::ncclInProgress);
+        while state == ncclResult_t::ncclInProgress {
+            if began.elapsed() > timeout {
+                return Err(Error::Timeout { timeout });
+            }
+            // SAFETY: the communicator is alive.
+            check(operation, unsafe {
+                sys::ncclCommGetAsyncError(raw, &mut state)
+            })?;
+            if state == ncclResult_t::ncclInProgress {
+                std::thread::yield_now();
+            }
+        }
+        check(operation, state)
     }
 
     pub(super) fn alive(&self) -> Result<sys::ncclComm_t> {
@@ -109,44 +192,28 @@ impl Communicator {
         self.unfinished.len()
     }
 
-    /// Queues a collective after the work that is on `after`, and gives the event of its end.
+    /// Queues an exchange after the work that is on `after`, and gives the event of its end.
     ///
     /// # Safety
-    /// The buffers must fit the exchange, and not be used or freed ahead of that event.
+    /// `scratch` must be device memory. The exchange's bytes must not be used or freed before that event.
     pub(super) unsafe fn queue(
         &mut self,
         after: &CudaStream,
-        exchange: &mut Exchange<CudaSlice<u8>>,
+        exchange: &Exchange,
+        scratch: RawBytes,
     ) -> Result<Arc<CudaEvent>> {
-        const QUEUE: &str = "queue an NCCL collective";
         self.finished.clear();
-        let (raw, stream, stride) = (self.alive()?, &self.stream, exchange.stride);
+        let (raw, stream) = (self.alive()?, &self.stream);
         stream.join(after).during(QUEUE, stream.context())?;
-        let (from, _read) = exchange.from.device_ptr(stream);
-        let (to, _written) = exchange.to.device_ptr_mut(stream);
-        let on = stream.cu_stream().cast();
-        match exchange.collective {
-            // SAFETY: the caller vouches for the buffers, and the communicator is alive.
-            Collective::AllGather => check(QUEUE, unsafe {
-                sys::ncclAllGather(from as _, to as _, stride, ncclUint8, raw, on)
-            })?,
-            // SAFETY: likewise, and the group is ended on every path.
-            Collective::AllToAll => unsafe {
-                check(QUEUE, sys::ncclGroupStart())?;
-                let queued = (0..self.ranks).try_for_each(|peer| {
-                    let (at, peer) = ((peer * stride) as u64, peer as c_int);
-                    check(
-                        QUEUE,
-                        sys::ncclSend((from + at) as _, stride, ncclUint8, peer, raw, on),
-                    )?;
-                    check(
-                        QUEUE,
-                        sys::ncclRecv((to + at) as _, stride, ncclUint8, peer, raw, on),
-                    )
-                });
-                queued.and(check(QUEUE, sys::ncclGroupEnd()))?;
-            },
+        // SAFETY: the caller vouches for the scratch, the communicator is alive, and the group of
+        // calls is ended on every path.
+        unsafe {
+            check(QUEUE, sys::ncclGroupStart())?;
+            let add = |transfer| add_to_group(transfer, scratch, raw, stream);
+            let queued = exchange.transfers().iter().try_for_each(add);
+            queued.and(check(QUEUE, sys::ncclGroupEnd()))?;
         }
+        self.settle(QUEUE, self.timeout)?;
         let end = Arc::new(stream.record_event(None).during(QUEUE, stream.context())?);
         if self.unfinished.is_empty() {
             self.since = Instant::now();
@@ -192,11 +259,20 @@ impl Communicator {
         let Ok(raw) = self.raw else { return };
         self.raw = Err(error.to_string());
         self.finished.extend(self.unfinished.drain(..));
-        // The first error is the one to report.
-        let _ = self.stream.context().bind_to_thread();
-        // SAFETY: the communicator was alive, and is not used again.
-        unsafe { sys::ncclCommAbort(raw) };
+        self.close(raw, sys::ncclCommAbort);
+        // The abort has ended the kernels. An error here would only hide the one that caused it.
         let _ = self.stream.synchronize();
+    }
+
+    /// NCCL's destroy and abort can wait for the other ranks of the host to close theirs too. A rank
+    /// that fails or leaves alone must not hang on that, so it leaves the call to a thread.
+    fn close(&self, raw: sys::ncclComm_t, how: unsafe fn(sys::ncclComm_t) -> ncclResult_t) {
+        let (address, context) = (raw.expose_provenance(), self.stream.context().clone());
+        wait_at_most(CLOSING_PATIENCE.min(self.timeout), move || {
+            let _ = context.bind_to_thread();
+            // SAFETY: the communicator was alive, and nothing else uses it from now on.
+            unsafe { how(std::ptr::with_exposed_provenance_mut(address)) };
+        });
     }
 }
 
@@ -206,9 +282,30 @@ impl Drop for Communicator {
             self.watch();
             std::thread::sleep(super::NAP);
         }
-        if let (Ok(raw), Ok(())) = (&self.raw, self.stream.context().bind_to_thread()) {
-            // SAFETY: the communicator is alive and idle, and is not used again.
-            unsafe { sys::ncclCommDestroy(*raw) };
+        if let Ok(raw) = self.raw {
+            self.close(raw, sys::ncclCommDestroy);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_close_that_waits_for_other_ranks_is_left_behind_and_a_prompt_one_is_awaited() {
+        let (other_ranks, wait) = mpsc::channel::<()>();
+        let (closed, is_closed) = mpsc::channel();
+        let late = closed.clone();
+        wait_at_most(Duration::from_millis(20), move || {
+            let _ = wait.recv();
+            let _ = late.send("late");
+        });
+        wait_at_most(Duration::from_secs(100), move || {
+            closed.send("prompt").unwrap()
+        });
+        assert_eq!(is_closed.try_recv(), Ok("prompt"));
+        drop(other_ranks);
+        assert_eq!(is_closed.recv(), Ok("late"));
     }
 }

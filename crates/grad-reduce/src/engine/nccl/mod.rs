@@ -9,10 +9,11 @@ use std::thread::{self, JoinHandle};
 use std::{fmt, time::Duration};
 
 use communicator::{Communicator, ID_LEN};
-use gpu_device::{CudaContext, CudaEvent, CudaSlice, CudaStream, During};
+use gpu_device::{CudaContext, CudaEvent, CudaStream, During};
 
-use super::{Exchange, Link, nothing_in_flight};
-use crate::plan::MOST_RANKS;
+use super::{Link, Membership, nothing_in_flight};
+use crate::error::check_rank;
+use crate::schedule::{Exchange, Host, RawBytes};
 use crate::{Error, Result};
 
 const WATCH_EVERY: Duration = Duration::from_millis(50);
@@ -36,6 +37,7 @@ pub struct Nccl {
     pub(crate) context: Arc<CudaContext>,
     rank: usize,
     ranks: usize,
+    host: Host,
 }
 
 impl Nccl {
@@ -57,9 +59,7 @@ impl Nccl {
         rank: usize,
         ranks: usize,
     ) -> Result<Self> {
-        if rank >= ranks || ranks > MOST_RANKS {
-            return Err(Error::Rank { rank, ranks });
-        }
+        check_rank(rank, ranks)?;
         let stream = context.new_stream().during("make NCCL's stream", context)?;
         let communicator = Arc::new(Mutex::new(Communicator::new(stream, id, rank, ranks)?));
         Ok(Self {
@@ -68,7 +68,15 @@ impl Nccl {
             context: context.clone(),
             rank,
             ranks,
+            host: Host::current(),
         })
+    }
+
+    /// Names this rank's host, in place of [`Host::current`], for the reducers made from the result.
+    #[must_use]
+    pub fn host(self, name: &str) -> Self {
+        let host = Host::named(name);
+        Self { host, ..self }
     }
 
     /// Sets how long a collective may take, for all clones. The default is five minutes.
@@ -146,40 +154,48 @@ fn lock(communicator: &Mutex<Communicator>) -> MutexGuard<'_, Communicator> {
 
 pub(crate) struct NcclLink {
     nccl: Nccl,
-    /// The stream that codes. The buffers belong to it.
+    /// The stream that codes. The scratch is freed on it.
     stream: Arc<CudaStream>,
-    in_flight: VecDeque<(Exchange<CudaSlice<u8>>, Arc<CudaEvent>)>,
+    /// The end of each exchange that the coding stream does not wait for yet.
+    in_flight: VecDeque<Arc<CudaEvent>>,
 }
 
-impl Link<CudaSlice<u8>> for NcclLink {
-    fn place(&self) -> (usize, usize) {
-        (self.nccl.rank, self.nccl.ranks)
+impl Link for NcclLink {
+    fn membership(&self) -> Membership {
+        let Nccl {
+            rank, ranks, host, ..
+        } = self.nccl;
+        Membership { rank, ranks, host }
     }
 
-    fn start(&mut self, mut exchange: Exchange<CudaSlice<u8>>) -> Result<()> {
+    unsafe fn start(&mut self, exchange: &Exchange, scratch: RawBytes) -> Result<()> {
         while lock(&self.nccl.communicator).unfinished() >= MOST_UNFINISHED {
             thread::sleep(NAP);
             self.nccl.check()?;
         }
         let mut communicator = lock(&self.nccl.communicator);
-        // SAFETY: the buffers are given up only once their stream waits for the event, or once an
-        // abort has ended the collective.
-        let queued = unsafe { communicator.queue(&self.stream, &mut exchange) };
+        // SAFETY: the scratch is used again or freed only once its stream waits for the event, or
+        // once an abort has ended the exchange.
+        let queued = unsafe { communicator.queue(&self.stream, exchange, scratch) };
         let end = queued.inspect_err(|error| communicator.abort(error))?;
-        self.in_flight.push_back((exchange, end));
+        self.in_flight.push_back(end);
         Ok(())
     }
 
-    fn finish(&mut self) -> Result<Exchange<CudaSlice<u8>>> {
-        let (exchange, end) = self.in_flight.pop_front().ok_or_else(nothing_in_flight)?;
+    fn finish(&mut self) -> Result<()> {
+        let end = self.in_flight.pop_front().ok_or_else(nothing_in_flight)?;
         let ordered = self
             .stream
             .wait(&end)
             .during("wait for NCCL", self.stream.context());
         ordered
             .map_err(Error::from)
-            .inspect_err(|error| self.fail(error))?;
-        Ok(exchange)
+            .inspect_err(|error| self.fail(error))
+    }
+
+    /// Dropping the link makes the coding stream wait for all its exchanges.
+    fn is_busy(&self) -> bool {
+        false
     }
 
     fn fail(&mut self, error: &Error) {

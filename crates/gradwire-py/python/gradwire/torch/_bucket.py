@@ -1,19 +1,21 @@
-"""What is planned once for a list of tensors, and how ranks check that they planned alike."""
+"""What is planned once for one collective on a list of tensors."""
 
 import math
-import struct
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
+from threading import Event
 from typing import NamedTuple
 
 import torch
 
-from .._arrays import dtype_name
-from .._gradwire import Plan, check_fingerprints
+from .._arrays import Place, dtype_name
+from .._gradwire import Recipe, Schedule
 from ._feedback import Residuals
-from ._link import Link
+from ._link import Job, Link
+from ._route import Mover, Route
 
 
+# Pickled states name this class, so it keeps its module and its fields.
 class Policy(NamedTuple):
     codec: str
     gather_codec: str | None
@@ -28,52 +30,83 @@ class Entry(NamedTuple):
     codec: str | None
 
 
-class Route:
-    """A plan in chunks, and what it sends."""
+class Call(NamedTuple):
+    """A collective, and the tensors that lie back to back in its buffer."""
 
-    def __init__(self, plan: Plan, link: Link, gathers: bool) -> None:
-        self.chunks = plan.chunks(link.values_per_rank)
-        each = sum(chunk.scatter_bytes + gathers * chunk.gather_bytes for chunk in self.chunks)
-        self.bytes_sent = each * (link.ranks - 1)
+    collective: str
+    sums: bool
+    dtype: torch.dtype
+    entries: tuple[Entry, ...]
+
+
+class Poll(NamedTuple):
+    """The ranks' votes on a call, on their way."""
+
+    is_ready: Callable[[], bool]
+    hosts: Callable[[], list[int]]
+    """Waits, and gives each rank's host. If the ranks disagree, all raise the same error."""
 
 
 class Bucket:
-    """Tensors that lie back to back in one buffer. It `gathers` unless it is reduce-scattered."""
-
-    def __init__(
-        self,
-        link: Link,
-        policy: Policy,
-        dtype: torch.dtype,
-        entries: Sequence[Entry],
-        gathers: bool = True,
-    ) -> None:
-        self.link, self.dtype, self.entries, self.gathers = link, dtype, entries, gathers
-        self.length = sum(math.prod(entry.shape) for entry in entries)
-        self.plan = self._plan(policy, entries)
-        self.coded = Route(self.plan, link, gathers)
+    def __init__(self, link: Link, policy: Policy, flat: bool, call: Call) -> None:
+        self.link, self.flat, self.call = link, flat, call
+        self.recipe = self._recipe(policy, call.entries)
+        self.length = sum(math.prod(entry.shape) for entry in call.entries)
+        self.hosts: list[int] = []
+        """Each rank's host, once the ranks have agreed on this bucket."""
         self.residuals: Residuals | None = None
         # What a ring sends, in the tensors' own type.
-        passes = (1 + gathers) * (link.ranks - 1)
-        self.plain_bytes = self.length * dtype.itemsize * passes // link.ranks
+        passes = (2 if call.collective == "all_reduce" else 1) * (link.ranks - 1)
+        self.plain_bytes = self.length * call.dtype.itemsize * passes // link.ranks
+
+    @cached_property
+    def coded(self) -> Route:
+        return self._route(self.recipe)
 
     @cached_property
     def exact(self) -> Route:
         """For the warm-up. Unlike a ring's, its sums don't depend on how buckets are cut."""
-        entries = [entry._replace(codec=None) for entry in self.entries]
-        return Route(self._plan(Policy("exact", None, 0, None), entries), self.link, self.gathers)
+        entries = [entry._replace(codec=None) for entry in self.call.entries]
+        return self._route(self._recipe(Policy("exact", None, 0, None), entries))
 
-    def _plan(self, policy: Policy, entries: Sequence[Entry]) -> Plan:
-        return Plan(policy, dtype_name(self.dtype), entries, self.link.rank, self.link.ranks)
+    def _recipe(self, policy: Policy, entries: Sequence[Entry]) -> Recipe:
+        collective, sums, dtype, _ = self.call
+        return Recipe(policy, dtype_name(dtype), entries, collective, sums, self.flat)
 
-    def agree(self, when: tuple[int, int], facts: dict[str, int]) -> None:
-        """Raises the same error on every rank, unless all have this plan and these facts."""
-        fingerprint = self.coded.chunks[0].fingerprint(when)
-        words = struct.Struct(f"<{len(facts)}Q")
-        messages = self.link.gather(fingerprint + words.pack(*facts.values()))
-        check_fingerprints(b"".join(message[: len(fingerprint)] for message in messages))
-        rows = [words.unpack_from(message, len(fingerprint)) for message in messages]
-        for rank, row in enumerate(rows):
-            for fact, first, other in zip(facts, rows[0], row, strict=True):
-                if first != other:
-                    raise ValueError(f"ranks 0 and {rank} disagree on {fact}")
+    def _route(self, recipe: Recipe) -> Route:
+        has_two_levels = not self.flat and 1 < len(set(self.hosts)) < len(self.hosts)
+        return Route(Schedule(recipe, self.hosts, self.link.rank, self.link.pace(has_two_levels)))
+
+    def poll(self, when: tuple[int, int], facts: Mapping[str, int]) -> Poll:
+        """Starts to check that all ranks have this call, this seed and step, and these facts."""
+        facts = {**facts, "whether the tensors are on a GPU": self.link.side is not None}
+        vote = self.recipe.vote(when, list(facts.items()))
+        gathering = self.link.gather(vote.message)
+        return Poll(gathering.is_ready, lambda: vote.count(gathering.wait()))
+
+    def job(
+        self,
+        route: Route,
+        when: tuple[int, int],
+        turn: int,
+        input: torch.Tensor,
+        output: torch.Tensor,
+        loss_scale: Callable[[torch.device], torch.Tensor | None],
+    ) -> Job:
+        residuals = self.residuals
+        if residuals is None or route is not self.coded:
+            used = (input,) if input is output else (input, output)
+            return Job(partial(route.run, when, (input, output, None, None)), used, output, turn)
+        scale, tensors = loss_scale(input.device), (input, output, *residuals.tensors)
+
+        def work(place: Place, mover_of: Callable[[torch.Tensor], Mover]) -> None:
+            if scale is not None:
+                residuals.rescale(scale)
+            route.run(when, tensors, place, mover_of)
+
+        job = Job(work, (*tensors, scale, residuals.scale), output, turn)
+        if self.link.runs_side_by_side:
+            # Jobs that share residuals must still run one after the other.
+            job.before.append(residuals.idle.wait)
+            job.ended = residuals.idle = Event()
+        return job

@@ -1,68 +1,83 @@
-"""DDP's hook, and the collectives for hand-written loops."""
+"""The collectives for hand-written loops."""
 
-import warnings
-from typing import Any, Literal, overload
+import functools
+from collections.abc import Sequence
+from typing import Any, Literal, TypeVar, overload
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import GradBucket
 from torch.futures import Future
 
 from .. import _arrays
-from ._bucket import Bucket, Entry
-from ._link import finished
-from ._state import State
+from ._bucket import Call, Entry
+from ._direct import start
+from ._state import State, run_of
 
-
-# DDP inspects this signature: it wants the name `bucket`, and these annotations as objects.
-def hook(state: State, bucket: GradBucket) -> Future[torch.Tensor]:
-    """Averages a bucket of gradients. Pass it to `DistributedDataParallel.register_comm_hook`."""
-    _check_state(state)
-    buffer = bucket.buffer()
-    state._enter_bucket(bucket.index())
-    if buffer.is_sparse:
-        future = _average_sparse(state, buffer)
-    else:
-        planned = state._bucket_of(bucket.parameters(), buffer)
-        if planned.link.ranks == 1 or not planned.length:
-            future = finished(buffer)
-        else:
-            future = planned.link.start(state._job(planned, buffer))
-    if bucket.is_last():
-        state._end_step()
-    return future
-
-
-def _average_sparse(state: State, gradient: torch.Tensor) -> Future[torch.Tensor]:
-    """A sparse gradient is small already, so it goes as DDP would send it."""
-    share = gradient.div_(dist.get_world_size(state._group))
-    work = dist.all_reduce(share, group=state._group, async_op=True)
-    mean: Future[torch.Tensor] = work.get_future().then(lambda done: done.value()[0])
-    return mean
+Op = str | dist.ReduceOp | dist.ReduceOp.RedOpType
+Tensors = TypeVar("Tensors", bound=torch.Tensor | Sequence[torch.Tensor])
 
 
 @overload
 def all_reduce(
-    tensor: torch.Tensor, state: State, *, name: str | None = None, async_op: Literal[False] = False
+    tensor: Tensors,
+    state: State,
+    op: Op = "mean",
+    *,
+    name: str | None = None,
+    async_op: Literal[False] = False,
 ) -> None: ...
 @overload
 def all_reduce(
-    tensor: torch.Tensor, state: State, *, name: str | None = None, async_op: Literal[True]
-) -> Future[torch.Tensor]: ...
+    tensor: Tensors,
+    state: State,
+    op: Op = "mean",
+    *,
+    name: str | None = None,
+    async_op: Literal[True],
+) -> Future[Tensors]: ...
 def all_reduce(
-    tensor: torch.Tensor, state: State, *, name: str | None = None, async_op: bool = False
-) -> Future[torch.Tensor] | None:
-    """Replaces a contiguous or channels-last tensor with its mean over ranks, the same bits on all.
+    tensor: Any, state: State, op: Op = "mean", *, name: str | None = None, async_op: bool = False
+) -> Future[Any] | None:
+    """Replaces a tensor, or each of a list, with its mean over ranks, to the same bits on all.
 
-    With error feedback, `name` says whose residual to use; unnamed tensors of one shape share one.
-    With `async_op`, leave the tensor alone until you have waited for the future that is returned.
+    Tensors must be contiguous or channels-last. Those of a list travel in one exchange, by way of
+    one flat copy. `op` may also be "sum", or torch's `ReduceOp.SUM` or `ReduceOp.AVG`.
+
+    `name` says whose residual and warm-up to use; unnamed tensors of one shape share theirs.
+    With `async_op`, leave the tensors alone until you have waited for the future that is returned.
     """
-    _check_state(state)
-    values, order = _in_memory_order(tensor)
-    entries = [Entry(_inspect(values, "the tensor").shape, 0, state._codec_of(tensor))]
-    bucket = state._loose_bucket(values, entries, _label("all_reduce", name, values), True, order)
-    _warn_of_shared_residuals(state, bucket, name)
-    return _reduce(state, bucket, tensor, None, async_op)
+    is_list = isinstance(tensor, list | tuple)
+    tensors = list(tensor) if is_list else [tensor]
+    views = [_in_memory_order(each) for each in tensors]
+    memories = [_inspect(view, "each tensor" if is_list else "the tensor") for view in views]
+    for memory in memories[1:]:
+        _arrays.check_same_device(memories[0], memory, "the tensors")
+    if not tensors:
+        raise ValueError("the list of tensors is empty")
+    run, sums = run_of(state, tensors[0]), _sums(op)
+    entries = tuple(
+        Entry(memory.shape, key, run.settings.rule.codec_of(each))
+        for key, (each, memory) in enumerate(zip(tensors, memories, strict=True))
+    )
+    order = hash(tuple(view is each for view, each in zip(views, tensors, strict=True))) % 2**64
+    if not is_list:
+        call = Call("all_reduce", sums, tensor.dtype, entries)
+        return _ended(
+            start(run, call, name, views[0].shape, tensor, tensor, async_op, order), async_op
+        )
+
+    pieces = [view.detach().view(-1) for view in views]
+    dtype = functools.reduce(torch.promote_types, {piece.dtype for piece in pieces})
+    flat = torch.cat(pieces)
+    future = start(
+        run, Call("all_reduce", sums, dtype, entries), name, flat.shape, flat, flat, async_op, order
+    )
+
+    def unflatten(done: Future[torch.Tensor]) -> Any:
+        torch._foreach_copy_(pieces, done.value().split([len(piece) for piece in pieces]))
+        return tensor
+
+    return _ended(future.then(unflatten), async_op)
 
 
 @overload
@@ -70,6 +85,7 @@ def reduce_scatter(
     output: torch.Tensor,
     input: torch.Tensor,
     state: State,
+    op: Op = "mean",
     *,
     name: str | None = None,
     async_op: Literal[False] = False,
@@ -79,6 +95,7 @@ def reduce_scatter(
     output: torch.Tensor,
     input: torch.Tensor,
     state: State,
+    op: Op = "mean",
     *,
     name: str | None = None,
     async_op: Literal[True],
@@ -87,6 +104,7 @@ def reduce_scatter(
     output: torch.Tensor,
     input: torch.Tensor,
     state: State,
+    op: Op = "mean",
     *,
     name: str | None = None,
     async_op: bool = False,
@@ -95,41 +113,78 @@ def reduce_scatter(
 
     `input` holds one shard for each rank, back to back. The options are those of `all_reduce`.
     """
-    _check_state(state)
-    whole = _inspect(input, "the input")
-    shard = _inspect(output, "the output", whole.dtype)
-    _arrays.check_same_device(whole, shard, "the input and the output")
-    ranks = dist.get_world_size(state._group)
-    if ranks > 0 and input.numel() != ranks * output.numel():
-        raise ValueError(
-            f"the input has {input.numel()} values, not {output.numel()} for each of {ranks} ranks"
-        )
-    codec = state._codec_of(input)
-    entries = [Entry(shard.shape, rank, codec) for rank in range(ranks)]
-    bucket = state._loose_bucket(input, entries, _label("reduce_scatter", name, input), False, 0)
-    _warn_of_shared_residuals(state, bucket, name)
-    return _reduce(state, bucket, input, output, async_op)
+    entries = _shards(state, whole=(input, "the input"), shard=(output, "the output"), ruled=input)
+    call = Call("reduce_scatter", _sums(op), input.dtype, entries)
+    return _ended(start(state._run, call, name, input.shape, input, output, async_op), async_op)
 
 
-def _reduce(
-    state: State, bucket: Bucket, values: torch.Tensor, shard: torch.Tensor | None, async_op: bool
+@overload
+def all_gather(
+    output: torch.Tensor,
+    input: torch.Tensor,
+    state: State,
+    *,
+    name: str | None = None,
+    async_op: Literal[False] = False,
+) -> None: ...
+@overload
+def all_gather(
+    output: torch.Tensor,
+    input: torch.Tensor,
+    state: State,
+    *,
+    name: str | None = None,
+    async_op: Literal[True],
+) -> Future[torch.Tensor]: ...
+def all_gather(
+    output: torch.Tensor,
+    input: torch.Tensor,
+    state: State,
+    *,
+    name: str | None = None,
+    async_op: bool = False,
 ) -> Future[torch.Tensor] | None:
-    future = None
-    if bucket.link.ranks == 1 or not bucket.length:
-        if shard is not None:
-            shard.detach().copy_(values.detach().view_as(shard))
-        future = finished(values if shard is None else shard) if async_op else None
-    elif async_op:
-        future = bucket.link.start(state._job(bucket, values, shard))
-    else:
-        bucket.link.run(state._job(bucket, values, shard))
-    state._end_step()
-    return future
+    """Fills `output` with every rank's `input`, back to back, to the same bits on all ranks.
+
+    Each shard is packed once with the state's `gather_codec`, this rank's own too, and without
+    error feedback. The options are those of `all_reduce`.
+    """
+    entries = _shards(state, whole=(output, "the output"), shard=(input, "the input"), ruled=input)
+    call = Call("all_gather", False, input.dtype, entries)
+    return _ended(start(state._run, call, name, output.shape, input, output, async_op), async_op)
 
 
-def _check_state(state: Any) -> None:
-    if not isinstance(state, State):
-        raise TypeError(f"the state must be a gradwire.torch.State, not {type(state).__name__}")
+def _shards(
+    state: State,
+    whole: tuple[torch.Tensor, str],
+    shard: tuple[torch.Tensor, str],
+    ruled: torch.Tensor,
+) -> tuple[Entry, ...]:
+    """Checks a tensor that holds one shard for each rank, and one that holds a shard."""
+    large = _inspect(*whole)
+    small = _inspect(*shard, large.dtype)
+    _arrays.check_same_device(large, small, "the input and the output")
+    run = run_of(state, ruled)
+    ranks, total, each = run.group().size(), whole[0].numel(), shard[0].numel()
+    if total != ranks * each:
+        raise ValueError(f"{whole[1]} has {total} values, not {each} for each of {ranks} ranks")
+    codec = run.settings.rule.codec_of(ruled)
+    return tuple(Entry(small.shape, rank, codec) for rank in range(ranks))
+
+
+def _ended(future: Future[Any], async_op: bool) -> Future[Any] | None:
+    if async_op:
+        return future
+    future.wait()
+    return None
+
+
+def _sums(op: Op) -> bool:
+    names = {"sum": dist.ReduceOp.SUM, "mean": dist.ReduceOp.AVG}
+    for name, known in names.items():
+        if op == (name if isinstance(op, str) else known):
+            return name == "sum"
+    raise ValueError(f"op must be 'mean', 'sum', ReduceOp.AVG or ReduceOp.SUM, not {op!r}")
 
 
 def _inspect(tensor: Any, role: str, dtype: str | None = None) -> _arrays.Memory:
@@ -138,25 +193,9 @@ def _inspect(tensor: Any, role: str, dtype: str | None = None) -> _arrays.Memory
     return _arrays.inspect(tensor, role, [dtype] if dtype else _arrays.FLOATS)
 
 
-def _in_memory_order(tensor: Any) -> tuple[torch.Tensor, int]:
-    """A channels-last tensor as a contiguous view, and 1; anything else as it is, and 0."""
+def _in_memory_order(tensor: Any) -> Any:
+    """A channels-last tensor as a contiguous view, and anything else as it is."""
     dense = isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided
     if dense and tensor.dim() in (4, 5) and not tensor.is_contiguous():
-        return tensor.movedim(1, -1), 1
-    return tensor, 0
-
-
-def _label(operation: str, name: str | None, values: torch.Tensor) -> str:
-    return f"{operation} of shape {list(values.shape)}" if name is None else f"{operation}: {name}"
-
-
-def _warn_of_shared_residuals(state: State, bucket: Bucket, name: str | None) -> None:
-    """A second unnamed shape suggests a loop over layers, where some shapes will repeat."""
-    if name is not None or bucket.residuals is None:
-        return
-    state._unnamed.add(bucket.entries[0].shape)
-    if len(state._unnamed) > 1:
-        warnings.warn(
-            "with error feedback, unnamed tensors of one shape share a residual; pass name=",
-            stacklevel=3,
-        )
+        return tensor.movedim(1, -1)
+    return tensor

@@ -1,93 +1,176 @@
 """The residuals of error feedback, which follow each tensor from bucket to bucket."""
 
+import json
 import math
-from collections.abc import Mapping, Sequence
-from typing import TypedDict
+from collections.abc import Iterator, Mapping, Sequence
+from threading import Event
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 
-from .._arrays import whole_number
+from .._gradwire import Schedule
 from ._link import Link
+from ._route import Exchange, Message, Transfer
+
+SENDER, OWNER = 0, 1
 
 
-class Kept(TypedDict):
-    """One tensor's residuals on one rank. Saved states hold these."""
+class Part(NamedTuple):
+    """The sender's or the owner's residual for consecutive values of a tensor."""
+
+    kind: int
+    start: int
+    values: torch.Tensor
+
+
+class Kept(NamedTuple):
+    """What one rank has of one tensor's residuals."""
 
     shape: list[int]
-    sender: torch.Tensor
-    owner: torch.Tensor
-    """Covers the values that this rank owns, of which the first is `start`."""
-    start: int
     scale: torch.Tensor
-    """The loss scale that both are in."""
+    """The loss scale that they are in."""
+    parts: list[Part]
+    holder: "Residuals | None" = None
+    """The bucket's residuals that the parts are views of, unless they were loaded."""
+
+    def settled(self) -> "Kept":
+        """Waits until no job changes the parts any more."""
+        if self.holder is not None:
+            self.holder.wait()
+        return self
 
 
 class Residuals:
-    """The two residuals of one bucket."""
+    """One rank's residuals for one bucket. The schedule says which values they cover."""
 
     def __init__(
-        self,
-        link: Link,
-        shapes: Mapping[str, Sequence[int]],
-        stripe: tuple[int, int],
-        dtype: torch.dtype,
-        scale: torch.Tensor,
+        self, link: Link, schedule: Schedule, dtype: torch.dtype, scale: torch.Tensor
     ) -> None:
-        self.link, self.stripe, self.scale = link, stripe, scale.clone()
-        length = sum(math.prod(shape) for shape in shapes.values())
-        self.sender = torch.zeros(length, dtype=dtype, device=link.device)
-        self.owner = self.sender.new_zeros(stripe[1] - stripe[0])
-        self.views: dict[str, Kept] = {}
-        at = 0
-        for name, shape in shapes.items():
-            end = at + math.prod(shape)
-            first, last = (min(max(edge, stripe[0]), stripe[1]) for edge in (at, end))
-            self.views[name] = Kept(
-                shape=list(shape),
-                sender=self.sender[at:end],
-                owner=self.owner[first - stripe[0] : last - stripe[0]],
-                start=first - at if first < last else 0,
-                scale=self.scale,
-            )
-            at = end
+        self.link, self.scale = link, scale.clone()
+        self.ranges, self.team = schedule.residuals, schedule.team
+        lengths = [sum(end - start for start, end in ranges) for ranges in self.ranges]
+        self.tensors = [torch.zeros(length, dtype=dtype, device=link.device) for length in lengths]
+        self.idle = Event()
+        self.idle.set()
 
-    def adopt(self, kept: Mapping[str, Kept]) -> int:
-        """Takes over what other buckets kept, on all ranks at once. Returns the bytes sent."""
-        # Owners have changed, so each rank puts in what it had, and takes its stripe of the sum.
-        owners = torch.zeros_like(self.sender)
-        places = owners.split([len(view["sender"]) for view in self.views.values()])
-        for (name, view), place in zip(self.views.items(), places, strict=True):
-            if old := kept.get(name):
-                ratio = self.scale / old["scale"].to(self.scale)
-                view["sender"].copy_(old["sender"]).mul_(ratio)
-                place.narrow(0, old["start"], len(old["owner"])).copy_(old["owner"]).mul_(ratio)
-        dist.all_reduce(owners, group=self.link.group)
-        self.owner.copy_(owners[slice(*self.stripe)])
-        return 2 * owners.nbytes * (self.link.ranks - 1) // self.link.ranks
+    def wait(self) -> None:
+        self.idle.wait()
+        if self.link.side is not None:
+            torch.cuda.current_stream(self.link.device).wait_stream(self.link.side.stream)
 
     def rescale(self, scale: torch.Tensor) -> None:
         """Always multiplies, since to ask whether a GPU's scale has changed is to wait for it."""
         ratio = scale / self.scale
-        self.sender.mul_(ratio)
-        self.owner.mul_(ratio)
+        for tensor in self.tensors:
+            tensor.mul_(ratio).nan_to_num_(0, 0, 0)
         self.scale.copy_(scale)
 
+    def views(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, Kept]:
+        """The residuals of each of the bucket's tensors, which lie back to back."""
+        views, first = {}, 0
+        for name, shape in shapes.items():
+            last, parts = first + math.prod(shape), []
+            for kind, (ranges, tensor) in enumerate(zip(self.ranges, self.tensors, strict=True)):
+                held = tensor.split([end - start for start, end in ranges]) if ranges else ()
+                for (start, _), values in zip(ranges, held, strict=True):
+                    inside = values[max(first - start, 0) : max(last - start, 0)]
+                    if len(inside):
+                        parts.append(Part(kind, max(start - first, 0), inside))
+            views[name], first = Kept(list(shape), self.scale, parts, self), last
+        return views
 
-def copied(kept: Kept) -> Kept:
-    """A checked copy in host memory, which later steps leave alone."""
-    sender, owner = (_host_copy(tensor, 1) for tensor in (kept["sender"], kept["owner"]))
-    shape = [whole_number(size, "a size") for size in kept["shape"]]
-    start = whole_number(kept["start"], "start")
-    if len(sender) != math.prod(shape) or start + len(owner) > len(sender):
-        raise ValueError(f"a saved residual does not fit its shape {shape}")
-    scale = _host_copy(kept["scale"], 0)
-    return Kept(shape=shape, sender=sender, owner=owner, start=start, scale=scale)
+    def adopt(self, new: Mapping[str, Kept], kept: Mapping[str, Kept]) -> list[int]:
+        """Adds what any rank kept for these tensors to the rank that now has those values.
+
+        All ranks call this together. Only values that change ranks are sent. Returns the bytes
+        sent to each rank.
+        """
+        link, old = self.link, {name: kept[name].settled() for name in new if name in kept}
+        everyone = _gather_json(
+            link, {"team": self.team, "old": _outline(old), "new": _outline(new)}
+        )
+        for name, (shape, _) in (item for rank in everyone for item in rank["old"].items()):
+            if shape != new[name].shape:
+                raise ValueError(f"the residual of {name} has shape {shape}, not {new[name].shape}")
+
+        own, like = everyone[link.rank], self.tensors[0]
+        outgoing, incoming = [], []
+        for peer, other in enumerate(everyone):
+            sent = [
+                old[name].parts[part].values[values].to(like)
+                * (self.scale / old[name].scale.to(self.scale))
+                for name, part, values, _, _ in _overlaps(own, other)
+            ]
+            places = [
+                new[name].parts[part].values[values]
+                for name, _, _, part, values in _overlaps(other, own)
+            ]
+            if peer == link.rank:
+                for place, values in zip(places, sent, strict=True):
+                    place.add_(values)
+            outgoing.append([] if peer == link.rank else sent)
+            incoming.append([] if peer == link.rank else places)
+        return _send_and_add(link, like, outgoing, incoming)
 
 
-def _host_copy(tensor: torch.Tensor, axes: int) -> torch.Tensor:
-    is_dense = isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided
-    if not is_dense or tensor.is_meta or not tensor.is_floating_point() or tensor.dim() != axes:
-        role = "residual must be a vector" if axes else "loss scale must be a scalar"
-        raise ValueError(f"a saved {role}, as a dense floating-point tensor")
-    return tensor.detach().to("cpu", copy=True)
+def _outline(kept: Mapping[str, Kept]) -> dict[str, Any]:
+    return {
+        name: [each.shape, [(part.kind, part.start, len(part.values)) for part in each.parts]]
+        for name, each in kept.items()
+    }
+
+
+def _overlaps(source: Any, target: Any) -> Iterator[tuple[str, int, slice, int, slice]]:
+    """The values that go from one rank to another: the tensor's name, the old part's number and
+    its values, and the new part's number and its values."""
+    for name, (_, old_parts) in source["old"].items():
+        for old, (kind, old_start, old_len) in enumerate(old_parts):
+            # Each team has a sender's residual of its own for every value.
+            if kind == SENDER and source["team"] != target["team"]:
+                continue
+            for new, (new_kind, new_start, new_len) in enumerate(target["new"][name][1]):
+                start, end = (
+                    max(old_start, new_start),
+                    min(old_start + old_len, new_start + new_len),
+                )
+                if kind == new_kind and start < end:
+                    there, here = (
+                        slice(start - old_start, end - old_start),
+                        slice(start - new_start, end - new_start),
+                    )
+                    yield name, old, there, new, here
+
+
+def _send_and_add(
+    link: Link,
+    like: torch.Tensor,
+    outgoing: list[list[torch.Tensor]],
+    incoming: list[list[torch.Tensor]],
+) -> list[int]:
+    """Sends each rank its outgoing values, and adds what each rank sends to its incoming places."""
+    sends: list[Message] = []
+    receives: list[Message] = []
+    end = 0
+    for messages, lists in (sends, outgoing), (receives, incoming):
+        for peer, tensors in enumerate(lists):
+            if size := sum(tensor.nbytes for tensor in tensors):
+                messages.append((peer, end, end := end + size))
+    places = [place for tensors in incoming for place in tensors]
+    values = [tensor for tensors in outgoing for tensor in tensors]
+    scratch = torch.cat([like[:0], *values, *places])
+    middle = sum(tensor.nbytes for tensor in values)
+    mover = link.mover(link.next_turn(), scratch.view(torch.uint8))
+    mover.start(Exchange([Transfer(sends, receives)], [(0, middle)], [(middle, end)]))
+    mover.finish()
+    at = middle // like.itemsize
+    for place in places:
+        place.add_(scratch[at : (at := at + len(place))])
+    return [sum(tensor.nbytes for tensor in tensors) for tensors in outgoing]
+
+
+def _gather_json(link: Link, own: Any) -> list[Any]:
+    text = json.dumps(own).encode()
+    sizes = link.gather(len(text).to_bytes(8, "little")).wait()
+    size = max(int.from_bytes(sizes[at : at + 8], "little") for at in range(0, len(sizes), 8))
+    texts = link.gather(text.ljust(size)).wait()
+    return [json.loads(texts[at : at + size]) for at in range(0, len(texts), size)]

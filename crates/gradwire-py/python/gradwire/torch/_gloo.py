@@ -1,12 +1,17 @@
-"""Hands a job's bytes to gloo, from a thread of its own.
+"""The engine for gloo, which runs each job on a thread and sends its messages by tag.
 
-The second exchange can start only when the first has ended. As a collective, it would then race
+A job's later exchanges can start only when its first has ended. As collectives, they would race
 with those that DDP and the model start meanwhile, and ranks would disagree on their order.
 Messages are matched by tag instead, and need none of gloo's two worker threads.
 """
 
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+import atexit
+import functools
+import itertools
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
 from weakref import WeakKeyDictionary
 
 import torch
@@ -14,52 +19,114 @@ import torch.distributed as dist
 from torch.futures import Future
 
 from .. import _arrays
-from .._gradwire import Plan
-from ._job import Job
-from ._link import Link
+from ._link import NO_LIMIT, Gathering, Job, Link
+from ._route import Exchange, Mover
 
-FIRST_TAG = 0x6777_0000
-CHUNKS_IN_FLIGHT = 32
-
-# One for each group, so that all its ranks take their jobs in one order.
-_threads: WeakKeyDictionary[dist.ProcessGroup, ThreadPoolExecutor] = WeakKeyDictionary()
+FIRST_TAG, TAGS = 0x6777_0000, 2**16
+MOST_THREADS = 8
+THREAD_NAME = "gradwire"
 
 
-class Swap:
-    """One message to and from each other rank. The receives are posted at once."""
+class Crew:
+    """The threads of one process group. They take jobs in order, so the oldest job always runs on
+    every rank, and they end when there are none."""
 
-    def __init__(self, link: Link, size: int, tag: int) -> None:
-        self.link, self.tag = link, tag
-        self.rows = torch.empty(link.ranks, size, dtype=torch.uint8, device="cpu")
-        # Each rank starts at its neighbour, so that they don't all send to the same one.
-        self.peers = [(link.rank + i) % link.ranks for i in range(1, link.ranks) if size]
-        self.pending = [link.group.recv([self.rows[peer]], peer, tag) for peer in self.peers]
+    def __init__(self) -> None:
+        self.turns, self.lock = itertools.count(), threading.Lock()
+        self.waiting: deque[Callable[[], None]] = deque()
+        self.threads = 0
 
-    def send(self, packed: torch.Tensor) -> None:
-        """`packed` holds one row for each rank, or one for them all."""
-        rows, link = packed.cpu(), self.link
-        alike = rows.numel() == self.rows.shape[1]
-        rows = rows.expand_as(self.rows) if alike else rows.view_as(self.rows)
-        self.pending += [link.group.send([rows[peer]], peer, self.tag) for peer in self.peers]
-        self.rows[link.rank].copy_(rows[link.rank])
+    def submit(self, task: Callable[[], None]) -> None:
+        with self.lock:
+            self.waiting.append(task)
+            if self.threads < MOST_THREADS:
+                # A daemon, so that a rank which has failed exits without waiting for the others.
+                threading.Thread(target=self._serve, name=THREAD_NAME, daemon=True).start()
+                self.threads += 1
 
-    def wait(self) -> torch.Tensor:
-        while self.pending:
-            self.pending.pop().wait()
-        return self.rows.to(self.link.device)
+    def _serve(self) -> None:
+        while True:
+            with self.lock:
+                if not self.waiting:
+                    self.threads -= 1
+                    return
+                task = self.waiting.popleft()
+            task()
+
+
+_crews: WeakKeyDictionary[dist.ProcessGroup, Crew] = WeakKeyDictionary()
+
+
+@atexit.register
+def _let_threads_end() -> None:
+    """A daemon thread that returns from PyTorch's C++ while Python shuts down aborts the process.
+    So threads that are about to end get a moment, and only those that wait for a rank are left."""
+    deadline = time.monotonic() + 1
+    for thread in threading.enumerate():
+        if thread.name == THREAD_NAME:
+            thread.join(max(0, deadline - time.monotonic()))
+
+
+class ByTag:
+    """Moves one job's messages. Those of a GPU go through a copy of the scratch on the host."""
+
+    def __init__(self, link: Link, turn: int, scratch: torch.Tensor) -> None:
+        self.link, self.tag, self.scratch = link, FIRST_TAG + turn % TAGS, scratch
+        self.on_host = torch.empty_like(scratch, device="cpu") if scratch.is_cuda else scratch
+        self.in_flight: deque[tuple[Exchange, list[dist.Work]]] = deque()
+
+    def start(self, exchange: Exchange) -> None:
+        group, rank, on_host = self.link.group, self.link.rank, self.on_host
+        # Receives go first: gloo sends a message only once its receiver has asked for it, and the
+        # request would otherwise queue behind this rank's own data.
+        works = [
+            group.recv([on_host[start:end]], peer, self.tag)
+            for transfer in exchange.transfers
+            for peer, start, end in transfer.receives
+            if peer != rank
+        ]
+        if on_host is not self.scratch:
+            for start, end in exchange.sent:
+                on_host[start:end].copy_(self.scratch[start:end])
+        for transfer in exchange.transfers:
+            to_itself = (on_host[a:b] for peer, a, b in transfer.receives if peer == rank)
+            for peer, start, end in transfer.sends:
+                if peer == rank:
+                    next(to_itself).copy_(on_host[start:end])
+                else:
+                    works.append(group.send([on_host[start:end]], peer, self.tag))
+        self.in_flight.append((exchange, works))
+
+    def finish(self) -> None:
+        exchange, works = self.in_flight.popleft()
+        for work in works:
+            work.wait()
+        if self.on_host is not self.scratch:
+            for start, end in exchange.received:
+                self.scratch[start:end].copy_(self.on_host[start:end])
 
 
 class GlooLink(Link):
+    runs_side_by_side = True
+
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         super().__init__(group, device)
-        # On a CPU, small chunks let one be coded while another travels.
-        if self.side is None:
-            self.values_per_rank = 2**18
-        self.wire_device = torch.device("cpu")
-        self.thread = _threads.setdefault(group, ThreadPoolExecutor(1, "gradwire"))
+        self.crew = _crews.setdefault(group, Crew())
 
-    def run(self, job: Job) -> None:
-        self.start(job).wait()
+    def pace(self, has_two_levels: bool) -> tuple[int, int, int]:
+        if self.side is None:
+            # Small messages let one chunk be coded while others travel.
+            return 8, 2**18, NO_LIMIT
+        return 2, *super().pace(has_two_levels)[1:]
+
+    def next_turn(self) -> int:
+        return next(self.crew.turns)
+
+    def mover(self, turn: int, scratch: torch.Tensor) -> Mover:
+        return ByTag(self, turn, scratch)
+
+    def gather(self, message: bytes) -> Gathering:
+        return self._gather_on_host(message)
 
     def start(self, job: Job) -> Future[torch.Tensor]:
         done: Future[torch.Tensor] = Future(devices=[self.device] if self.side else None)
@@ -71,39 +138,26 @@ class GlooLink(Link):
             place = self.side.place
         # DDP would take a Python exception for the result. Raised in a callback, it is an error.
         checked = done.then(lambda future: future.value())
-        self.thread.submit(self._work, job, place, done)
+        self.crew.submit(functools.partial(self._work, job, place, done))
         return checked
 
     def _work(self, job: Job, place: _arrays.Place, done: Future[torch.Tensor]) -> None:
         try:
             if self.side is not None:
                 torch.cuda.set_stream(self.side.stream)
-            for first in range(0, len(job.chunks), CHUNKS_IN_FLIGHT):
-                self._pipeline(job, place, job.chunks[first : first + CHUNKS_IN_FLIGHT])
+            for wait in job.before:
+                wait()
+            job.work(place, functools.partial(self.mover, job.turn))
             done.set_result(job.result)
         except Exception as error:
             done.set_exception(error)  # type: ignore[arg-type]
-
-    def _pipeline(self, job: Job, place: _arrays.Place, chunks: Sequence[Plan]) -> None:
-        tags = iter(range(FIRST_TAG, FIRST_TAG + 2 * CHUNKS_IN_FLIGHT))
-        scatters = [Swap(self, chunk.scatter_bytes, next(tags)) for chunk in chunks]
-        gathers = [Swap(self, c.gather_bytes, next(tags)) for c in chunks if job.shard is None]
-        for chunk, scatter in zip(chunks, scatters, strict=True):
-            scatter.send(job.encode(place, chunk))
-        for chunk, scatter, gather in zip(chunks, scatters, gathers, strict=False):
-            gather.send(job.recode(place, chunk, scatter.wait()))
-        for chunk, last in zip(chunks, gathers or scatters, strict=True):
-            job.finish(place, chunk, last.wait())
+        finally:
+            if job.ended is not None:
+                job.ended.set()
 
 
-def connect(group: dist.ProcessGroup | None, device: torch.device) -> Link:
+def connect(group: dist.ProcessGroup, device: torch.device) -> Link:
     """The link that suits the group's backend for this device."""
-    if not dist.is_initialized():
-        raise RuntimeError("call torch.distributed.init_process_group before reducing")
-    if dist.get_rank(group) < 0:
-        raise ValueError("this rank is not in the state's process group")
-    group = group or dist.group.WORLD
-    assert group is not None
     config = dist.get_backend_config(group)
     backend = dict(pair.split(":") for pair in config.split(",")).get(device.type)
     if backend is None:

@@ -1,24 +1,60 @@
-"""Hands a job's bytes to `torch.distributed` as two collectives, which NCCL queues on a stream."""
+"""The engine for NCCL, which queues a job's exchanges on a stream, and what all engines share."""
 
 import functools
-from contextlib import nullcontext
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from threading import Event
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.futures import Future
 
 from .. import _arrays
-from ._job import Job
+from ._route import Exchange, Mover
+
+OLDEST_TORCH_ON_A_GPU = (2, 7)
+NO_LIMIT = 2**62
+
+# PyTorch 2.13 renamed this collective, and warns of the old name.
+_ALL_GATHER = (
+    "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
+)
+
+
+@dataclass(slots=True)
+class Job:
+    """One collective, ready to run."""
+
+    work: Callable[[_arrays.Place, Callable[[torch.Tensor], Mover]], None]
+    tensors: Sequence[torch.Tensor | None]
+    """All that the work reads or writes."""
+    result: torch.Tensor
+    turn: int
+    before: list[Callable[[], object]] = field(default_factory=list)
+    """What an engine that runs jobs side by side must wait for first."""
+    ended: Event | None = None
+
+
+class Gathering(NamedTuple):
+    """Every rank's message, on its way."""
+
+    is_ready: Callable[[], bool]
+    wait: Callable[[], bytes]
 
 
 class Side:
-    """The stream on which a GPU's reductions run beside the backward pass."""
+    """The stream on which a GPU's collectives run beside the backward pass."""
 
     def __init__(self, device: torch.device) -> None:
+        if torch.__version__ < OLDEST_TORCH_ON_A_GPU:
+            raise RuntimeError(
+                f"gradwire needs PyTorch 2.7 or later on a GPU, not {torch.__version__}"
+            )
         self.index = device.index
-        # The priority lets the short kernels between collectives go first.
-        self.stream = torch.cuda.Stream(device, priority=-1)
         with torch.cuda.device(device):
+            self.stream = _arrays.own_stream(device.index, "collectives")
             self.place = _arrays.gpu(device.index), self.stream.cuda_stream
 
     def take(self, job: Job) -> torch.Stream:
@@ -27,7 +63,10 @@ class Side:
         own = self.stream
         guard = torch.Stream(own.stream_id, own.device_index, own.device_type)
         guard.wait_stream(torch.accelerator.current_stream(self.index))
-        job.keep_for(own)
+        # The allocator must not reuse the job's tensors while this stream works on them.
+        for tensor in job.tensors:
+            if tensor is not None:
+                tensor.record_stream(own)
         return guard
 
 
@@ -41,51 +80,92 @@ def finished(tensor: torch.Tensor) -> Future[torch.Tensor]:
     return future
 
 
+class InOrder:
+    """Moves messages with collectives and batches, which all ranks start in one order."""
+
+    def __init__(self, group: dist.ProcessGroup, scratch: torch.Tensor) -> None:
+        self.group, self.scratch = group, scratch
+        self.in_flight: deque[list[dist.Work]] = deque()
+
+    def start(self, exchange: Exchange) -> None:
+        scratch, group, batch = self.scratch, self.group, []
+        for sends, receives, collective in exchange.transfers:
+            if collective is None:
+                for operation, messages in (dist.isend, sends), (dist.irecv, receives):
+                    for peer, start, end in messages:
+                        batch.append(
+                            dist.P2POp(operation, scratch[start:end], group=group, group_peer=peer)
+                        )
+                continue
+            name, sent, received = collective
+            call = dist.all_to_all_single if name == "all_to_all" else getattr(dist, _ALL_GATHER)
+            call(scratch[received[0] : received[1]], scratch[sent[0] : sent[1]], group=group)
+        # NCCL runs a batch's messages at once, so one chunk's crossing of the link overlaps the
+        # other chunks' messages inside the host.
+        self.in_flight.append(dist.batch_isend_irecv(batch) if batch else [])
+
+    def finish(self) -> None:
+        for work in self.in_flight.popleft():
+            work.wait()
+
+
 class Link:
-    """A process group, for the tensors of one device."""
+    """A process group, for the tensors of one device. It runs jobs in the order of their starts."""
+
+    runs_side_by_side = False
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self.group, self.device = group, device
         self.rank, self.ranks = group.rank(), group.size()
         self.side = side_of(device) if device.type == "cuda" else None
-        # Bounds the buffers: in its first step, DDP puts the whole model in one bucket.
-        self.values_per_rank = 2**24 // self.ranks
-        self.wire_device = device
 
-    def gather(self, message: bytes) -> list[bytes]:
-        """Every rank's message. It waits for the other ranks, but not for the current stream."""
-        with torch.cuda.stream(self.side.stream) if self.side else nullcontext():
-            own = torch.frombuffer(bytearray(message), dtype=torch.uint8).to(self.wire_device)
-            gathered = own.new_empty(self.ranks * len(message))
-            dist.all_gather_into_tensor(gathered, own, self.group)
-            return [bytes(row) for row in gathered.view(self.ranks, -1).tolist()]
+    def pace(self, has_two_levels: bool) -> tuple[int, int, int]:
+        """The exchanges in flight, and the most values in a message and in a chunk."""
+        # Chunks bound the scratch: in its first step, DDP puts the whole model in one bucket.
+        # Two levels need several chunks in a bucket, for the levels to overlap.
+        return 1, NO_LIMIT, 2**21 if has_two_levels else 2**24
 
-    def run(self, job: Job) -> None:
-        """Does the job on the current stream."""
-        with _arrays.running_on(str(self.device)) as place:
-            self._exchange(job, place)
+    def next_turn(self) -> int:
+        """Numbers a job alike on all ranks, for an engine that must tell jobs' messages apart."""
+        return 0
+
+    def mover(self, turn: int, scratch: torch.Tensor) -> Mover:
+        return InOrder(self.group, scratch)
+
+    def gather(self, message: bytes) -> Gathering:
+        """Starts to gather messages of one size. Neither the host nor the current stream waits."""
+        if self.side is None:
+            return self._gather_on_host(message)
+        own = torch.frombuffer(bytearray(message), dtype=torch.uint8).pin_memory()
+        with torch.cuda.stream(self.side.stream):
+            gathered = torch.empty(self.ranks * len(message), dtype=torch.uint8, device=self.device)
+            getattr(dist, _ALL_GATHER)(gathered, own.to(self.device, non_blocking=True), self.group)
+            on_host = gathered.to("cpu", non_blocking=True)
+            arrived = self.side.stream.record_event()
+
+        def wait() -> bytes:
+            arrived.synchronize()
+            return on_host.numpy().tobytes()
+
+        return Gathering(arrived.query, wait)
+
+    def _gather_on_host(self, message: bytes) -> Gathering:
+        own = torch.frombuffer(bytearray(message), dtype=torch.uint8)
+        gathered = own.new_empty(self.ranks * len(message))
+        work = getattr(dist, _ALL_GATHER)(gathered, own, self.group, async_op=True)
+
+        def wait() -> bytes:
+            work.wait()
+            return gathered.numpy().tobytes()
+
+        return Gathering(work.is_completed, wait)
 
     def start(self, job: Job) -> Future[torch.Tensor]:
         """Does the job after what is on the current stream, and beside what follows there."""
+        mover_of = functools.partial(InOrder, self.group)
         if self.side is None:
-            self.run(job)
+            job.work(_arrays.host(), mover_of)
             return finished(job.result)
         with self.side.take(job):
-            self._exchange(job, self.side.place)
+            job.work(self.side.place, mover_of)
             return finished(job.result)
-
-    def _exchange(self, job: Job, place: _arrays.Place) -> None:
-        # Each buffer is dropped as soon as its last use is queued, so the next takes its memory.
-        for chunk in job.chunks:
-            sent = job.encode(place, chunk)
-            received = torch.empty_like(sent)
-            dist.all_to_all_single(received, sent, group=self.group)
-            del sent
-            if job.shard is None:
-                mean = job.recode(place, chunk, received)
-                del received
-                received = job.buffer(self.ranks * chunk.gather_bytes)
-                dist.all_gather_into_tensor(received, mean, self.group)
-                del mean
-            job.finish(place, chunk, received)
-            del received

@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use quantize::{Codec, Element, Layout, LayoutBuilder};
+use quantize::{Codec, Element, ElementType, Layout, LayoutBuilder};
 
-use crate::seed::hash;
-use crate::{Error, Policy, Result, Tensor};
+use crate::seed::{hash, hash_text};
+use crate::{Error, Fingerprint, Policy, Result, Round, Tensor};
 
 /// Values in a block of the rotated codecs, and in a column of a reshaped tensor.
 const BLOCK: usize = 1024;
@@ -13,26 +13,38 @@ const BLOCK: usize = 1024;
 /// Shorter columns spend too much on their bounds, and longer ones cannot be striped evenly.
 const COLUMN_LENS: Range<usize> = 64..16_385;
 
+/// Raised whenever the same bucket would put other bytes on the wire.
+const WIRE_VERSION: u64 = 1;
+
 #[derive(Debug)]
-pub(super) struct Bucket {
-    pub(super) scatter: Layout,
-    pub(super) gather: Layout,
-    pub(super) tensors: Vec<Range<usize>>,
+pub(crate) struct Bucket {
+    pub(crate) element: ElementType,
+    /// The type of sums and residuals.
+    pub(crate) wide: ElementType,
+    /// How a sender packs its gradient.
+    pub(crate) scatter: Layout,
+    /// How an owner packs the mean.
+    pub(crate) gather: Layout,
+    /// Whether the mean has fewer bits than the gradients, in the policy or in any tensor.
+    pub(crate) narrows: bool,
+    pub(crate) tensors: Vec<Range<usize>>,
     /// Stretches of values that cover the bucket, and whether each has error feedback.
-    pub(super) zones: Vec<(Range<usize>, bool)>,
+    pub(crate) zones: Vec<(Range<usize>, bool)>,
     /// Hashes of the values' type, of the shapes and keys, and of the codecs.
-    pub(super) hashes: [u64; 3],
-    pub(super) empty: LayoutBuilder,
+    pub(crate) hashes: [u64; 3],
+    /// A layout builder for this type of values, with no tensors yet.
+    pub(crate) empty: LayoutBuilder,
     /// The bytes of both stages that come before each tensor, and their total.
     bytes_before: Vec<u128>,
 }
 
 impl Bucket {
-    pub(super) fn new<T: Element>(policy: &Policy, tensors: &[Tensor]) -> Result<Self> {
+    pub(crate) fn new<T: Element>(policy: &Policy, tensors: &[Tensor]) -> Result<Self> {
         let mut stages = [Layout::builder::<T>(), Layout::builder::<T>()];
         let (mut ranges, mut zones) = (Vec::new(), Vec::<(Range<usize>, Option<bool>)>::new());
         let (mut len, mut bytes, mut bytes_before) = (0, 0, vec![0]);
         let (mut shapes_hash, mut codecs_hash) = (0, 0);
+        let mut narrows = policy.narrows();
         for (index, tensor) in tensors.iter().enumerate() {
             let codecs @ [scatter, gather] = policy.codecs(tensor);
             let [first, second] = codecs.map(|codec| (codec.is_rotated(), codec.is_cntk()));
@@ -43,6 +55,7 @@ impl Bucket {
                     gather,
                 });
             }
+            narrows |= gather.bits() < scatter.bits();
             let key = tensor.key.unwrap_or(index as u64);
             for (stage, codec) in stages.iter_mut().zip(codecs) {
                 let layout = tensor_layout::<T>(codec, tensor, key)?;
@@ -54,6 +67,7 @@ impl Bucket {
             bytes_before.push(bytes);
             ranges.push(values.clone());
 
+            // An exact tensor loses nothing, so it joins the zone of either kind beside it.
             let feedback = policy.wants_feedback(scatter);
             match zones.last_mut() {
                 Some((zone, kept)) if kept.zip(feedback).is_none_or(|(a, b)| a == b) => {
@@ -64,24 +78,42 @@ impl Bucket {
 
             let axes = tensor.shape.iter().map(|&axis| axis as u64);
             shapes_hash = hash([shapes_hash, key, hash(axes)]);
-            let names = codecs.map(|codec| hash_name(codec.name()));
+            let names = codecs.map(|codec| hash_text(codec.name()));
             let kept = u64::from(feedback == Some(true));
             codecs_hash = hash([codecs_hash, names[0], names[1], kept]);
         }
         let settle = |(zone, feedback)| (zone, feedback == Some(true));
         Ok(Self {
+            element: T::TYPE,
+            wide: <T::Wide as Element>::TYPE,
             scatter: stages[0].build(),
             gather: stages[1].build(),
+            narrows,
             tensors: ranges,
             zones: zones.into_iter().map(settle).collect(),
-            hashes: [hash_name(T::TYPE.name()), shapes_hash, codecs_hash],
+            hashes: [hash_text(T::TYPE.name()), shapes_hash, codecs_hash],
             empty: Layout::builder::<T>(),
             bytes_before,
         })
     }
 
+    pub(crate) fn len(&self) -> usize {
+        self.scatter.len()
+    }
+
+    pub(crate) fn has_error_feedback(&self) -> bool {
+        self.zones.iter().any(|&(_, feedback)| feedback)
+    }
+
+    /// `cuts` is a hash of whatever decides how the bucket is cut into pieces.
+    pub(crate) fn fingerprint(&self, cuts: u64, round: Round) -> Fingerprint {
+        let [element, shapes, codecs] = self.hashes;
+        let (len, Round { seed, step }) = (self.len() as u64, round);
+        Fingerprint([WIRE_VERSION, len, element, shapes, codecs, cuts, seed, step])
+    }
+
     /// Piece `index` of `count`, which are whole blocks and columns and pack to about equal sizes.
-    pub(super) fn piece(&self, index: usize, count: usize) -> Range<usize> {
+    pub(crate) fn piece(&self, index: usize, count: usize) -> Range<usize> {
         self.cut(index, count)..self.cut(index + 1, count)
     }
 
@@ -97,12 +129,8 @@ impl Bucket {
     }
 }
 
-fn hash_name(name: &str) -> u64 {
-    hash(name.bytes().map(u64::from))
-}
-
 fn tensor_layout<T: Element>(codec: Codec, tensor: &Tensor, key: u64) -> Result<Layout> {
-    // This also refuses a shape that overflows, by its own name.
+    // The layout of the plain shape is made first, so that an error about its size names that shape.
     let len = Layout::new::<T>(codec, &tensor.shape)?.len();
     let mut builder = Layout::builder::<T>();
     if codec.is_cntk() {
@@ -112,7 +140,8 @@ fn tensor_layout<T: Element>(codec: Codec, tensor: &Tensor, key: u64) -> Result<
         builder.tensor(codec, &[len % rows])?;
         return Ok(builder.build());
     }
-    // A slice keeps its blocks' numbers, so what is cut off in front makes them follow the key.
+    // A block's random signs depend on its number in the layout, and a slice keeps those numbers.
+    // A dummy tensor in front, which is then sliced off, makes the numbers depend on the key alone.
     let skipped = (hash([key]) >> 18) as usize * BLOCK;
     builder.tensor(Codec::Rot1, &[skipped])?;
     builder.tensor(codec, &[len])?;

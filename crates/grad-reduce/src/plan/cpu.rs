@@ -1,8 +1,9 @@
 //! The steps on a CPU.
 
-use quantize::{Cpu, Element, HostResidual, Residual, Wide};
+use quantize::{Cpu, Element, Wide};
 
-use super::{Calls, Span};
+use super::calls::{Calls, Lent};
+use crate::coding::{Processor, RawBytes};
 use crate::{Plan, Result, Round};
 
 /// The arithmetic of one round on a CPU. See [`Plan`] for an example, and for the residuals, which
@@ -25,7 +26,7 @@ impl Plan {
 impl CpuSteps<'_> {
     /// Multiplies the sum over ranks by this, and not by one over their number.
     pub fn factor(mut self, factor: f64) -> Self {
-        self.calls.factor = factor;
+        self.calls.scalars.factor = factor;
         self
     }
 
@@ -36,15 +37,10 @@ impl CpuSteps<'_> {
     pub fn encode<T: Element>(
         &self,
         values: &[T],
-        mut residual: Option<&mut [T::Wide]>,
+        residual: Option<&mut [T::Wide]>,
         sent: &mut [u8],
     ) -> Result<()> {
-        let kept = residual.as_deref().map(<[_]>::len);
-        for (how, span) in self.calls.encode(values.len(), kept, sent.len())? {
-            let residual = part_of(&mut residual, &span);
-            self.cpu.encode(how, &values[span.values], residual, sent)?;
-        }
-        Ok(())
+        self.calls.encode::<T>(self.lend(values, residual, sent))
     }
 
     /// Step 2: averages what the all-to-all delivered, and packs that into `mean`, which holds
@@ -55,15 +51,10 @@ impl CpuSteps<'_> {
     pub fn recode<F: Wide>(
         &self,
         received: &[u8],
-        mut residual: Option<&mut [F]>,
+        residual: Option<&mut [F]>,
         mean: &mut [u8],
     ) -> Result<()> {
-        let kept = residual.as_deref().map(<[_]>::len);
-        for (from, to, span) in self.calls.recode(received.len(), kept, mean.len())? {
-            let residual = part_of(&mut residual, &span);
-            self.cpu.recode(from, received, to, residual, mean)?;
-        }
-        Ok(())
+        self.calls.recode::<F>(self.lend(received, residual, mean))
     }
 
     /// Step 3: unpacks what the all-gather delivered into the bucket.
@@ -71,10 +62,8 @@ impl CpuSteps<'_> {
     /// # Errors
     /// If a buffer's length or type does not fit the plan.
     pub fn decode<T: Element>(&self, gathered: &[u8], values: &mut [T]) -> Result<()> {
-        for (how, span) in self.calls.decode(gathered.len(), values.len())? {
-            self.cpu.decode(how, gathered, &mut values[span.values])?;
-        }
-        Ok(())
+        self.calls
+            .decode::<T>(self.lend::<_, T, _>(gathered, None, values))
     }
 
     /// Ends a reduce-scatter, in place of steps 2 and 3: averages what the all-to-all delivered
@@ -83,16 +72,14 @@ impl CpuSteps<'_> {
     /// # Errors
     /// If a buffer's length or type does not fit the plan.
     pub fn reduce<T: Element>(&self, received: &[u8], stripe: &mut [T]) -> Result<()> {
-        for (how, span) in self.calls.reduce(received.len(), stripe.len())? {
-            self.cpu.decode(how, received, &mut stripe[span.values])?;
-        }
-        Ok(())
+        self.calls
+            .reduce::<T>(self.lend::<_, T, _>(received, None, stripe))
     }
-}
 
-fn part_of<'a, F>(residual: &'a mut Option<&mut [F]>, span: &Span) -> HostResidual<'a, F> {
-    match (residual, span.residual.clone()) {
-        (Some(residual), Some(range)) => Residual::InPlace(&mut residual[range]),
-        _ => Residual::None,
+    fn lend<A, F, B>(&self, from: &[A], residual: Option<&mut [F]>, to: &mut [B]) -> Lent {
+        let residual = residual.map(RawBytes::of_mut).unwrap_or_default();
+        let parts = [RawBytes::of(from), residual, RawBytes::of_mut(to)];
+        // SAFETY: each step passes its own arguments, which are borrowed until it has returned.
+        unsafe { Lent::new(Processor::Cpu(self.cpu.clone()), parts) }
     }
 }

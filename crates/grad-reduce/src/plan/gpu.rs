@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use gpu_device::{CudaStream, DevicePtr, DevicePtrMut};
-use quantize::{DeviceResidual, Element, Gpu, Residual, Wide};
+use quantize::{Element, Gpu, Wide};
 
-use super::window::Window;
-use super::{Calls, Span};
+use super::calls::{Calls, Lent};
+use crate::coding::Processor;
 use crate::{Plan, Result, Round};
 
 /// The arithmetic of one round on a GPU, over cudarc's slices or another library's memory
@@ -38,7 +38,7 @@ impl Plan {
 impl GpuSteps<'_> {
     /// Multiplies the sum over ranks by this, and not by one over their number.
     pub fn factor(mut self, factor: f64) -> Self {
-        self.calls.factor = factor;
+        self.calls.scalars.factor = factor;
         self
     }
 
@@ -49,20 +49,10 @@ impl GpuSteps<'_> {
     pub fn encode<T: Element>(
         &self,
         values: &(impl DevicePtr<T> + ?Sized),
-        mut residual: Option<&mut dyn DevicePtrMut<T::Wide>>,
+        residual: Option<&mut dyn DevicePtrMut<T::Wide>>,
         sent: &mut (impl DevicePtrMut<u8> + ?Sized),
     ) -> Result<()> {
-        let kept = residual.as_ref().map(|residual| residual.len());
-        for (how, span) in self.calls.encode(values.len(), kept, sent.len())? {
-            let part = Window {
-                buffer: values,
-                range: span.values.clone(),
-            };
-            with_part_of(&mut residual, span, |residual| {
-                self.gpu.encode(self.stream, how, &part, residual, sent)
-            })?;
-        }
-        Ok(())
+        self.run(values, residual, sent, |lent| self.calls.encode::<T>(lent))
     }
 
     /// Step 2: averages what the all-to-all delivered, and packs that for the all-gather.
@@ -72,17 +62,12 @@ impl GpuSteps<'_> {
     pub fn recode<F: Wide>(
         &self,
         received: &(impl DevicePtr<u8> + ?Sized),
-        mut residual: Option<&mut dyn DevicePtrMut<F>>,
+        residual: Option<&mut dyn DevicePtrMut<F>>,
         mean: &mut (impl DevicePtrMut<u8> + ?Sized),
     ) -> Result<()> {
-        let kept = residual.as_ref().map(|residual| residual.len());
-        for (from, to, span) in self.calls.recode(received.len(), kept, mean.len())? {
-            with_part_of(&mut residual, span, |residual| {
-                self.gpu
-                    .recode(self.stream, from, received, to, residual, mean)
-            })?;
-        }
-        Ok(())
+        self.run(received, residual, mean, |lent| {
+            self.calls.recode::<F>(lent)
+        })
     }
 
     /// Step 3: unpacks what the all-gather delivered into the bucket.
@@ -94,8 +79,7 @@ impl GpuSteps<'_> {
         gathered: &(impl DevicePtr<u8> + ?Sized),
         values: &mut (impl DevicePtrMut<T> + ?Sized),
     ) -> Result<()> {
-        let calls = self.calls.decode(gathered.len(), values.len())?;
-        self.unpack(calls, gathered, values)
+        self.run::<_, T, _>(gathered, None, values, |lent| self.calls.decode::<T>(lent))
     }
 
     /// Ends a reduce-scatter: averages what the all-to-all delivered into this rank's stripe.
@@ -107,34 +91,23 @@ impl GpuSteps<'_> {
         received: &(impl DevicePtr<u8> + ?Sized),
         stripe: &mut (impl DevicePtrMut<T> + ?Sized),
     ) -> Result<()> {
-        let calls = self.calls.reduce(received.len(), stripe.len())?;
-        self.unpack(calls, received, stripe)
+        self.run::<_, T, _>(received, None, stripe, |lent| self.calls.reduce::<T>(lent))
     }
 
-    fn unpack<'a, T: Element>(
+    fn run<A, F, B>(
         &self,
-        calls: impl Iterator<Item = (quantize::Decode<'a>, Span)>,
-        packed: &(impl DevicePtr<u8> + ?Sized),
-        values: &mut (impl DevicePtrMut<T> + ?Sized),
+        from: &(impl DevicePtr<A> + ?Sized),
+        residual: Option<&mut dyn DevicePtrMut<F>>,
+        to: &mut (impl DevicePtrMut<B> + ?Sized),
+        step: impl FnOnce(Lent) -> Result<()>,
     ) -> Result<()> {
-        for (how, span) in calls {
-            let mut part = Window {
-                buffer: &mut *values,
-                range: span.values,
-            };
-            self.gpu.decode(self.stream, how, packed, &mut part)?;
-        }
-        Ok(())
-    }
-}
-
-fn with_part_of<F, R>(
-    residual: &mut Option<&mut dyn DevicePtrMut<F>>,
-    span: Span,
-    call: impl FnOnce(DeviceResidual<'_, F>) -> R,
-) -> R {
-    match (residual.as_deref_mut(), span.residual) {
-        (Some(buffer), Some(range)) => call(Residual::InPlace(&mut Window { buffer, range })),
-        _ => call(Residual::None),
+        let on = (self.gpu, &**self.stream);
+        let (from, _read) = Processor::lend(on, from)?;
+        let residual = residual.map(|residual| Processor::lend_mut(on, residual));
+        let (residual, _kept) = residual.transpose()?.unzip();
+        let (to, _written) = Processor::lend_mut(on, to)?;
+        let processor = Processor::Gpu(self.gpu.clone(), self.stream.clone());
+        // SAFETY: the buffers are borrowed, and the guards order their other uses with the stream.
+        step(unsafe { Lent::new(processor, [from, residual.unwrap_or_default(), to]) })
     }
 }

@@ -1,18 +1,17 @@
 //! The all-reduce of device memory.
 
-mod coder;
-
 use std::fmt;
+use std::marker::PhantomData;
 use std::sync::Arc;
 
-use coder::OnGpu;
-use gpu_device::{CudaEvent, CudaSlice, CudaStream, DevicePtr, DevicePtrMut, During};
+use gpu_device::{CudaEvent, CudaStream, DevicePtr, DevicePtrMut, During};
 use quantize::{Element, Gpu};
 
 use super::background::Queue;
-use super::pipeline::Pipeline;
-use super::{HOST_MESSAGE_BYTES, Pending, Setup};
-use crate::engine::{Link, Staged};
+use super::core::Core;
+use super::{Pending, Setup, group_pace};
+use crate::engine::{Link, ThroughPinned};
+use crate::schedule::{Collective, Pace, Processor, Traffic};
 use crate::{Error, Group, Plan, Result, Round};
 
 const ORDER: &str = "order an all-reduce with the caller's stream";
@@ -21,15 +20,14 @@ const ORDER: &str = "order an all-reduce with the caller's stream";
 ///
 /// Each method is that of the same name on [`CpuReducer`](crate::CpuReducer), and the ranks of a
 /// [`Group`] may mix the two. A call follows the work that is on the stream given to it. After
-/// `all_reduce` or `reduce_scatter`, that stream's later work follows the call.
+/// `all_reduce`, `reduce_scatter` or `all_gather`, that stream's later work follows the call.
 ///
-/// Over NCCL those two only queue work, and the host waits for nothing. Over a `Group` they return
+/// Over NCCL those three only queue work, and the host waits for nothing. Over a `Group` they return
 /// once the last bytes have arrived.
 pub struct GpuReducer<T: Element> {
-    queue: Queue<OnGpu<T>>,
+    queue: Queue,
     plan: Plan,
-    /// The stream that codes.
-    stream: Arc<CudaStream>,
+    coder: Coder<T>,
     /// Whether calls only queue work, in an order that other reducers share.
     only_queues: bool,
 }
@@ -41,8 +39,8 @@ impl<T: Element> GpuReducer<T> {
     /// # Errors
     /// If the ranks disagree, if the setup is refused on any of them, or if the engine or GPU fails.
     pub fn new(setup: &Setup, group: Group, gpu: &Gpu) -> Result<Self> {
-        Self::over(setup, HOST_MESSAGE_BYTES, gpu, |stream| {
-            Staged::new(group, stream)
+        Self::over(setup, group_pace(), gpu, |stream| {
+            ThroughPinned::new(group, stream)
         })
     }
 
@@ -58,14 +56,15 @@ impl<T: Element> GpuReducer<T> {
                 "it was joined in another context",
             ));
         }
-        let mut reducer = Self::over(setup, 8 << 20, gpu, |stream| nccl.link(stream))?;
+        let pace = Pace::new(2).message_bytes(8 << 20);
+        let mut reducer = Self::over(setup, pace, gpu, |stream| nccl.link(stream))?;
         reducer.only_queues = true;
         Ok(reducer)
     }
 
-    fn over<L: Link<CudaSlice<u8>> + 'static>(
+    fn over<L: Link + 'static>(
         setup: &Setup,
-        message_bytes: usize,
+        pace: Pace,
         gpu: &Gpu,
         link: impl FnOnce(Arc<CudaStream>) -> L,
     ) -> Result<Self> {
@@ -73,12 +72,16 @@ impl<T: Element> GpuReducer<T> {
             .context()
             .new_stream()
             .during("make a reducer's stream", gpu.context())?;
-        let (coder, link) = (OnGpu::new(gpu, &stream), Box::new(link(stream.clone())));
-        let pipeline = Pipeline::new::<T>(setup, message_bytes, coder, link)?;
+        let processor = Processor::Gpu(gpu.clone(), stream.clone());
+        let (core, plan) = Core::new::<T>(setup, pace, processor, Box::new(link(stream.clone())))?;
         Ok(Self {
-            plan: pipeline.plan.clone(),
-            queue: Queue::new(pipeline),
-            stream,
+            queue: Queue::new(core),
+            plan,
+            coder: Coder {
+                gpu: gpu.clone(),
+                stream,
+                element: PhantomData,
+            },
             only_queues: false,
         })
     }
@@ -96,7 +99,7 @@ impl<T: Element> GpuReducer<T> {
     where
         V: DevicePtr<T> + DevicePtrMut<T> + ?Sized,
     {
-        self.in_order(stream, |pipeline| pipeline.all_reduce(values.len(), values))
+        self.in_order(stream, |coder, core| coder.all_reduce(core, values))
     }
 
     /// Writes the mean over ranks of this rank's stripe of `values`. Collective.
@@ -109,8 +112,23 @@ impl<T: Element> GpuReducer<T> {
         values: &(impl DevicePtr<T> + ?Sized),
         stripe: &mut (impl DevicePtrMut<T> + ?Sized),
     ) -> Result<()> {
-        self.in_order(stream, |pipeline| {
-            pipeline.reduce_scatter((values.len(), values), (stripe.len(), stripe))
+        self.in_order(stream, |coder, core| {
+            coder.call(core, Collective::ReduceScatter, values, stripe)
+        })
+    }
+
+    /// Fills `values` with every rank's stripe. Collective.
+    ///
+    /// # Errors
+    /// Those of [`all_reduce`](Self::all_reduce).
+    pub fn all_gather(
+        &mut self,
+        stream: &CudaStream,
+        stripe: &(impl DevicePtr<T> + ?Sized),
+        values: &mut (impl DevicePtrMut<T> + ?Sized),
+    ) -> Result<()> {
+        self.in_order(stream, |coder, core| {
+            coder.call(core, Collective::AllGather, stripe, values)
         })
     }
 
@@ -123,9 +141,7 @@ impl<T: Element> GpuReducer<T> {
     where
         V: DevicePtr<T> + DevicePtrMut<T> + Send + 'static,
     {
-        self.start(stream, values, |pipeline, values| {
-            pipeline.all_reduce(values.len(), values)
-        })
+        self.start(stream, values, Coder::all_reduce)
     }
 
     /// Starts a reduce-scatter likewise.
@@ -142,8 +158,8 @@ impl<T: Element> GpuReducer<T> {
         V: DevicePtr<T> + Send + 'static,
         S: DevicePtrMut<T> + Send + 'static,
     {
-        self.start(stream, (values, stripe), |pipeline, (values, stripe)| {
-            pipeline.reduce_scatter((values.len(), &*values), (stripe.len(), stripe))
+        self.start(stream, (values, stripe), |coder, core, (values, stripe)| {
+            coder.call(core, Collective::ReduceScatter, &*values, stripe)
         })
     }
 
@@ -152,21 +168,28 @@ impl<T: Element> GpuReducer<T> {
     /// # Errors
     /// If a collective failed or timed out, or the GPU did.
     pub fn synchronize(&self) -> Result<()> {
-        let pipeline = self.queue.idle();
-        self.stream
+        let core = self.queue.idle();
+        self.coder
+            .stream
             .synchronize()
-            .during("wait for an all-reduce", self.stream.context())?;
-        pipeline.check()
+            .during("wait for an all-reduce", self.coder.stream.context())?;
+        core.check()
     }
 
     /// The seed, and the number of the next step.
     pub fn round(&self) -> Round {
-        self.queue.idle().round
+        self.queue.idle().round()
     }
 
-    /// Packed bytes that this rank has sent or queued for the others.
+    /// Bytes that this rank has sent or queued for the others.
     pub fn bytes_sent(&self) -> u64 {
-        self.queue.idle().bytes_sent
+        let traffic = self.traffic();
+        traffic.between_hosts + traffic.inside_host
+    }
+
+    /// The same bytes, apart for ranks on other hosts and on this one.
+    pub fn traffic(&self) -> Traffic {
+        self.queue.idle().traffic
     }
 
     /// The seed, the step and the residuals, in a form that a CPU's reducer can restore too.
@@ -198,19 +221,21 @@ impl<T: Element> GpuReducer<T> {
     /// # Errors
     /// If the GPU fails.
     pub fn rescale(&mut self, factor: f64) -> Result<()> {
-        self.queue.idle().rescale(factor)
+        self.queue.idle().rescale::<T::Wide>(factor)
     }
 
     fn in_order(
         &mut self,
         stream: &CudaStream,
-        call: impl FnOnce(&mut Pipeline<OnGpu<T>>) -> Result<()>,
+        call: impl FnOnce(&Coder<T>, &mut Core) -> Result<()>,
     ) -> Result<()> {
-        let mut pipeline = self.queue.idle();
-        let called =
-            follow(&mut pipeline, &self.stream, mark(stream)).and_then(|()| call(&mut pipeline));
+        let mut core = self.queue.idle();
+        let called = follow(&mut core, &self.coder.stream, mark(stream))
+            .and_then(|()| call(&self.coder, &mut core));
         // Even a call that failed may have queued work on the caller's buffers.
-        let ordered = stream.join(&self.stream).during(ORDER, stream.context());
+        let ordered = stream
+            .join(&self.coder.stream)
+            .during(ORDER, stream.context());
         called.and(ordered.map_err(Error::from))
     }
 
@@ -218,22 +243,59 @@ impl<T: Element> GpuReducer<T> {
         &mut self,
         stream: &CudaStream,
         mut buffers: B,
-        call: fn(&mut Pipeline<OnGpu<T>>, &mut B) -> Result<()>,
+        call: fn(&Coder<T>, &mut Core, &mut B) -> Result<()>,
     ) -> Result<Pending<B>> {
-        let (own, ready) = (self.stream.clone(), mark(stream));
-        let queue_up = move |pipeline: &mut Pipeline<OnGpu<T>>| {
-            let called = follow(pipeline, &own, ready).and_then(|()| call(pipeline, &mut buffers));
+        let (coder, ready) = (self.coder.clone(), mark(stream));
+        let queue_up = move |core: &mut Core| {
+            let called =
+                follow(core, &coder.stream, ready).and_then(|()| call(&coder, core, &mut buffers));
             let queued = Queued {
-                end: mark(&own)?,
+                end: mark(&coder.stream)?,
                 buffers: Some(buffers),
             };
             called.map(|()| queued)
         };
         if !self.only_queues {
-            return self.queue.start(|pipeline| queue_up(pipeline)?.wait());
+            return self.queue.start(|core| queue_up(core)?.wait());
         }
         let queued = queue_up(&mut self.queue.idle())?;
         self.queue.watch(|| queued.wait())
+    }
+}
+
+/// Hands buffers of `T` to a reducer's core.
+#[derive(Clone)]
+struct Coder<T> {
+    gpu: Gpu,
+    /// The stream that codes.
+    stream: Arc<CudaStream>,
+    element: PhantomData<fn(T)>,
+}
+
+impl<T> Coder<T> {
+    fn all_reduce(
+        &self,
+        core: &mut Core,
+        values: &mut (impl DevicePtrMut<T> + ?Sized),
+    ) -> Result<()> {
+        let on = (&self.gpu, &*self.stream);
+        let (values, _written) = core.together(|_| Processor::lend_mut(on, values))?;
+        // SAFETY: the buffer is this GPU's, and the guard orders its other uses with the stream.
+        unsafe { core.call(Collective::AllReduce, values, values) }
+    }
+
+    fn call(
+        &self,
+        core: &mut Core,
+        collective: Collective,
+        from: &(impl DevicePtr<T> + ?Sized),
+        to: &mut (impl DevicePtrMut<T> + ?Sized),
+    ) -> Result<()> {
+        let on = (&self.gpu, &*self.stream);
+        let (from, _read) = core.together(|_| Processor::lend(on, from))?;
+        let (to, _written) = core.together(|_| Processor::lend_mut(on, to))?;
+        // SAFETY: the buffers are this GPU's, and the guards order their other uses with the stream.
+        unsafe { core.call(collective, from, to) }
     }
 }
 
@@ -241,12 +303,8 @@ fn mark(stream: &CudaStream) -> Result<CudaEvent> {
     Ok(stream.record_event(None).during(ORDER, stream.context())?)
 }
 
-fn follow<T: Element>(
-    pipeline: &mut Pipeline<OnGpu<T>>,
-    own: &CudaStream,
-    ready: Result<CudaEvent>,
-) -> Result<()> {
-    pipeline.together(|_| Ok(own.wait(&ready?).during(ORDER, own.context())?))
+fn follow(core: &mut Core, own: &CudaStream, ready: Result<CudaEvent>) -> Result<()> {
+    core.together(|_| Ok(own.wait(&ready?).during(ORDER, own.context())?))
 }
 
 /// Buffers that the GPU may still be using. They are not let go until it has finished.

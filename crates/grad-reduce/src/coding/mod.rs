@@ -1,0 +1,138 @@
+//! The arithmetic of a collective, as data: each [`Coding`] is one call of a codec, or one copy.
+
+mod memory;
+mod processor;
+mod region;
+mod runs;
+
+pub use memory::{Buffers, RawBytes};
+pub use processor::Processor;
+pub(crate) use processor::Scalars;
+use quantize::{ElementType, Layout};
+pub(crate) use region::{Buffer, Region, Values, joined};
+pub(crate) use runs::{Run, Slots};
+
+use crate::Round;
+
+/// A step that computes: it encodes, decodes, sums or copies. [`Schedule::code`] runs it.
+///
+/// [`Schedule::code`]: crate::schedule::Schedule::code
+#[derive(Clone, Debug)]
+pub struct Coding {
+    pub(crate) action: Action,
+    pub(crate) from: Region,
+    pub(crate) to: Region,
+    pub(crate) residual: Option<Region>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Action {
+    Copy,
+    Encode(ElementType, Layout, Seed),
+    Decode(ElementType, Layout, Terms),
+    /// Sums packed inputs of the first layout, and packs the result into the second.
+    Recode(ElementType, Layout, Terms, Layout),
+}
+
+/// Which of a round's seeds gives the random signs.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Seed {
+    /// That of the sender with this number.
+    Sender(usize),
+    /// That of values on their way back to all ranks.
+    Gather,
+}
+
+impl Seed {
+    fn of(self, round: Round) -> u64 {
+        match self {
+            Self::Sender(number) => round.scatter_seed(number),
+            Self::Gather => round.gather_seed(),
+        }
+    }
+}
+
+/// The packed inputs that a decode sums.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Terms {
+    pub(crate) count: usize,
+    /// That of the first input. The others have the following seeds.
+    pub(crate) seed: Seed,
+    /// Whether the sum is multiplied by the collective's factor, as for a mean.
+    pub(crate) scaled: bool,
+}
+
+impl Terms {
+    /// One finished result, which is only unpacked.
+    pub(crate) const GATHERED: Self = Self {
+        count: 1,
+        seed: Seed::Gather,
+        scaled: false,
+    };
+
+    /// One input from each sender, whose scaled sum is the result.
+    pub(crate) fn of_senders(count: usize) -> Self {
+        Self {
+            count,
+            seed: Seed::Sender(0),
+            scaled: true,
+        }
+    }
+}
+
+impl Coding {
+    pub(crate) fn new(action: Action, from: Region, to: Region) -> Self {
+        Self {
+            action,
+            from,
+            to,
+            residual: None,
+        }
+    }
+
+    fn with_residual(self, run: &Run, residual: Option<&Values>) -> Self {
+        let residual = residual.filter(|_| run.feedback);
+        Self {
+            residual: residual.map(|residual| residual.region(&run.values)),
+            ..self
+        }
+    }
+}
+
+pub(crate) fn encode(
+    runs: &[Run],
+    seed: Seed,
+    from: &Values,
+    residual: Option<&Values>,
+    to: &Region,
+) -> Vec<Coding> {
+    let coding = |run: &Run| {
+        let action = Action::Encode(from.element, run.layout.clone(), seed);
+        Coding::new(action, from.region(&run.values), to.clone()).with_residual(run, residual)
+    };
+    runs.iter().map(coding).collect()
+}
+
+pub(crate) fn decode(runs: &[Run], terms: Terms, from: &Region, to: &Values) -> Vec<Coding> {
+    let coding = |run: &Run| {
+        let action = Action::Decode(to.element, run.layout.clone(), terms);
+        Coding::new(action, from.clone(), to.region(&run.values))
+    };
+    runs.iter().map(coding).collect()
+}
+
+/// The two lists of runs cover the same values, in the layouts of the inputs and of the result.
+pub(crate) fn recode(
+    [received, result]: [&[Run]; 2],
+    terms: Terms,
+    from: &Region,
+    residual: &Values,
+    to: &Region,
+) -> Vec<Coding> {
+    let coding = |(old, new): (&Run, &Run)| {
+        let (old_layout, new_layout) = (old.layout.clone(), new.layout.clone());
+        let action = Action::Recode(residual.element, old_layout, terms, new_layout);
+        Coding::new(action, from.clone(), to.clone()).with_residual(old, Some(residual))
+    };
+    received.iter().zip(result).map(coding).collect()
+}

@@ -1,0 +1,231 @@
+//! Runs a [`Coding`] on a CPU or a GPU.
+
+use std::sync::Arc;
+
+use gpu_device::cudarc::driver::SyncOnDrop;
+use gpu_device::cudarc::driver::result::memcpy_dtod_async;
+use gpu_device::{CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, During, ForeignSlice};
+use quantize::{
+    Cpu, Decode, DeviceResidual, Element, ElementType, Encode, Gpu, HostResidual, Layout, Residual,
+    bf16, f16,
+};
+
+use super::{Action, Buffers, Coding, RawBytes, Seed, Terms};
+use crate::{Error, Result, Round};
+
+/// What runs the arithmetic of a schedule.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Processor {
+    /// The CPU, on host memory.
+    Cpu(Cpu),
+    /// A stream of a GPU, on device memory. A step returns once it is queued.
+    Gpu(Gpu, Arc<CudaStream>),
+}
+
+/// The numbers that change from call to call while the codings stay the same.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Scalars {
+    pub(crate) round: Round,
+    /// What the sum over ranks is multiplied by.
+    pub(crate) factor: f64,
+}
+
+impl Scalars {
+    fn encode(self, layout: &Layout, seed: Seed) -> Encode<'_> {
+        Encode::new(layout).seed(seed.of(self.round))
+    }
+
+    fn decode(self, layout: &Layout, terms: Terms) -> Decode<'_> {
+        let sum = Decode::new(layout).inputs(terms.count);
+        let factor = if terms.scaled { self.factor } else { 1.0 };
+        sum.seed(terms.seed.of(self.round)).factor(factor)
+    }
+}
+
+impl Processor {
+    /// # Safety
+    /// The buffers must be memory of this processor that nothing else uses until the work is done.
+    /// Only the input and the output may overlap, and only if no coding goes from one to the other.
+    pub(crate) unsafe fn run(
+        &self,
+        coding: &Coding,
+        scalars: Scalars,
+        buffers: &Buffers,
+    ) -> Result<()> {
+        let residual = coding.residual.as_ref().map(|region| buffers.find(region));
+        let call = Call {
+            processor: self,
+            from: buffers.find(&coding.from)?,
+            to: buffers.find(&coding.to)?,
+            residual: residual.transpose()?,
+        };
+        macro_rules! typed {
+            ($element:expr, $method:ident($($argument:expr),*)) => {
+                match $element {
+                    ElementType::F16 => call.$method::<f16>($($argument),*),
+                    ElementType::Bf16 => call.$method::<bf16>($($argument),*),
+                    ElementType::F32 => call.$method::<f32>($($argument),*),
+                    ElementType::F64 => call.$method::<f64>($($argument),*),
+                    other => Err(Error::engine("reduce values of a new type", other.name())),
+                }
+            };
+        }
+        match &coding.action {
+            Action::Copy => call.copy(),
+            Action::Encode(element, layout, seed) => {
+                typed!(element, encode(scalars.encode(layout, *seed)))
+            }
+            Action::Decode(element, layout, terms) => {
+                typed!(element, decode(scalars.decode(layout, *terms)))
+            }
+            Action::Recode(element, old, terms, new) => {
+                let (from, to) = (
+                    scalars.decode(old, *terms),
+                    scalars.encode(new, Seed::Gather),
+                );
+                typed!(element, recode(from, to))
+            }
+        }
+    }
+
+    /// The address of a device buffer, and a guard that must live until its uses are queued.
+    pub(crate) fn lend<'a, X>(
+        (gpu, stream): (&Gpu, &'a CudaStream),
+        buffer: &'a (impl DevicePtr<X> + ?Sized),
+    ) -> Result<(RawBytes, SyncOnDrop<'a>)> {
+        let bytes = checked_bytes(gpu, buffer)?;
+        let (address, guard) = buffer.device_ptr(stream);
+        Ok((RawBytes::new(address, bytes), guard))
+    }
+
+    /// Like [`lend`](Self::lend), for a buffer that will be written.
+    pub(crate) fn lend_mut<'a, X>(
+        (gpu, stream): (&Gpu, &'a CudaStream),
+        buffer: &'a mut (impl DevicePtrMut<X> + ?Sized),
+    ) -> Result<(RawBytes, SyncOnDrop<'a>)> {
+        let bytes = checked_bytes(gpu, buffer)?;
+        let (address, guard) = buffer.device_ptr_mut(stream);
+        Ok((RawBytes::new(address, bytes), guard))
+    }
+}
+
+/// The codec cannot tell the context of a bare address, so it is shown the buffer's stream here,
+/// in a call without values, which it refuses with its usual error.
+fn checked_bytes<X>(gpu: &Gpu, buffer: &(impl DeviceSlice<X> + ?Sized)) -> Result<usize> {
+    let stream = buffer.stream();
+    if stream.context().cu_ctx() != gpu.context().cu_ctx() {
+        // SAFETY: the slices are empty.
+        let (bytes, mut values) = unsafe {
+            (
+                ForeignSlice::new(stream, 0, 0),
+                ForeignSlice::new(stream, 0, 0),
+            )
+        };
+        let nothing = Layout::builder::<f32>().build();
+        let own = gpu.context().default_stream();
+        gpu.decode::<f32>(&own, Decode::new(&nothing), &bytes, &mut values)?;
+    }
+    Ok(buffer.len() * size_of::<X>())
+}
+
+/// The memory of one coding. It is made only by [`Processor::run`], whose caller vouches that the
+/// three parts are apart, belong to the processor, and are this call's alone.
+struct Call<'a> {
+    processor: &'a Processor,
+    from: RawBytes,
+    to: RawBytes,
+    residual: Option<RawBytes>,
+}
+
+impl Call<'_> {
+    fn copy(&self) -> Result<()> {
+        let (from, to) = (self.from, self.to);
+        // SAFETY: see `Call`. The schedule gives a copy two regions of one length.
+        unsafe {
+            match self.processor {
+                Processor::Cpu(_) => to.write::<u8>()?.copy_from_slice(from.read()?),
+                Processor::Gpu(gpu, stream) => {
+                    let on = stream.cu_stream();
+                    (gpu.context().bind_to_thread())
+                        .and_then(|()| {
+                            memcpy_dtod_async(to.address(), from.address(), to.len(), on)
+                        })
+                        .during("copy values", gpu.context())?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn encode<T: Element>(&self, how: Encode<'_>) -> Result<()> {
+        let (from, to) = (self.from, self.to);
+        // SAFETY: see `Call`. Any bits are valid numbers.
+        unsafe {
+            match self.processor {
+                Processor::Cpu(cpu) => {
+                    cpu.encode::<T>(how, from.read()?, self.host_residual()?, to.write()?)?;
+                }
+                Processor::Gpu(gpu, stream) => self.with_device_residual(stream, |residual| {
+                    let (from, mut to) = (from.on(stream)?, to.on(stream)?);
+                    Ok(gpu.encode::<T>(stream, how, &from, residual, &mut to)?)
+                })?,
+            }
+        }
+        Ok(())
+    }
+
+    fn decode<T: Element>(&self, how: Decode<'_>) -> Result<()> {
+        let (from, to) = (self.from, self.to);
+        // SAFETY: see `Call`. Any bits are valid numbers.
+        unsafe {
+            match self.processor {
+                Processor::Cpu(cpu) => cpu.decode::<T>(how, from.read()?, to.write()?)?,
+                Processor::Gpu(gpu, stream) => {
+                    gpu.decode::<T>(stream, how, &from.on(stream)?, &mut to.on(stream)?)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn recode<T: Element>(&self, sum: Decode<'_>, how: Encode<'_>) -> Result<()> {
+        let (from, to) = (self.from, self.to);
+        // SAFETY: see `Call`. Any bits are valid numbers.
+        unsafe {
+            match self.processor {
+                Processor::Cpu(cpu) => {
+                    let residual = self.host_residual()?;
+                    cpu.recode::<T::Wide>(sum, from.read()?, how, residual, to.write()?)?;
+                }
+                Processor::Gpu(gpu, stream) => self.with_device_residual(stream, |residual| {
+                    let (from, mut to) = (from.on(stream)?, to.on(stream)?);
+                    Ok(gpu.recode::<T::Wide>(stream, sum, &from, how, residual, &mut to)?)
+                })?,
+            }
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// The processor must be a CPU, and only one such slice may be alive.
+    unsafe fn host_residual<F>(&self) -> Result<HostResidual<'_, F>> {
+        Ok(match self.residual {
+            // SAFETY: see `Call`.
+            Some(residual) => Residual::InPlace(unsafe { residual.write()? }),
+            None => Residual::None,
+        })
+    }
+
+    fn with_device_residual<F>(
+        &self,
+        stream: &Arc<CudaStream>,
+        work: impl FnOnce(DeviceResidual<'_, F>) -> Result<()>,
+    ) -> Result<()> {
+        match self.residual {
+            // SAFETY: see `Call`.
+            Some(residual) => work(Residual::InPlace(&mut unsafe { residual.on(stream)? })),
+            None => work(Residual::None),
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! Names for the memory that steps read and write.
+
+use std::ops::Range;
+
+use quantize::ElementType;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Buffer {
+    Input,
+    Output,
+    /// What the first encode lost in earlier steps.
+    SenderResidual,
+    /// What the encode of the mean lost in earlier steps.
+    OwnerResidual,
+    /// A part of the scratch memory, which serves one chunk.
+    Scratch {
+        name: &'static str,
+        chunk: usize,
+    },
+}
+
+/// Bytes of a buffer. In a finished schedule, those of scratch count from the start of all scratch.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Region {
+    pub(crate) buffer: Buffer,
+    pub(crate) bytes: Range<usize>,
+}
+
+impl Buffer {
+    pub(crate) fn at(self, start: usize, len: usize) -> Region {
+        Region {
+            buffer: self,
+            bytes: start..start + len,
+        }
+    }
+}
+
+/// A buffer that holds some ranges of a bucket's values, back to back.
+#[derive(Clone, Debug)]
+pub(crate) struct Values {
+    pub(crate) buffer: Buffer,
+    pub(crate) element: ElementType,
+    /// In ascending order.
+    pub(crate) held: Vec<Range<usize>>,
+}
+
+impl Values {
+    pub(crate) fn new(
+        buffer: Buffer,
+        element: ElementType,
+        held: impl IntoIterator<Item = Range<usize>>,
+    ) -> Self {
+        Self {
+            buffer,
+            element,
+            held: joined(held),
+        }
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.held.iter().map(Range::len).sum()
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.len() * self.element.size()
+    }
+
+    /// Where consecutive values lie, all of which this buffer must hold.
+    pub(crate) fn region(&self, values: &Range<usize>) -> Region {
+        let before = |held: &Range<usize>| held.end.min(values.start).saturating_sub(held.start);
+        let (start, size) = (
+            self.held.iter().map(before).sum::<usize>(),
+            self.element.size(),
+        );
+        self.buffer.at(start * size, values.len() * size)
+    }
+}
+
+/// The same numbers as the fewest ranges, in ascending order.
+pub(crate) fn joined(ranges: impl IntoIterator<Item = Range<usize>>) -> Vec<Range<usize>> {
+    let mut ranges: Vec<_> = ranges.into_iter().filter(|each| !each.is_empty()).collect();
+    ranges.sort_by_key(|range| range.start);
+    ranges.dedup_by(|next, kept| {
+        let touches = next.start <= kept.end;
+        if touches {
+            kept.end = kept.end.max(next.end);
+        }
+        touches
+    });
+    ranges
+}

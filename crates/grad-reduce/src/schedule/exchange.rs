@@ -1,0 +1,153 @@
+//! The steps that move bytes between ranks.
+
+use std::ops::Range;
+
+use crate::coding::{Buffer, Region, joined};
+
+/// Bytes of the scratch memory that go to one rank, or come from one.
+#[derive(Clone, Debug)]
+pub struct Message {
+    pub(crate) peer: usize,
+    pub(crate) region: Region,
+}
+
+impl Message {
+    /// The other rank, which may also be this one.
+    pub fn peer(&self) -> usize {
+        self.peer
+    }
+
+    /// Where the message lies in the scratch memory. It is never empty.
+    pub fn bytes(&self) -> Range<usize> {
+        self.region.bytes.clone()
+    }
+}
+
+/// A usual collective of all ranks, which an engine may run in place of a transfer's messages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Pattern {
+    /// Rank `i` gets part `i` of what each rank sends.
+    AllToAll,
+    /// Each rank gets all that each rank sends. What it sends is already in its place among those.
+    AllGather,
+}
+
+/// The ranks that talk to each other in a transfer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Among {
+    AllRanks,
+    ThisHost,
+    Hosts,
+}
+
+/// This rank's messages for one chunk at one level.
+#[derive(Clone, Debug)]
+pub struct Transfer {
+    pub(super) among: Among,
+    pub(super) sends: Vec<Message>,
+    pub(super) receives: Vec<Message>,
+    pub(super) whole: Option<(Pattern, Region, Region)>,
+}
+
+impl Transfer {
+    pub(super) fn new(among: Among) -> Self {
+        Self {
+            among,
+            sends: Vec::new(),
+            receives: Vec::new(),
+            whole: None,
+        }
+    }
+
+    pub(super) fn send(&mut self, peer: usize, region: Region) {
+        self.sends.extend(message(peer, region));
+    }
+
+    pub(super) fn receive(&mut self, peer: usize, region: Region) {
+        self.receives.extend(message(peer, region));
+    }
+
+    /// The messages to send. Those between two ranks are received in the order of sending.
+    pub fn sends(&self) -> &[Message] {
+        &self.sends
+    }
+
+    /// The messages to receive.
+    pub fn receives(&self) -> &[Message] {
+        &self.receives
+    }
+
+    /// If the transfer is a usual collective, as it then is on every rank: which one, the bytes of
+    /// scratch that it sends, and those that it fills.
+    pub fn as_collective(&self) -> Option<(Pattern, Range<usize>, Range<usize>)> {
+        let (pattern, from, to) = self.whole.as_ref()?;
+        Some((*pattern, from.bytes.clone(), to.bytes.clone()))
+    }
+
+    pub(super) fn regions_mut(&mut self) -> impl Iterator<Item = &mut Region> {
+        let messages = self.sends.iter_mut().chain(&mut self.receives);
+        let whole = self.whole.iter_mut().flat_map(|(_, from, to)| [from, to]);
+        messages.map(|message| &mut message.region).chain(whole)
+    }
+}
+
+fn message(peer: usize, region: Region) -> Option<Message> {
+    (!region.bytes.is_empty()).then_some(Message { peer, region })
+}
+
+/// Transfers that start together. All ranks have the same number of exchanges, some perhaps without
+/// messages, and each message is sent and received in exchanges of the same number.
+#[derive(Clone, Debug)]
+pub struct Exchange {
+    pub(super) transfers: Vec<Transfer>,
+    pub(super) call: u8,
+}
+
+impl Exchange {
+    /// Each rank sends the first `len` bytes of scratch to every rank, and gets theirs after those.
+    /// As every two ranks talk, this also has an engine make all its connections.
+    pub(crate) fn poll(ranks: usize, len: usize) -> Self {
+        let (name, chunk) = ("votes", 0);
+        let (votes, mut transfer) = (
+            Buffer::Scratch { name, chunk },
+            Transfer::new(Among::AllRanks),
+        );
+        for peer in 0..ranks {
+            transfer.send(peer, votes.at(0, len));
+            transfer.receive(peer, votes.at((1 + peer) * len, len));
+        }
+        Self {
+            transfers: vec![transfer],
+            call: 0,
+        }
+    }
+
+    /// Differs between the collectives, so that an engine can tell when ranks make different calls.
+    pub fn call(&self) -> u8 {
+        self.call
+    }
+
+    /// Its transfers, which may run at the same time.
+    pub fn transfers(&self) -> &[Transfer] {
+        &self.transfers
+    }
+
+    /// The bytes of scratch that are sent, each once, for an engine that copies them off a GPU.
+    pub fn sent_bytes(&self) -> Vec<Range<usize>> {
+        joined(self.sends().map(Message::bytes))
+    }
+
+    /// The bytes of scratch that are received.
+    pub fn received_bytes(&self) -> Vec<Range<usize>> {
+        joined(self.receives().map(Message::bytes))
+    }
+
+    pub(crate) fn sends(&self) -> impl Iterator<Item = &Message> {
+        self.transfers.iter().flat_map(Transfer::sends)
+    }
+
+    pub(crate) fn receives(&self) -> impl Iterator<Item = &Message> {
+        self.transfers.iter().flat_map(Transfer::receives)
+    }
+}

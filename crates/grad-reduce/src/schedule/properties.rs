@@ -1,0 +1,302 @@
+//! Runs all ranks' schedules in one process, for random topologies, and checks every step.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use quantize::{Codec, Cpu, Element, bf16};
+
+use super::scratch::ALIGNMENT;
+use super::*;
+use crate::coding::{Buffer, Region};
+use crate::seed::hash;
+use crate::{Levels, Plan, Policy, Tensor};
+
+#[allow(dead_code, reason = "the integration tests use the rest")]
+#[path = "../../tests/support/data.rs"]
+mod data;
+
+struct Random(u64);
+
+impl Random {
+    fn below(&mut self, limit: usize) -> usize {
+        self.0 = hash([self.0, 1]);
+        self.0 as usize % limit
+    }
+
+    fn pick<X: Copy>(&mut self, choices: &[X]) -> X {
+        choices[self.below(choices.len())]
+    }
+}
+
+struct Rank<T: Element> {
+    schedule: Schedule,
+    next_step: usize,
+    input: Vec<T>,
+    output: Vec<T>,
+    residuals: [Vec<f32>; 2],
+    scratch: Vec<u64>,
+    /// The named buffer that each aligned stretch of scratch last belonged to.
+    tenants: Vec<Option<Buffer>>,
+    in_flight: VecDeque<Exchange>,
+}
+
+fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
+    a.start.max(b.start) < a.end.min(b.end)
+}
+
+impl<T: Element> Rank<T> {
+    fn bytes(&mut self) -> &mut [u8] {
+        bytemuck::cast_slice_mut(&mut self.scratch)
+    }
+
+    /// Bytes that a buffer has not written are all ones, which every codec decodes as NaN. So to
+    /// read them, or to read what another buffer has overwritten, spoils the result.
+    fn touch(&mut self, region: &Region, writes: bool) {
+        if !matches!(region.buffer, Buffer::Scratch { .. }) {
+            return;
+        }
+        for exchange in &self.in_flight {
+            let busy = exchange
+                .receives()
+                .chain(exchange.sends().filter(|_| writes));
+            for message in busy {
+                assert!(
+                    !overlap(&message.bytes(), &region.bytes),
+                    "{region} is in flight"
+                );
+            }
+        }
+        for at in region.bytes.start / ALIGNMENT..region.bytes.end.div_ceil(ALIGNMENT) {
+            if self.tenants[at].replace(region.buffer) != Some(region.buffer) {
+                self.bytes()[at * ALIGNMENT..][..ALIGNMENT].fill(0xff);
+            }
+        }
+    }
+
+    /// Runs up to the next `Finish`, and tells whether there was one.
+    fn advance(&mut self) -> bool {
+        while let Some(step) = self.schedule.steps().get(self.next_step).cloned() {
+            self.next_step += 1;
+            match step {
+                Step::Code(coding) => self.code(&coding),
+                Step::Start(exchange) => {
+                    exchange
+                        .receives()
+                        .for_each(|message| self.touch(&message.region, true));
+                    self.in_flight.push_back(exchange.clone());
+                    exchange
+                        .sends()
+                        .for_each(|message| self.touch(&message.region, false));
+                }
+                Step::Finish => return true,
+            }
+        }
+        assert!(self.in_flight.is_empty());
+        false
+    }
+
+    fn code(&mut self, coding: &Coding) {
+        assert!(coding.from.buffer != coding.to.buffer);
+        self.touch(&coding.from, false);
+        self.touch(&coding.to, true);
+        let buffers = Buffers {
+            input: RawBytes::of(&self.input),
+            output: RawBytes::of_mut(&mut self.output),
+            residuals: self
+                .residuals
+                .each_mut()
+                .map(|residual| RawBytes::of_mut(residual)),
+            scratch: RawBytes::of_mut(&mut self.scratch),
+        };
+        let cpu = Processor::Cpu(Cpu::new().with_threads(1).unwrap());
+        // SAFETY: the buffers are separate vectors of this rank's.
+        unsafe { self.schedule.code(coding, &cpu, Round::new(5, 7), &buffers) }.unwrap();
+    }
+}
+
+/// Delivers the oldest exchange of every rank, in which each send must have its receive.
+fn deliver<T: Element>(ranks: &mut [Rank<T>]) {
+    let oldest = |rank: &mut Rank<T>| rank.in_flight.pop_front().unwrap();
+    let exchanges: Vec<_> = ranks.iter_mut().map(oldest).collect();
+    for (from, to) in
+        (0..ranks.len()).flat_map(|from| (0..exchanges.len()).map(move |to| (from, to)))
+    {
+        let sends: Vec<_> = exchanges[from]
+            .sends()
+            .filter(|each| each.peer == to)
+            .collect();
+        let receives: Vec<_> = exchanges[to]
+            .receives()
+            .filter(|each| each.peer == from)
+            .collect();
+        assert_eq!(sends.len(), receives.len(), "from {from} to {to}");
+        for (send, receive) in sends.into_iter().zip(receives) {
+            let bytes = ranks[from].bytes()[send.bytes()].to_vec();
+            ranks[to].bytes()[receive.bytes()].copy_from_slice(&bytes);
+        }
+    }
+    for (rank, exchange) in exchanges.iter().enumerate() {
+        exchange
+            .transfers()
+            .iter()
+            .for_each(|each| check_pattern(each, rank, ranks.len()));
+    }
+}
+
+/// An engine that runs a transfer as a usual collective must move just what its messages would.
+fn check_pattern(transfer: &Transfer, rank: usize, ranks: usize) {
+    let Some((pattern, from, to)) = transfer.as_collective() else {
+        return;
+    };
+    let stride = to.len() / ranks;
+    let slot =
+        |all: &Range<usize>, index| all.start + index * stride..all.start + (index + 1) * stride;
+    let (peers, sent): (_, &dyn Fn(usize) -> Range<usize>) = match pattern {
+        Pattern::AllToAll => (ranks, &|peer| slot(&from, peer)),
+        Pattern::AllGather => (ranks - 1, &|_| slot(&to, rank)),
+    };
+    assert!(pattern == Pattern::AllToAll || from == slot(&to, rank));
+    assert_eq!(
+        (transfer.sends().len(), transfer.receives().len()),
+        (peers, peers)
+    );
+    assert!(
+        transfer
+            .sends()
+            .iter()
+            .all(|each| each.bytes() == sent(each.peer))
+    );
+    assert!(
+        transfer
+            .receives()
+            .iter()
+            .all(|each| each.bytes() == slot(&to, each.peer))
+    );
+}
+
+/// Each rank's output.
+fn run<T: Element>(recipe: &Recipe, topology: &Topology, inputs: &[Vec<T>], nan: T) -> Vec<Vec<T>> {
+    let rank = |(rank, input): (usize, &Vec<T>)| {
+        let schedule = Schedule::new(recipe, topology, rank).unwrap();
+        Rank {
+            next_step: 0,
+            input: input.clone(),
+            output: vec![nan; schedule.output.len()],
+            residuals: schedule
+                .residuals
+                .each_ref()
+                .map(|each| vec![0.0; each.len()]),
+            scratch: vec![0; schedule.scratch_bytes().next_multiple_of(ALIGNMENT) / 8],
+            tenants: vec![None; schedule.scratch_bytes().div_ceil(ALIGNMENT)],
+            in_flight: VecDeque::new(),
+            schedule,
+        }
+    };
+    let mut ranks: Vec<_> = inputs.iter().enumerate().map(rank).collect();
+    loop {
+        let waiting: Vec<_> = ranks.iter_mut().map(Rank::advance).collect();
+        if !waiting.contains(&true) {
+            return ranks.into_iter().map(|rank| rank.output).collect();
+        }
+        assert!(!waiting.contains(&false));
+        deliver(&mut ranks);
+    }
+}
+
+fn check_a_random_case<T: Element>(
+    seed: u64,
+    narrow: fn(f32) -> T,
+    widen: fn(T) -> f32,
+    rounding: f64,
+) {
+    let random = &mut Random(seed);
+    let (ranks, labels) = (1 + random.below(9), 1 + random.below(4));
+    let topology = Topology::new((0..ranks).map(|_| random.below(labels)).collect::<Vec<_>>());
+    let (codec, once) = random.pick(&[
+        (Codec::Rot4, 0.0116),
+        (Codec::Rot2, 0.135),
+        (Codec::Exact, 0.0),
+    ]);
+    let policy = Policy::new(codec).error_feedback(random.below(2) == 0);
+    let lens = [
+        9000 + random.below(30_000),
+        random.below(50),
+        9000 + random.below(9000),
+    ];
+    let (tensors, len) = (lens.map(|len| Tensor::new(&[len])), lens.iter().sum());
+    let levels = random.pick(&[Levels::Auto, Levels::Auto, Levels::Flat]);
+    let (op, collective) = (
+        random.pick(&[Op::Mean, Op::Sum]),
+        random.pick(&[
+            Collective::AllReduce,
+            Collective::AllReduce,
+            Collective::ReduceScatter,
+            Collective::AllGather,
+        ]),
+    );
+    let whole = Recipe::new::<T>(&policy, &tensors)
+        .unwrap()
+        .levels(levels)
+        .op(op)
+        .collective(collective);
+    let pace = Pace::new(1 + random.below(4)).chunk_len(random.pick(&[1, 20_000]));
+    let case = format!("seed {seed}: {collective:?}, {levels:?}, {codec}, {topology:?}");
+
+    let widened = |values: &Vec<T>| values.iter().map(|&value| widen(value)).collect::<Vec<_>>();
+    let gradient = |rank| {
+        data::noise(seed * 16 + rank as u64, len)
+            .into_iter()
+            .map(narrow)
+            .collect()
+    };
+    let mut inputs: Vec<Vec<T>> = (0..ranks).map(gradient).collect();
+    let mut exact = data::mean(&inputs.iter().map(widened).collect::<Vec<_>>());
+    if collective == Collective::AllGather {
+        let stripe = |rank| {
+            Plan::new::<T>(&policy, &tensors, rank, ranks)
+                .unwrap()
+                .stripe()
+        };
+        exact = widened(&inputs[0]);
+        inputs = (0..ranks)
+            .map(|rank| inputs[0][stripe(rank)].to_vec())
+            .collect();
+    } else if op == Op::Sum {
+        exact.iter_mut().for_each(|mean| *mean *= ranks as f32);
+    }
+
+    let [outputs, in_one_chunk] = [whole.clone().pace(pace), whole].map(|recipe| {
+        let outputs = run(&recipe, &topology, &inputs, narrow(f32::NAN));
+        outputs.iter().map(widened).collect::<Vec<_>>()
+    });
+    assert!(outputs == in_one_chunk, "{case}");
+    let result = match collective {
+        Collective::ReduceScatter => outputs.concat(),
+        Collective::AllReduce | Collective::AllGather => {
+            assert!(outputs.iter().all(|output| *output == outputs[0]), "{case}");
+            outputs[0].clone()
+        }
+    };
+
+    let hosts = topology.hosts_of_ranks().iter().max().unwrap() + 1;
+    let swaps = levels == Levels::Auto && (hosts == 2 || ranks == 2);
+    let predicted = match collective == Collective::AllReduce && !swaps {
+        true => 2.0 * once + once * once,
+        false => once,
+    };
+    let error = data::error(&result, &exact);
+    assert!(
+        (error - predicted).abs() < 0.07 * predicted + rounding,
+        "{case}: {error}"
+    );
+}
+
+#[test]
+fn on_random_topologies_messages_match_ranks_agree_and_the_error_is_as_predicted() {
+    for seed in 0..150 {
+        check_a_random_case::<f32>(seed, |value| value, |value| value, 1e-13);
+    }
+    for seed in 150..200 {
+        check_a_random_case(seed, bf16::from_f32, bf16::to_f32, 4e-6);
+    }
+}

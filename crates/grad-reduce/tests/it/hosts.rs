@@ -1,0 +1,133 @@
+//! Several ranks on a host.
+
+use grad_reduce::schedule::{Collective, Pace, Recipe, Schedule, Topology};
+use grad_reduce::{Codec, Levels, Policy, Tensor};
+
+use crate::support::cases::{self, gradient, gradients, vector};
+use crate::support::data::{error, mean};
+use crate::support::member::{either, on_hosts};
+
+#[test]
+fn every_case_passes_on_even_uneven_and_shuffled_hosts() {
+    for hosts in ["aabb", "aaab", "abaaba", "abcabc", "cabbaca"] {
+        on_hosts(hosts, cases::all);
+    }
+}
+
+#[test]
+fn a_short_buffer_on_any_rank_is_an_error_on_all() {
+    for hosts in ["aabb", "baaa", "abcabc"] {
+        for error in on_hosts(hosts, cases::a_short_buffer_on_one_rank_is_an_error_on_all) {
+            assert!(error.to_string().contains("has length 49999"), "{error}");
+        }
+    }
+}
+
+#[test]
+fn a_swap_sends_the_bytes_of_the_flat_schedule_with_half_its_error() {
+    let exact = mean(&gradients(2, 0, 1 << 17));
+    let [auto, flat] = [Levels::Auto, Levels::Flat].map(|levels| {
+        let results = on_hosts("aa", |member| {
+            let mut reducer = member
+                .reducer(&vector(Codec::Rot4, 1 << 17).levels(levels))
+                .unwrap();
+            let result = reducer
+                .all_reduce(gradient(member.rank, 0, 1 << 17))
+                .unwrap();
+            (error(&result, &exact), either!(&reducer, bytes_sent()))
+        });
+        results[0]
+    });
+    assert!(
+        auto.0 < 0.51 * flat.0 && auto.1 == flat.1,
+        "{auto:?} {flat:?}"
+    );
+}
+
+#[test]
+fn the_counters_tell_bytes_between_hosts_from_bytes_inside_one() {
+    const LEN: u64 = 1 << 16;
+    const PACKED: u64 = LEN / 1024 * 516;
+    for (levels, between, inside) in [
+        (Levels::Auto, PACKED / 2, 4 * LEN / 2 + PACKED),
+        (Levels::Flat, PACKED, PACKED / 2),
+    ] {
+        on_hosts("abab", |member| {
+            let setup = vector(Codec::Rot4, LEN as usize).levels(levels);
+            let mut reducer = member.reducer(&setup).unwrap();
+            reducer.all_reduce(vec![1.0_f32; LEN as usize]).unwrap();
+            let traffic = either!(&reducer, traffic());
+            assert_eq!(
+                (traffic.between_hosts, traffic.inside_host),
+                (between, inside)
+            );
+        });
+    }
+}
+
+/// The packed gradients that leave the first host, whose ranks come first.
+fn leaving(collective: Collective, hosts: &[usize]) -> f64 {
+    const LEN: usize = 1 << 26;
+    let labels = hosts
+        .iter()
+        .enumerate()
+        .flat_map(|(host, &ranks)| vec![host; ranks]);
+    let topology = Topology::new(labels);
+    let recipe = Recipe::new::<f32>(&Policy::default(), &[Tensor::new(&[LEN])]).unwrap();
+    let recipe = recipe
+        .collective(collective)
+        .pace(Pace::new(2).chunk_len(1 << 24));
+    let sent = |rank| {
+        Schedule::new(&recipe, &topology, rank)
+            .unwrap()
+            .traffic()
+            .between_hosts
+    };
+    (0..hosts[0]).map(sent).sum::<u64>() as f64 / (LEN / 1024 * 516) as f64
+}
+
+#[test]
+fn each_stripe_leaves_a_host_once_on_up_to_128_hosts_of_8() {
+    for hosts in [
+        &[4, 4][..],
+        &[3, 1],
+        &[1, 3],
+        &[4, 2],
+        &[2, 2, 2],
+        &[4, 2, 3],
+        &[8; 128],
+    ] {
+        let each_way = (hosts.len() - 1) as f64 / hosts.len() as f64;
+        let sent = leaving(Collective::AllReduce, hosts);
+        assert!(
+            (sent / (2.0 * each_way) - 1.0).abs() < 0.001,
+            "{hosts:?}: {sent}"
+        );
+    }
+    for collective in [Collective::ReduceScatter, Collective::AllGather] {
+        assert_eq!(leaving(collective, &[4; 4]), 0.75);
+    }
+}
+
+/// With residuals at both levels' encodes, what is lost stays owed, in either collective.
+#[test]
+fn error_feedback_keeps_the_running_mean_on_two_levels() {
+    for hosts in ["aaabb", "aabbcc"] {
+        let exact = mean(&gradients(hosts.len(), 0, 30_000));
+        on_hosts(hosts, |member| {
+            let mut reducer = member.reducer(&vector(Codec::Cntk2, 30_000)).unwrap();
+            let own = gradient(member.rank, 0, 30_000);
+            let step = |_| {
+                let stripe = reducer.reduce_scatter(own.clone(), false).unwrap();
+                (reducer.all_reduce(own.clone()).unwrap(), stripe)
+            };
+            let (wholes, stripes): (Vec<_>, Vec<_>) = (0..50).map(step).unzip();
+            for (results, exact) in [
+                (wholes, &exact[..]),
+                (stripes, &exact[reducer.plan().stripe()]),
+            ] {
+                assert!(error(&mean(&results), exact) < error(&results[0], exact) / 100.0);
+            }
+        });
+    }
+}

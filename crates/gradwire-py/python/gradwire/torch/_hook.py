@@ -1,0 +1,80 @@
+"""DDP's communication hook."""
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import GradBucket
+from torch.futures import Future
+
+from .._arrays import inspect
+from ._bucket import Bucket, Call, Entry
+from ._ddp import Wrapper
+from ._run import HOOK, Run
+from ._state import State, run_of
+
+
+# DDP inspects this signature: it wants the name `bucket`, and these annotations as objects.
+def hook(state: State, bucket: GradBucket) -> Future[torch.Tensor]:
+    """Averages a bucket of gradients. Pass it to `DistributedDataParallel.register_comm_hook`."""
+    if isinstance(bucket, tuple):
+        raise TypeError(
+            "the hook needs DDP's usual reducer, which sends buckets; "
+            "do not set torch._dynamo.config.optimize_ddp to 'python_reducer'"
+        )
+    buffer, parameters = bucket.buffer(), bucket.parameters()
+    run, ids = run_of(state, buffer), tuple(map(id, parameters))
+    wrapper = run.wrappers.of(parameters[0], needs_group=run.settings.group is None)
+    group = run.group(wrapper.subgroup)
+    if run.current_pass.is_repeated_by(ids):
+        run.end_pass()
+    run.current_pass.seen.update(ids)
+
+    if buffer.is_sparse:
+        future = _average_sparse(buffer, group)
+    else:
+        identity = (buffer.dtype, buffer.device, *ids)
+        planned = run.hook_buckets.get(identity)
+        if planned is None or planned.link.group is not group:
+            planned = _plan(run, wrapper, group, parameters, buffer)
+            # DDP has rebuilt its buckets, and will not present these parameters' old ones again.
+            moved = set(ids)
+            run.hook_buckets = {
+                key: old for key, old in run.hook_buckets.items() if moved.isdisjoint(key)
+            }
+            run.hook_buckets[identity] = planned
+        future = run.start(planned, HOOK, planned.link.next_turn(), buffer, buffer)
+    if bucket.is_last():
+        run.end_pass()
+    return future
+
+
+def _plan(
+    run: Run,
+    wrapper: Wrapper,
+    group: dist.ProcessGroup,
+    parameters: list[torch.Tensor],
+    buffer: torch.Tensor,
+) -> Bucket:
+    """DDP gives all ranks the same buckets, so they meet a new one together and vote only then."""
+    inspect(buffer, "a bucket of gradients")
+    ddp = wrapper.ddp() if wrapper.ddp and run.progress.numbers_by_model else None
+    # A parameter's number picks its random signs and names its residual, so it must be the same in
+    # a resumed run. Without the model, the order of arrival serves: DDP presents parameters last to
+    # first in its first step, whatever bucket_cap_mb is.
+    for parameter in [*reversed(list(ddp.parameters()) if ddp else []), *reversed(parameters)]:
+        run.keys.setdefault(parameter, len(run.keys))
+    rule = run.settings.rule
+    entries = tuple(
+        Entry((*p.shape, *[2] * p.is_complex()), run.keys[p], rule.codec_of_parameter(p))
+        for p in parameters
+    )
+    bucket = run.new_bucket(group, buffer.device, Call("all_reduce", False, buffer.dtype, entries))
+    if bucket.link.ranks > 1:
+        run.prepare(bucket, HOOK, {f"parameter {entry.key}": entry.shape for entry in entries}, {})
+    return bucket
+
+
+def _average_sparse(gradient: torch.Tensor, group: dist.ProcessGroup) -> Future[torch.Tensor]:
+    """A sparse gradient is small already, so it goes as DDP would send it."""
+    work = dist.all_reduce(gradient.div_(group.size()), group=group, async_op=True)
+    mean: Future[torch.Tensor] = work.get_future().then(lambda done: done.value()[0])
+    return mean

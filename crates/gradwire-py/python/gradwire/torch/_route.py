@@ -1,0 +1,70 @@
+"""A schedule from `grad-reduce`, and the one loop that runs its steps on any link."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+
+from .._arrays import Place, span
+from .._gradwire import Schedule
+
+Ends = tuple[int, int]
+Message = tuple[int, int, int]
+"""The other rank, and where the message starts and ends in the scratch."""
+
+
+class Transfer(NamedTuple):
+    sends: Sequence[Message]
+    receives: Sequence[Message]
+    collective: tuple[str, Ends, Ends] | None = None
+    """A collective of all ranks that may run in place of the messages, its input and its output."""
+
+
+class Exchange(NamedTuple):
+    """Transfers that start together, the bytes that they send, and those that they receive."""
+
+    transfers: Sequence[Transfer]
+    sent: Sequence[Ends]
+    received: Sequence[Ends]
+
+
+class Mover(Protocol):
+    """Moves the messages that lie in one scratch tensor."""
+
+    def start(self, exchange: Exchange) -> None: ...
+    def finish(self) -> None:
+        """Waits for the oldest exchange, or makes the current stream wait for it."""
+
+
+class Route:
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule = schedule
+        self.scratch_bytes, self.traffic = schedule.scratch_bytes, schedule.traffic
+        self.steps: list[Ends | Exchange | None] = []
+        """A range of codings, an exchange to start, or None to finish the oldest exchange."""
+        for step in schedule.steps():
+            if len(step) == 3:
+                transfers = [Transfer(*transfer) for transfer in step[0]]
+                self.steps.append(Exchange(transfers, step[1], step[2]))
+            else:
+                self.steps.append(step or None)
+
+    def run(
+        self,
+        when: tuple[int, int],
+        tensors: Sequence[torch.Tensor | None],
+        place: Place,
+        mover_of: Callable[[torch.Tensor], Mover],
+    ) -> None:
+        """`tensors` are the input, the output, the sender's residual and the owner's."""
+        assert tensors[0] is not None
+        scratch = tensors[0].new_empty(self.scratch_bytes, dtype=torch.uint8)
+        memory = [(0, 0) if tensor is None else span(tensor) for tensor in (*tensors, scratch)]
+        mover = mover_of(scratch)
+        for step in self.steps:
+            if step is None:
+                mover.finish()
+            elif isinstance(step, Exchange):
+                mover.start(step)
+            else:
+                self.schedule.code(step, place, when, memory)

@@ -1,0 +1,202 @@
+"""One run of the collectives: its plans, their residuals, and the start of each job."""
+
+import dataclasses
+import warnings
+from collections import deque
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.futures import Future
+
+from ._bucket import Bucket, Call, Policy, Poll
+from ._ddp import Pass, Wrappers
+from ._feedback import Kept, Residuals
+from ._gloo import connect
+from ._link import finished
+from ._rule import Rule
+from ._saved import Progress
+
+HOOK = "hook"
+"""The label of DDP's buckets. Those of direct calls all start with a collective's name."""
+
+
+class Settings(NamedTuple):
+    policy: Policy
+    group: dist.ProcessGroup | None
+    rule: Rule
+    warmup_steps: int
+    scaler: torch.amp.GradScaler | None
+
+    def may_have_residuals(self) -> bool:
+        if self.policy.feedback is not None:
+            return self.policy.feedback
+        return self.policy.codec.startswith("cntk") or self.rule.may_name_cntk()
+
+
+class Run:
+    def __init__(
+        self, settings: Settings, progress: Progress, keys: dict[torch.Tensor, int] | None = None
+    ) -> None:
+        self.settings, self.progress = settings, progress
+        self.keys = keys or {}
+        """The number of each parameter that the hook has met."""
+        self.wrappers, self.current_pass = Wrappers(), Pass()
+        self.uncounted: deque[Poll] = deque()
+        self.unnamed: set[str] = set()
+        self.has_checked_residuals = False
+        self.forget_plans()
+
+    def continued_from(self, progress: Progress) -> "Run":
+        numbers_alike = progress.numbers_by_model == self.progress.numbers_by_model
+        run = Run(self.settings, progress, self.keys if numbers_alike else None)
+        if dist.is_initialized():
+            # The size of the group is known only once the hook has met its DDP.
+            run.own_residuals(ranks=None)
+        return run
+
+    def forget_plans(self) -> None:
+        self.hook_buckets: dict[tuple[Hashable, ...], Bucket] = {}
+        self.plain_buckets: dict[Hashable, Bucket] = {}
+        """Those of direct calls without residuals. They cost little to make again."""
+        self.named_buckets: dict[str, Bucket] = {}
+        """For each label with residuals, the bucket that holds them."""
+
+    def group(self, subgroup: dist.ProcessGroup | None = None) -> dist.ProcessGroup:
+        group = self.settings.group or subgroup or dist.group.WORLD
+        if group is None:
+            raise RuntimeError("call torch.distributed.init_process_group before reducing")
+        if not isinstance(group, dist.ProcessGroup):
+            raise ValueError("this rank is not in the state's process group")
+        return group
+
+    def new_bucket(self, group: dist.ProcessGroup, device: torch.device, call: Call) -> Bucket:
+        return Bucket(connect(group, device), self.settings.policy, self.progress.flat, call)
+
+    def end_step(self, label: str) -> None:
+        progress = self.progress
+        progress.step += 1
+        if self.is_warming(label):
+            progress.warmed[label] = progress.warmed.get(label, 0) + 1
+
+    def end_pass(self) -> None:
+        self.current_pass.seen.clear()
+        self.end_step(HOOK)
+        self.settings.rule.note_call(HOOK, None)
+
+    def closed(self) -> Progress:
+        """The progress as it is once the current backward pass has ended."""
+        progress = self.progress
+        if not self.current_pass.seen:
+            return progress
+        warmed = {**progress.warmed, HOOK: progress.warmed.get(HOOK, 0) + self.is_warming(HOOK)}
+        return dataclasses.replace(progress, step=progress.step + 1, warmed=warmed)
+
+    def is_warming(self, label: str) -> bool:
+        progress = self.progress
+        return progress.all_warmed + progress.warmed.get(label, 0) < self.settings.warmup_steps
+
+    def count_votes(self, wait: bool) -> None:
+        """Raises if the ranks disagreed on an earlier call that did not wait for its votes."""
+        while self.uncounted and (wait or self.uncounted[0].is_ready()):
+            self.uncounted.popleft().hosts()
+
+    def poll(
+        self, bucket: Bucket, label: str, facts: Mapping[str, int], lacks_residuals: bool = False
+    ) -> Poll:
+        facts = {
+            **facts,
+            "warmup_steps": self.settings.warmup_steps,
+            "whether this tensor is warming up; name it alike on all ranks": self.is_warming(label),
+            "which residuals they have; load or reset the state on every rank": lacks_residuals,
+        }
+        return bucket.poll((self.progress.seed, self.progress.step), facts)
+
+    def prepare(
+        self,
+        bucket: Bucket,
+        label: str,
+        shapes: Mapping[str, Sequence[int]],
+        facts: Mapping[str, int],
+    ) -> None:
+        """Waits until the ranks agree, and gives the bucket its residuals if it lacks them."""
+        self.count_votes(wait=True)
+        lacks = bucket.recipe.has_error_feedback and bucket.residuals is None
+        bucket.hosts = self.poll(bucket, label, facts, lacks).hosts()
+        if lacks:
+            self._adopt_residuals(bucket, shapes)
+
+    def _adopt_residuals(self, bucket: Bucket, shapes: Mapping[str, Sequence[int]]) -> None:
+        link, hosts = bucket.link, bucket.hosts
+        wide = torch.promote_types(bucket.call.dtype, torch.float32)
+        scale = self.loss_scale(link.device)
+        if scale is None:
+            scale = torch.ones((), dtype=torch.float32, device=link.device)
+        residuals = Residuals(link, bucket.coded.schedule, wide, scale)
+        views, kept = residuals.views(shapes), self.own_residuals(link.ranks)
+        sent = residuals.adopt(views, kept)
+        between = sum(
+            size for size, host in zip(sent, hosts, strict=True) if host != hosts[link.rank]
+        )
+        self.count((between, sum(sent) - between), 0)
+        kept.update(views)
+        bucket.residuals = residuals
+        self.progress.residuals[dist.get_rank()] = kept
+        self.progress.residual_ranks = link.ranks
+
+    def own_residuals(self, ranks: int | None) -> dict[str, Kept]:
+        """This rank's residuals by name. It warns once if a loaded state lacks some ranks'."""
+        progress, rank = self.progress, dist.get_rank()
+        own = progress.residuals.get(rank, {})
+        progress.residuals = {rank: own} if own else {}
+        is_resized = ranks is not None and ranks != progress.residual_ranks
+        if progress.residual_ranks and not self.has_checked_residuals and (is_resized or not own):
+            self.has_checked_residuals = True
+            warnings.warn(
+                "the loaded state has no residuals for some ranks, or was saved by another number "
+                f"of ranks ({progress.residual_ranks}); those that are missing start at zero. "
+                "To go on bit for bit with error feedback, let each rank save and load its own",
+                stacklevel=4,
+            )
+        self.has_checked_residuals |= ranks is not None
+        return own
+
+    def loss_scale(self, device: torch.device) -> torch.Tensor | None:
+        scaler = self.settings.scaler
+        return (
+            None
+            if scaler is None
+            else scaler.scale(torch.ones((), dtype=torch.float32, device=device))
+        )
+
+    def count(self, traffic: tuple[int, int], plain_bytes: int) -> None:
+        progress, (between, inside) = self.progress, traffic
+        progress.bytes_between_hosts += between
+        progress.bytes_sent += between + inside
+        progress.bytes_saved += plain_bytes - between - inside
+
+    def start(
+        self,
+        bucket: Bucket,
+        label: str,
+        turn: int,
+        input: torch.Tensor,
+        output: torch.Tensor,
+        poll: Poll | None = None,
+    ) -> Future[torch.Tensor]:
+        """Starts the bucket's collective. `poll` has votes on it that nobody has counted yet."""
+        link = bucket.link
+        if link.ranks == 1:
+            if output is not input:
+                output.detach().copy_(input.detach().view_as(output))
+            return finished(output)
+        route = bucket.exact if self.is_warming(label) else bucket.coded
+        when = (self.progress.seed, self.progress.step)
+        job = bucket.job(route, when, turn, input, output, self.loss_scale)
+        if poll is not None and link.runs_side_by_side:
+            job.before.append(poll.hosts)
+        elif poll is not None:
+            self.uncounted.append(poll)
+        self.count(route.traffic, bucket.plain_bytes)
+        return link.start(job)

@@ -1,0 +1,137 @@
+"""Checkpoints as jobs really make them, and those of version 0.1.0."""
+
+import io
+import warnings
+from pathlib import Path
+
+import pytest
+import released
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from gradwire.torch import State, all_reduce
+from ranks import DEVICE
+from support import (
+    SHAPES,
+    Probe,
+    assert_error,
+    assert_same_on_all_ranks,
+    backward,
+    flat,
+    gradients,
+    mean_gradients,
+    noise,
+    place_on,
+    subgroup,
+    wrap,
+)
+
+pytestmark = pytest.mark.ranks(size=4)
+
+
+def fixture():
+    return torch.load(Path(__file__).parent / "data/states-0.1.0.pt", weights_only=True)
+
+
+def reloaded(saved):
+    file = io.BytesIO()
+    torch.save(saved, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+@pytest.mark.parametrize("setting", [0, 1])
+def test_a_run_of_version_0_1_0_goes_on_bit_for_bit_on_hosts_with_several_ranks(setting):
+    place_on("aabb")
+    old = fixture()
+    state = State(**released.SETTINGS[setting])
+    state.load_state_dict(old["states"][setting][dist.get_rank()])
+    saved_again, twin = reloaded(state.state_dict()), State(**released.SETTINGS[setting])
+    twin.load_state_dict(saved_again)
+    for each in state, twin:
+        assert each.levels == "flat"
+        result = released.take_step(wrap(Probe(released.SHAPES), each), each, 2)
+        assert torch.equal(result, old["results"][setting])
+
+
+def test_version_0_1_0_also_opens_from_a_pickle_and_from_a_distributed_checkpoint(tmp_path):
+    place_on("aabb")
+    old, loaded = fixture(), State()
+    dcp.save({"hook": old["states"][0][0]}, checkpoint_id=tmp_path)
+    dcp.load({"hook": loaded}, checkpoint_id=tmp_path)
+    pickled = torch.load(io.BytesIO(old["pickled"].numpy().tobytes()), weights_only=False)
+    for probe, state in pickled, (Probe(released.SHAPES), loaded):
+        assert torch.equal(released.take_step(wrap(probe, state), state, 2), old["results"][0])
+
+
+def test_a_flat_run_can_move_to_two_levels_with_what_it_owes():
+    place_on("aabb")
+    state, total = State("cntk2", levels="flat"), 0
+    model = wrap(Probe(SHAPES), state)
+    for step in range(16):
+        if step == 8:
+            state.levels, before = "auto", state.bytes_inside_host
+        total += flat(backward(model, gradients(0))) / 16
+    assert state.bytes_inside_host > 5 * before
+    assert_error(total, flat(mean_gradients(0, range(4))), below=0.03)
+
+
+@pytest.mark.parametrize("hosts", ["aaaa", "aabb", "abcb"])
+def test_a_distributed_checkpoint_brings_back_every_ranks_residuals(hosts, tmp_path):
+    place_on(hosts)
+    state, resumed = State("cntk1"), State("cntk1")
+    model = wrap(Probe(SHAPES), state)
+    for step in range(3):
+        backward(model, gradients(step))
+    dcp.save({"hook": state}, checkpoint_id=tmp_path)
+    dcp.load({"hook": resumed}, checkpoint_id=tmp_path)
+    twin = wrap(Probe(SHAPES), resumed)
+    for step in range(3, 6):
+        assert torch.equal(*(flat(backward(each, gradients(step))) for each in (model, twin)))
+
+
+@pytest.mark.parametrize("members", [(0, 1, 2, 3), (0, 1, 2), (1, 3)], ids=str)
+def test_a_checkpoint_of_rank_0_alone_loads_at_any_size_with_one_warning(members):
+    state = State("cntk4")
+    backward(wrap(Probe(SHAPES), state), gradients(0))
+    files = [io.BytesIO()]
+    torch.save(state.state_dict(), files[0])
+    dist.broadcast_object_list(files)
+    group = subgroup(*members)
+    if dist.get_rank() not in members:
+        return
+    resumed = State("cntk4", group)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        resumed.load_state_dict(torch.load(io.BytesIO(files[0].getvalue()), weights_only=True))
+        model = wrap(Probe(SHAPES), resumed, process_group=group)
+        results = [flat(backward(model, gradients(step))) for step in (1, 2)]
+    lacks_nothing = dist.get_rank() == 0 and len(members) == 4
+    assert sum("start at zero" in str(each.message) for each in caught) == 1 - lacks_nothing
+    assert resumed.step == 3
+    assert_error(results[1], flat(mean_gradients(2, members)), below=0.1)
+    assert_same_on_all_ranks(results[1], group)
+
+
+def test_a_run_that_unfroze_parameters_resumes_bit_for_bit():
+    probe, state = Probe(SHAPES).to(DEVICE), State("rot2", error_feedback=True)
+    probe.weights[5].requires_grad_(False)
+    backward(wrap(probe, state), gradients(0))
+    probe.weights[5].requires_grad_(True)
+    model = wrap(probe, state)
+    backward(model, gradients(1))
+    resumed = State("rot2", error_feedback=True)
+    resumed.load_state_dict(state.state_dict())
+    twin = wrap(Probe(SHAPES), resumed)
+    assert torch.equal(*(flat(backward(each, gradients(2))) for each in (model, twin)))
+
+
+def test_a_direct_call_after_a_pass_whose_last_bucket_was_skipped_resumes_bit_for_bit():
+    state, resumed = State(), State()
+    options = {"find_unused_parameters": True, "skip_all_reduce_unused_params": True}
+    model = wrap(Probe(SHAPES), state, **options)
+    backward(model, [None, *gradients(0)[1:]])
+    resumed.load_state_dict(state.state_dict())
+    results = [noise(9000, dist.get_rank()) for _ in range(2)]
+    for each, values in zip((state, resumed), results, strict=True):
+        all_reduce(values, each)
+    assert torch.equal(*results) and state.step == resumed.step == 2
