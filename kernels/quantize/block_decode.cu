@@ -13,9 +13,8 @@ template <bool SEVERAL> INLINE void run(const Table& table, const Inputs& inputs
     const Keys keys(inputs.mixed_seed, block);
     do {
         // A packed block of b bits lies in b + 1 cache lines.
-        if (block.left > int(BLOCK) && lane() <= block.bits % WORD_BITS) {
-            prefetch(inputs.packed + block.packed_offset + block.bytes() + lane() * 128);
-        }
+        const u8* next = inputs.packed + block.packed_offset + block.bytes();
+        if (block.left > int(BLOCK) && lane() <= block.bits % WORD_BITS) prefetch(next + lane() * 128);
         Wide v[HELD];
         sum_inputs<SEVERAL>(inputs, keys, block, warp.tile, v);
         if (SEVERAL && inputs.accumulate) add_block(block.in(values), block.len(), v);

@@ -15,7 +15,7 @@ INLINE void run(const Table& from, const Inputs& inputs, const Table& to, Residu
         sum_inputs<true>(inputs, source_keys, source, warp.tile, v);
         // What decodes past a tensor's end is noise, and is not part of the sum.
         if (source.len() < BLOCK) {
-            UNROLL for (int i = 0; i < HELD; i++) v[i] = held(i) < source.len() ? v[i] : 0;
+            UNROLL for (int i = 0; i < HELD; i++) v[i] = is_among(source.len(), i) ? v[i] : 0;
         }
         encode_block<RESIDUAL>(v, target, residuals, target_keys, packed, warp.tile);
     } while (source.next() && target.next());

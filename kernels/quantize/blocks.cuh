@@ -1,9 +1,35 @@
 // Finds the block that a warp works on, in a list of tensors, and moves its values. `exact` tensors
 // are cut into blocks too, so that one launch serves a list of both kinds.
 #pragma once
-#include "rot.cuh"
+#include "rows.cuh"
 
-// Must match `Entry` in src/gpu/arguments.rs: one tensor.
+// Must match `Format` in src/gpu/arguments.rs.
+struct Format {
+    u32 bits;
+    float gain_at_unit_norm;
+    u64 row_bytes, row_len, row_reciprocal, skipped;
+};
+
+// The rows of a run's blocks, one block in each lane. One word holds them, as registers are scarce.
+struct RowsOfRun {
+    u32 of_lane = 0;
+
+    INLINE RowsOfRun(const Format& format, u64 first_block) {
+        if (in_all_lanes(format.row_bytes == 0)) return;
+        const u64 start = format.skipped + (first_block + lane()) * BLOCK, len = format.row_len;
+        // The quotient may be one too low.
+        const u64 excess = start - __umul64hi(start, format.row_reciprocal) * len;
+        const u64 first_end = (excess < len ? len : 2 * len) - excess;
+        of_lane = u32(min(first_end, u64(BLOCK))) | u32(min(len, u64(BLOCK))) << 11 | u32(format.row_bytes) / 4 << 22;
+    }
+
+    INLINE Rows of(u32 step) const {
+        const u32 word = __shfl_sync(ALL_LANES, of_lane, step);
+        return {word & 0x7ff, word >> 11 & 0x7ff, (word >> 22) * 4};
+    }
+};
+
+// Must match `Entry` there: one tensor.
 struct Entry {
     u64 first_warp;
     // Bytes from the kernel's `values`, which is null where each tensor has a buffer of its own.
@@ -12,7 +38,7 @@ struct Entry {
     u64 len;
     u64 packed_offset;
     u64 first_block;
-    u64 bits;
+    Format format;
 };
 
 // Must match `Table` there. A single tensor travels as `only`, which saves a trip to memory.
@@ -31,10 +57,14 @@ struct Block {
     // Values from here to the end of the run.
     int left;
     u32 bits, step;
+    float gain_at_unit_norm;
+    RowsOfRun rows_of_run;
 
     INLINE bool exact() const { return bits == WORD_BITS; }
     INLINE u32 len() const { return min(left, int(BLOCK)); }
-    INLINE u32 bytes() const { return exact() ? BLOCK * sizeof(Wide) : packed_bytes(bits); }
+    // All lanes must call these two together.
+    INLINE Rows rows() const { return rows_of_run.of(step); }
+    INLINE u32 bytes() const { return rows().bytes + (exact() ? BLOCK * sizeof(Wide) : packed_bytes(bits)); }
     template <class T> INLINE T* in(T* values) const {
         return reinterpret_cast<T*>(__cvta_global_to_generic(u64(values) + address));
     }
@@ -48,6 +78,8 @@ struct Block {
 
     // Moves to the next block, if the run has one.
     INLINE bool next() {
+        // The shuffle stops the compiler from keeping all that follows from the width in registers along the run.
+        bits = uniform(bits);
         advance(1);
         step++;
         left -= BLOCK;
@@ -94,20 +126,20 @@ INLINE Block block_of(const Table& table, u32 found, u64 warp) {
     if (table.count > 1) entry = table.entries[found];
     const u64 first = (warp - entry.first_warp) * table.run;
     const int left = min(entry.len - first * BLOCK, table.run * BLOCK);
-    Block block = {entry.address, entry.offset, entry.packed_offset, entry.first_block, left, uniform(entry.bits), 0};
+    Block block = {entry.address, entry.offset, entry.packed_offset, entry.first_block, left, uniform(entry.format.bits), 0,
+                   entry.format.gain_at_unit_norm, {entry.format, first}};
     block.advance(first);
     return block;
 }
 
-// The value of the block that register `i` holds.
-INLINE u32 held(int i) { return i / 4 * ROW + 4 * lane() + i % 4; }
-
 // Values past the block's end read as zero.
 template <class T> INLINE void load_block(const T* values, u32 len, Wide (&v)[HELD]) {
-    if (len == BLOCK && quad_aligned(values)) {
+    const bool whole = len == BLOCK && quad_aligned(values);
+    values += lane_start();
+    if (whole) {
         UNROLL for (int i = 0; i < HELD; i += 4) load_quad(values + held(i), v + i);
     } else {
-        UNROLL for (int i = 0; i < HELD; i++) v[i] = held(i) < len ? widen(values[held(i)]) : 0;
+        UNROLL for (int i = 0; i < HELD; i++) v[i] = is_among(len, i) ? widen(values[held(i)]) : 0;
     }
 }
 
@@ -119,11 +151,13 @@ template <class T> INLINE void add_block(const T* values, u32 len, Wide (&v)[HEL
 
 template <class T> INLINE void store_block(T* values, u32 len, Wide (&v)[HELD]) {
     fit<T>(v);
-    if (len == BLOCK && quad_aligned(values)) {
+    const bool whole = len == BLOCK && quad_aligned(values);
+    values += lane_start();
+    if (whole) {
         UNROLL for (int i = 0; i < HELD; i += 4) store_quad(values + held(i), v + i);
     } else {
         UNROLL for (int i = 0; i < HELD; i++) {
-            if (held(i) < len) round_to(values[held(i)], v[i]);
+            if (is_among(len, i)) round_to(values[held(i)], v[i]);
         }
     }
 }
@@ -132,14 +166,17 @@ template <bool CONSTANT_WIDTH>
 INLINE void decode_input(const u8* packed, u64 key, const Block& block, Tile& tile, Wide (&v)[HELD]) {
     packed += block.packed_offset;
     if (block.exact()) {
+        packed += lane_start() * sizeof(Word);
         UNROLL for (int i = 0; i < HELD; i++) {
-            v[i] = held(i) < block.len() ? wide_of(load_word(packed + held(i) * sizeof(Word))) : 0;
+            v[i] = is_among(block.len(), i) ? wide_of(load_word(packed + held(i) * sizeof(Word))) : 0;
         }
         return;
     }
+    const RowCodes row_codes(block.rows(), packed + packed_bytes(block.bits));
     float decoded[HELD], scale;
     with_width<CONSTANT_WIDTH>(block.bits, [&](u32 bits) { scale = unpack(load_packed(packed, bits), bits, decoded); });
-    rotate_back(decoded, scale, signs_of(key), tile);
+    rotate_back(decoded, signs_of(key), tile);
+    apply_scale(decoded, scale, row_codes, tile);
     UNROLL for (int i = 0; i < HELD; i++) v[i] = decoded[i];
 }
 
@@ -170,26 +207,34 @@ INLINE void encode_block(Wide (&v)[HELD], const Block& block, Residuals residual
     if constexpr (RESIDUAL) add_block(residuals.old + block.offset, block.len(), v);
     packed += block.packed_offset;
     if (block.exact()) {
+        packed += lane_start() * sizeof(Word);
         UNROLL for (int i = 0; i < HELD; i++) {
-            if (held(i) < block.len()) store_word(packed + held(i) * sizeof(Word), word_of(v[i]));
+            if (is_among(block.len(), i)) store_word(packed + held(i) * sizeof(Word), word_of(v[i]));
             v[i] = 0;
         }
     } else {
-        const Signs signs = signs_of(keys.of(block));
         float work[HELD];
         UNROLL for (int i = 0; i < HELD; i++) work[i] = v[i];
-        const Norm norm = rotate(work, signs, tile);
+        const Rows rows = block.rows();
+        u8* const row_codes = packed + packed_bytes(block.bits);
+        const Norm norm = rows.bytes > 0 ? scale_rows(work, rows, row_codes, tile) : scale_whole(work);
+        const Signs signs = signs_of(keys.of(block));
+        rotate(work, signs, tile);
         Packed codes = trivial(norm);
         if (is_trivial(norm)) {
             store_packed(codes, block.bits, packed, tile);
         } else {
             with_width<!RESIDUAL>(block.bits, [&](u32 bits) {
-                codes = quantize(work, bits, norm);
+                codes = quantize(work, bits, block.gain_at_unit_norm, norm);
                 store_packed(codes, bits, packed, tile);
             });
         }
         if constexpr (RESIDUAL) {
-            rotate_back(work, unpack(codes, block.bits, work), signs, tile);
+            // Each lane reads back only the row codes that it wrote.
+            const RowCodes written(block.rows(), row_codes);
+            const float scale = unpack(codes, block.bits, work);
+            rotate_back(work, signs, tile);
+            apply_scale(work, scale, written, tile);
             UNROLL for (int i = 0; i < HELD; i++) v[i] = finite_or_zero(v[i] - work[i]);
         }
     }

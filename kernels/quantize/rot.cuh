@@ -13,7 +13,20 @@ constexpr u32 WARPS = 4;
 // A warp's shared memory. The padding keeps both sides of a transpose free of bank conflicts.
 struct alignas(16) Tile { float at[WARP][HELD + 4]; };
 
-INLINE u32 lane() { return threadIdx.x % WARP; }
+// The assembler can read this again wherever it is needed, which saves the encoder a register.
+INLINE u32 lane() {
+    u32 index;
+    asm("mov.u32 %0, %%laneid;" : "=r"(index));
+    return index;
+}
+
+// Register `i` holds value `lane_start() + held(i)` of the block. The constant is kept apart so that it
+// becomes part of an instruction, where the sum would take a register for each `i`.
+INLINE int lane_start() { return 4 * lane(); }
+INLINE constexpr int held(int i) { return i / 4 * ROW + i % 4; }
+
+// Whether register `i` holds one of the block's first `count` values.
+INLINE bool is_among(u32 count, int i) { return held(i) < int(count) - lane_start(); }
 
 // For what is the same in every lane. Unless the compiler is shown that, it adds a second copy of
 // all that follows for a divergent warp.
@@ -84,13 +97,14 @@ INLINE void two_rounds(float (&v)[HELD], u32 signs, Tile& tile) {
     hadamard32(v);
 }
 
-INLINE float total(const float (&sums)[4]) {
-    float sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+INLINE float across_lanes(float sum) {
     UNROLL for (int distance = WARP / 2; distance > 0; distance /= 2) {
         sum += __shfl_xor_sync(ALL_LANES, sum, distance);
     }
     return sum;
 }
+
+INLINE float total(const float (&sums)[4]) { return across_lanes((sums[0] + sums[1]) + (sums[2] + sums[3])); }
 
 INLINE float sum_of_squares(const float (&v)[HELD]) {
     float sums[4] = {};
@@ -109,16 +123,20 @@ INLINE u32 packed_bytes(u32 bits) { return 4 + BLOCK / 8 * bits; }
 // A block's sum of squares after it was scaled into range, and the factor that undoes the scaling.
 struct Norm { float squares, restore; };
 
-INLINE Norm rotate(float (&v)[HELD], Signs signs, Tile& tile) {
+// Brings a block without row scales into range.
+INLINE Norm scale_whole(float (&v)[HELD]) {
     Norm norm = {sum_of_squares(v), 1};
     if (in_all_lanes(norm.squares < 0x1p-60f || norm.squares > 0x1p60f)) {
         const bool tiny = norm.squares < 1;
         UNROLL for (int i = 0; i < HELD; i++) v[i] *= tiny ? 0x1p90f : 0x1p-80f;
         norm = {sum_of_squares(v), tiny ? 0x1p-90f : 0x1p80f};
     }
+    return norm;
+}
+
+INLINE void rotate(float (&v)[HELD], Signs signs, Tile& tile) {
     flip(v, signs.first);
     two_rounds(v, signs.second, tile);
-    return norm;
 }
 
 INLINE float reciprocal_root(float x) {
@@ -128,10 +146,9 @@ INLINE float reciprocal_root(float x) {
 }
 
 // Rounds a rotated block.
-INLINE Packed quantize(const float (&v)[HELD], u32 bits, Norm norm) {
+INLINE Packed quantize(const float (&v)[HELD], u32 bits, float gain_at_unit_norm, Norm norm) {
     const float top = (1 << bits) - 1, whole = 0x1p23f;
-    const float per_norm = bits == 2 ? 1 / (32 * 0.9957f * 3) : bits == 4 ? 1 / (32 * 0.3352f * 15) : 1 / (32 * 0.0308f * 255);
-    const float gain = per_norm * reciprocal_root(norm.squares);
+    const float gain = gain_at_unit_norm * reciprocal_root(norm.squares);
     // A code is added to its word with the bits of `whole` above it, which are taken out first.
     const u32 place[4] = {1, 1u << bits, 1u << 2 * bits, 1u << 3 * bits};
     const u32 excess = bits == 1 ? 0 : __float_as_uint(whole) * (place[0] + place[1] + place[2] + place[3]);
@@ -180,44 +197,46 @@ INLINE float unpack(const Packed& packed, u32 bits, float (&v)[HELD]) {
     return packed.scale;
 }
 
-// Turns levels back into values.
-INLINE void rotate_back(float (&v)[HELD], float scale, Signs signs, Tile& tile) {
+// Turns levels back into values, which still lack their scale.
+INLINE void rotate_back(float (&v)[HELD], Signs signs, Tile& tile) {
     two_rounds(v, signs.second, tile);
     flip(v, signs.first);
-    UNROLL for (int i = 0; i < HELD; i++) v[i] = fmaf(v[i], scale, 0.0f);
-    if (in_all_lanes(fabsf(scale) > 0x1p114f && finite(scale))) {
-        UNROLL for (int i = 0; i < HELD; i++) v[i] = fminf(fmaxf(v[i], -3.40282347e38f), 3.40282347e38f);
-    }
 }
 
-// Calls `work(bits)`. With CONSTANT, each width gets a copy of it in which that is a constant.
+// Calls `work(bits)`. With CONSTANT, the default width gets a copy of it in which that is a constant.
+// All other widths share one copy, so that a new width adds no code.
 template <bool CONSTANT, class Work> INLINE void with_width(u32 bits, Work work) {
-    if (!CONSTANT) work(bits);
-    else if (bits == 4) work(4);
-    else if (bits == 2) work(2);
-    else if (bits == 1) work(1);
-    else work(8);
+    if (CONSTANT && bits == 4) work(4);
+    else work(bits);
+}
+
+// Bytes that a column has in a block's first plane, as in `Width::plane_bytes`. The second has the rest.
+INLINE u32 low_plane_bytes(u32 bits) { return bits >= 4 ? 4 : bits >= 2 ? 2 : 1; }
+
+// Puts the low `bytes` of each of this lane's cells into a plane.
+INLINE void write_plane(const u32 (&cell)[4], u32 bytes, u32* plane) {
+    if (bytes == 4) {
+        reinterpret_cast<uint4*>(plane)[lane()] = {cell[0], cell[1], cell[2], cell[3]};
+    } else if (bytes == 2) {
+        reinterpret_cast<uint2*>(plane)[lane()] = {__byte_perm(cell[0], cell[1], 0x5410), __byte_perm(cell[2], cell[3], 0x5410)};
+    } else if (bytes == 1) {
+        plane[lane()] = __byte_perm(__byte_perm(cell[0], cell[1], 0x40), __byte_perm(cell[2], cell[3], 0x40), 0x5410);
+    }
 }
 
 INLINE void store_packed(const Packed& packed, u32 bits, u8* block, Tile& tile) {
     u32* words = reinterpret_cast<u32*>(block) + 1;
     if (lane() == 0) words[-1] = __float_as_uint(packed.scale);
+    const u32 low_bytes = low_plane_bytes(bits);
     u32 cell[4];
-    UNROLL for (int k = 0; k < 4; k++) cell[k] = packed.low[k] | (bits < 8 ? packed.high[k] << 4 * bits : 0);
-    if (bits == 1) {
-        words[lane()] = cell[0] | cell[1] << 8 | cell[2] << 16 | cell[3] << 24;
-        return;
-    }
+    UNROLL for (int k = 0; k < 4; k++) cell[k] = packed.low[k] | __funnelshift_lc(0, packed.high[k], 4 * bits);
+    if (bits == 1) return write_plane(cell, 1, words);
     // A block is aligned to 4 bytes only, so its words are regrouped to make each store contiguous.
     u32* staged = reinterpret_cast<u32*>(&tile);
-    if (bits == 2) {
-        reinterpret_cast<uint2*>(staged)[lane()] = {cell[0] | cell[1] << 16, cell[2] | cell[3] << 16};
-    } else {
-        reinterpret_cast<uint4*>(staged)[lane()] = {cell[0], cell[1], cell[2], cell[3]};
-    }
-    if (bits == 8) {
-        const u32* high = packed.high;
-        reinterpret_cast<uint4*>(staged)[WARP + lane()] = {high[0], high[1], high[2], high[3]};
+    write_plane(cell, low_bytes, staged);
+    if (bits > low_bytes) {
+        UNROLL for (int k = 0; k < 4; k++) cell[k] = packed.high[k] >> (8 * low_bytes - 4 * bits);
+        write_plane(cell, bits - low_bytes, staged + low_bytes * WARP);
     }
     __syncwarp();
     UNROLL for (int i = 0; i < 8; i++) {
@@ -226,19 +245,32 @@ INLINE void store_packed(const Packed& packed, u32 bits, u8* block, Tile& tile) 
     __syncwarp();
 }
 
+// Starts to load the words of a plane that hold this lane's cells.
+INLINE void load_plane(const u32* plane, u32 bytes, u32 (&words)[4]) {
+    plane += bytes * lane();
+    UNROLL for (int k = 0; k < 4; k++) words[k] = k < bytes ? __ldg(plane + k) : 0;
+}
+
+// Gives each cell a word of its own.
+INLINE void spread_cells(u32 (&words)[4], u32 bytes) {
+    if (bytes == 2) {
+        UNROLL for (int k = 3; k >= 0; k--) words[k] = __byte_perm(words[k / 2], 0, k % 2 ? 0x4432 : 0x4410);
+    } else if (bytes == 1) {
+        UNROLL for (int k = 3; k >= 0; k--) words[k] = __byte_perm(words[0], 0, 0x4440 + k);
+    }
+}
+
 INLINE Packed load_packed(const u8* block, u32 bits) {
     const u32* words = reinterpret_cast<const u32*>(block) + 1;
+    const u32 low_bytes = low_plane_bytes(bits), high_bytes = bits - low_bytes;
     Packed packed = {__uint_as_float(__ldg(words - 1))};
-    if (bits == 1) {
-        const u32 word = __ldg(words + lane());
-        UNROLL for (int k = 0; k < 4; k++) packed.low[k] = word >> 8 * k;
-    } else if (bits == 2) {
-        UNROLL for (int k = 0; k < 4; k++) packed.low[k] = __ldg(words + 2 * lane() + k / 2) >> k % 2 * 16;
-    } else {
-        UNROLL for (int k = 0; k < 4; k++) packed.low[k] = __ldg(words + 4 * lane() + k);
-    }
+    // Both planes are asked for before either is used, so that the warp waits for memory once.
+    load_plane(words, low_bytes, packed.low);
+    load_plane(words + low_bytes * WARP, high_bytes, packed.high);
+    spread_cells(packed.low, low_bytes);
+    spread_cells(packed.high, high_bytes);
     UNROLL for (int k = 0; k < 4; k++) {
-        packed.high[k] = bits == 8 ? __ldg(words + ROW + 4 * lane() + k) : packed.low[k] >> 4 * bits;
+        packed.high[k] = packed.high[k] << (8 * low_bytes - 4 * bits) | __funnelshift_rc(packed.low[k], 0, 4 * bits);
     }
     return packed;
 }

@@ -1,6 +1,6 @@
 //! The codecs, their names and their widths.
 
-use std::{fmt, str::FromStr};
+use std::{fmt, mem::discriminant, str::FromStr};
 
 use crate::{Error, Result};
 
@@ -45,14 +45,96 @@ pub enum Codec {
     Cntk64,
     /// The values unchanged, as f32 or f64.
     Exact,
+    // New variants go last, because callers can see the discriminants.
+    /// Rotated and unbiased, 3 bits a value.
+    Rot3,
+    /// Rotated and unbiased, 5 bits a value.
+    Rot5,
+    /// Rotated and unbiased, 6 bits a value.
+    Rot6,
 }
 
 /// Codecs of one family cut a tensor at the same places and share their kernels.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) enum Family {
-    Rot,
-    Cntk,
+    Rot(Width),
+    Cntk { bits: u32 },
     Exact,
+}
+
+impl Family {
+    /// Whether the two are the same family, whatever their widths.
+    pub(crate) fn is_like(self, other: Self) -> bool {
+        discriminant(&self) == discriminant(&other)
+    }
+
+    /// Whether a tensor is cut into blocks. Otherwise it is cut into columns.
+    pub(crate) fn has_blocks(self) -> bool {
+        match self {
+            Self::Rot(_) | Self::Exact => true,
+            Self::Cntk { .. } => false,
+        }
+    }
+}
+
+/// The width of a rotated codec. Match it without a wildcard, so that the compiler finds every
+/// place that a new width must be added to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Width {
+    One = 1,
+    Two = 2,
+    Three = 3,
+    Four = 4,
+    Five = 5,
+    Six = 6,
+    Eight = 8,
+}
+
+impl Width {
+    #[inline(always)]
+    pub(crate) const fn bits(self) -> usize {
+        self as usize
+    }
+
+    /// The distance between even levels that loses least on a Gaussian of RMS 1. One bit has
+    /// none, because it keeps only the sign.
+    ///
+    /// Five and six bits are a little off their best steps, 0.1881 and 0.1041. A block with one
+    /// spike rotates to points that are 1/8 apart. Those steps are close to 3/2 and 5/6 of that,
+    /// so the same few rounding errors would repeat, and bias the block's small values.
+    #[inline(always)]
+    pub(crate) const fn step(self) -> Option<f32> {
+        match self {
+            Self::One => None,
+            Self::Two => Some(0.9957),
+            Self::Three => Some(0.586),
+            Self::Four => Some(0.3352),
+            Self::Five => Some(0.195),
+            Self::Six => Some(0.105),
+            Self::Eight => Some(0.0308),
+        }
+    }
+
+    /// The 8 codes of a block's column make one integer. Its low bytes go to the block's first
+    /// plane and the rest to the second, so that vectors can load both. These are the two counts.
+    #[inline(always)]
+    pub(crate) const fn plane_bytes(self) -> [usize; 2] {
+        match self {
+            Self::One => [1, 0],
+            Self::Two => [2, 0],
+            Self::Three => [2, 1],
+            Self::Four => [4, 0],
+            Self::Five => [4, 1],
+            Self::Six => [4, 2],
+            Self::Eight => [4, 4],
+        }
+    }
+
+    /// Bytes in a block's scale and codes.
+    #[inline(always)]
+    pub(crate) const fn block_bytes(self) -> usize {
+        size_of::<f32>() + BLOCK / 8 * self.bits()
+    }
 }
 
 impl Codec {
@@ -60,7 +142,10 @@ impl Codec {
     pub const ALL: &[Self] = &[
         Self::Rot1,
         Self::Rot2,
+        Self::Rot3,
         Self::Rot4,
+        Self::Rot5,
+        Self::Rot6,
         Self::Rot8,
         Self::Cntk1,
         Self::Cntk1Mean,
@@ -74,21 +159,24 @@ impl Codec {
     ];
 
     #[inline]
-    const fn facts(self) -> (&'static str, Family, Option<u32>) {
+    const fn facts(self) -> (&'static str, Family) {
         match self {
-            Self::Rot1 => ("rot1", Family::Rot, Some(1)),
-            Self::Rot2 => ("rot2", Family::Rot, Some(2)),
-            Self::Rot4 => ("rot4", Family::Rot, Some(4)),
-            Self::Rot8 => ("rot8", Family::Rot, Some(8)),
-            Self::Cntk1 => ("cntk1", Family::Cntk, Some(1)),
-            Self::Cntk1Mean => ("cntk1-mean", Family::Cntk, Some(1)),
-            Self::Cntk2 => ("cntk2", Family::Cntk, Some(2)),
-            Self::Cntk4 => ("cntk4", Family::Cntk, Some(4)),
-            Self::Cntk8 => ("cntk8", Family::Cntk, Some(8)),
-            Self::Cntk16 => ("cntk16", Family::Cntk, Some(16)),
-            Self::Cntk32 => ("cntk32", Family::Cntk, Some(32)),
-            Self::Cntk64 => ("cntk64", Family::Cntk, Some(64)),
-            Self::Exact => ("exact", Family::Exact, None),
+            Self::Rot1 => ("rot1", Family::Rot(Width::One)),
+            Self::Rot2 => ("rot2", Family::Rot(Width::Two)),
+            Self::Rot3 => ("rot3", Family::Rot(Width::Three)),
+            Self::Rot4 => ("rot4", Family::Rot(Width::Four)),
+            Self::Rot5 => ("rot5", Family::Rot(Width::Five)),
+            Self::Rot6 => ("rot6", Family::Rot(Width::Six)),
+            Self::Rot8 => ("rot8", Family::Rot(Width::Eight)),
+            Self::Cntk1 => ("cntk1", Family::Cntk { bits: 1 }),
+            Self::Cntk1Mean => ("cntk1-mean", Family::Cntk { bits: 1 }),
+            Self::Cntk2 => ("cntk2", Family::Cntk { bits: 2 }),
+            Self::Cntk4 => ("cntk4", Family::Cntk { bits: 4 }),
+            Self::Cntk8 => ("cntk8", Family::Cntk { bits: 8 }),
+            Self::Cntk16 => ("cntk16", Family::Cntk { bits: 16 }),
+            Self::Cntk32 => ("cntk32", Family::Cntk { bits: 32 }),
+            Self::Cntk64 => ("cntk64", Family::Cntk { bits: 64 }),
+            Self::Exact => ("exact", Family::Exact),
         }
     }
 
@@ -99,17 +187,21 @@ impl Codec {
 
     /// Bits in one code, or `None` for `exact`, whose width is that of its values.
     pub const fn bits(self) -> Option<u32> {
-        self.facts().2
+        match self.family() {
+            Family::Rot(width) => Some(width.bits() as u32),
+            Family::Cntk { bits } => Some(bits),
+            Family::Exact => None,
+        }
     }
 
     /// Whether this is one of the unbiased codecs, which take a seed and need no residual.
     pub const fn is_rotated(self) -> bool {
-        matches!(self.family(), Family::Rot)
+        matches!(self.family(), Family::Rot(_))
     }
 
     /// Whether this is one of CNTK's codecs, which ignore the seed and want a residual.
     pub const fn is_cntk(self) -> bool {
-        matches!(self.family(), Family::Cntk)
+        matches!(self.family(), Family::Cntk { .. })
     }
 
     #[inline]
@@ -119,7 +211,7 @@ impl Codec {
 
     /// Bits in one code, where values are computed in `word_bytes` bytes.
     #[inline]
-    pub(crate) fn width(self, word_bytes: usize) -> usize {
+    pub(crate) fn code_bits(self, word_bytes: usize) -> usize {
         self.bits().map_or(8 * word_bytes, |bits| bits as usize)
     }
 }

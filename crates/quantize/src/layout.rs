@@ -3,6 +3,7 @@
 use std::{ops::Range, sync::Arc};
 
 use crate::codec::{BLOCK, Family};
+use crate::rows::Rows;
 use crate::{Codec, Element, ElementType, Error, Result};
 
 /// One tensor of a layout, or whole units of one. A unit is a column or a block: the values that
@@ -19,12 +20,14 @@ pub(crate) struct Part {
     pub(crate) packed_offset: usize,
     /// The index that the signs of the first block are drawn for.
     pub(crate) first_block: u64,
+    /// Only for a rotated matrix that has row scales.
+    pub(crate) rows: Option<Rows>,
 }
 
 impl Part {
     #[inline]
     pub(crate) fn bits(&self) -> usize {
-        self.codec.width(self.word_bytes)
+        self.codec.code_bits(self.word_bytes)
     }
 
     pub(crate) fn units(&self) -> usize {
@@ -40,8 +43,8 @@ impl Part {
     #[inline]
     pub(crate) fn unit_bytes(&self) -> usize {
         match self.codec.family() {
-            Family::Rot => size_of::<f32>() + BLOCK / 8 * self.bits(),
-            Family::Cntk => (2 + self.words()) * self.word_bytes,
+            Family::Rot(width) => width.block_bytes() + self.rows.map_or(0, |rows| rows.bytes),
+            Family::Cntk { .. } => (2 + self.words()) * self.word_bytes,
             Family::Exact => BLOCK * self.word_bytes,
         }
     }
@@ -50,7 +53,9 @@ impl Part {
     fn bytes_before(&self, values: usize) -> usize {
         match self.codec.family() {
             Family::Exact => values * self.word_bytes,
-            _ => values.div_ceil(self.unit_len) * self.unit_bytes(),
+            Family::Rot(_) | Family::Cntk { .. } => {
+                values.div_ceil(self.unit_len) * self.unit_bytes()
+            }
         }
     }
 
@@ -70,6 +75,7 @@ impl Part {
             offset: self.offset + start,
             packed_offset: self.packed_offset + self.bytes_before(start),
             first_block: self.first_block + units.start as u64,
+            rows: self.rows.map(|rows| rows.after(units.start)),
             ..*self
         }
     }
@@ -235,8 +241,36 @@ impl LayoutBuilder {
     /// # Errors
     /// If the size overflows, or the codec is `cntk64` and the values are not f64.
     pub fn tensor(&mut self, codec: Codec, shape: &[usize]) -> Result<&mut Self> {
+        self.add(codec, shape, None)
+    }
+
+    /// Adds a row-major tensor whose rows, which lie along its last axis, are each scaled to one
+    /// size before they are rotated. A row's error is then in proportion to that row and not to
+    /// its neighbours, and a row of zeros decodes to zeros.
+    ///
+    /// Every block grows by a byte for each row that a block can touch, rounded up to a multiple
+    /// of 4. The layout is cut at the same places as that of [`tensor`](Self::tensor), and either
+    /// can be recoded to the other. It is the same layout if the codec is not rotated, or if no
+    /// block holds parts of two rows.
+    ///
+    /// ```
+    /// use quantize::{Codec, Layout};
+    /// let mut builder = Layout::builder::<f32>();
+    /// builder.tensor_by_rows(Codec::Rot4, &[1024, 768])?;
+    /// assert_eq!(builder.build().packed_len(), 768 * (516 + 4));
+    /// # Ok::<(), quantize::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If the size overflows, or the codec is `cntk64` and the values are not f64.
+    pub fn tensor_by_rows(&mut self, codec: Codec, shape: &[usize]) -> Result<&mut Self> {
+        let row_len = shape.last().copied().filter(|_| codec.is_rotated());
+        self.add(codec, shape, row_len)
+    }
+
+    fn add(&mut self, codec: Codec, shape: &[usize], row_len: Option<usize>) -> Result<&mut Self> {
         let word_bytes = self.0.wide.size();
-        if codec.width(word_bytes) > 8 * word_bytes {
+        if codec.code_bits(word_bytes) > 8 * word_bytes {
             return Err(Error::CodecTooWide { codec });
         }
         let len = shape
@@ -252,8 +286,8 @@ impl LayoutBuilder {
             codec,
             word_bytes,
             unit_len: match codec.family() {
-                Family::Cntk => shape.last().map_or(1, |&rows| rows.min(len).max(1)),
-                Family::Rot | Family::Exact => BLOCK,
+                Family::Cntk { .. } => shape.last().map_or(1, |&rows| rows.min(len).max(1)),
+                Family::Rot(_) | Family::Exact => BLOCK,
             },
             len,
             offset: 0,
@@ -263,6 +297,7 @@ impl LayoutBuilder {
                 .parts
                 .last()
                 .map_or(0, |p| p.first_block + p.units() as u64),
+            rows: row_len.and_then(|row_len| Rows::new(row_len, len)),
         };
         self.extend(&[part], len, part.bytes().len())
             .ok_or_else(too_large)

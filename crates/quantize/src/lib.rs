@@ -10,6 +10,7 @@ mod operation;
 pub mod pipeline;
 pub mod reference;
 mod residual;
+mod rows;
 
 pub use codec::Codec;
 pub use cpu::{Cpu, InstructionSet};

@@ -109,7 +109,7 @@ impl<'a> Decode<'a> {
         }
         let (from, to) = (self.layout.parts(), to.layout.parts());
         let alike = from.iter().zip(to).take_while(|(a, b)| {
-            (a.codec.family(), a.unit_len, a.len) == (b.codec.family(), b.unit_len, b.len)
+            a.codec.family().is_like(b.codec.family()) && (a.unit_len, a.len) == (b.unit_len, b.len)
         });
         match alike.count() {
             tensor if tensor < from.len().max(to.len()) => Err(Error::LayoutsDiffer { tensor }),

@@ -12,7 +12,8 @@ pub(super) fn decode<T: Element>(tasks: Tasks, sum: &Sum<'_>, output: &Tensors<'
         let (tensor, part) = (tensors.start, &parts[tensors.start]);
         tasks.each(part.len, TASK, &|task| {
             let (mut space, mut old) = (Workspace::new(), Scratch::new());
-            for chunk in pieces(task, if part.codec.is_cntk() { CHUNK } else { BLOCK }) {
+            let has_blocks = part.codec.family().has_blocks();
+            for chunk in pieces(task, if has_blocks { BLOCK } else { CHUNK }) {
                 let (buffer, range) = output.find(tensor, part, chunk.clone());
                 let ahead = Ahead([buffer.lines(after(&range)), Lines::default()]);
                 sum.fill(part, chunk, &mut space, ahead);

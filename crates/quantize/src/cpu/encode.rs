@@ -9,9 +9,10 @@ use super::cntk;
 use super::lanes::Simd;
 use super::memory::{Ahead, CHUNK, Scratch, Shared};
 use super::rot::{Block, DecodeBlock, EncodeBlock};
+use super::rows::Factors;
 use super::source::{Source, Workspace, add};
 use super::tasks::{TASK, Tasks, after, pieces};
-use crate::codec::{BLOCK, Family};
+use crate::codec::{BLOCK, Family, Width};
 use crate::layout::Part;
 use crate::reference::cntk::{Levels, Measure, Sums, bounds};
 use crate::reference::rot::block_key;
@@ -43,13 +44,15 @@ pub(super) fn encode<F: Wide>(
             part,
         };
         match part.codec.family() {
-            Family::Rot => tasks.each(part.len, TASK, &|task| job.rotated(task, how.seed)),
+            Family::Rot(width) => {
+                tasks.each(part.len, TASK, &|task| job.rotated(task, width, how.seed))
+            }
             Family::Exact => tasks.each(part.len, TASK, &|task| job.exact(task)),
-            Family::Cntk if part.unit_len <= CHUNK => {
+            Family::Cntk { .. } if part.unit_len <= CHUNK => {
                 let size = TASK / part.unit_len * part.unit_len;
                 tasks.each(part.len, size, &|task| job.short_columns(task));
             }
-            Family::Cntk => {
+            Family::Cntk { .. } => {
                 tasks.each(part.len, part.unit_len, &|column| {
                     job.tall_column(column.start)
                 });
@@ -139,8 +142,9 @@ impl<F: Wide> Job<'_, F> {
     }
 
     #[inline(never)]
-    fn rotated(&self, task: Range<usize>, seed: u64) {
-        let (mut space, bits) = (Workspace::new(), self.part.bits());
+    fn rotated(&self, task: Range<usize>, width: Width, seed: u64) {
+        let mut space = Workspace::new();
+        let factors = &mut Factors::new();
         let (narrowed, scratch) = (&mut Block([0.0; BLOCK]), &mut Block([0.0; BLOCK]));
         for range in pieces(task, BLOCK) {
             let (unit, input) = (range.start / BLOCK, self.input(&range, &mut space));
@@ -162,9 +166,12 @@ impl<F: Wide> Job<'_, F> {
                     &narrowed.0
                 });
             let keys = block_key(seed, self.part.first_block + unit as u64);
+            let rows = self.part.rows.map(|rows| rows.after(unit));
             let packed = self.bytes(unit, 0..self.part.unit_bytes());
             self.simd.run(EncodeBlock {
-                bits,
+                width,
+                rows,
+                factors,
                 keys,
                 values,
                 scratch,
@@ -173,7 +180,9 @@ impl<F: Wide> Job<'_, F> {
             });
             if let Some(residual) = self.residual(&range) {
                 self.simd.run(DecodeBlock {
-                    bits,
+                    width,
+                    rows,
+                    factors,
                     keys,
                     packed,
                     values: &mut scratch.0,

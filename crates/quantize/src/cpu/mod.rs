@@ -3,9 +3,12 @@
 mod cntk;
 mod decode;
 mod encode;
+mod group;
 mod lanes;
 mod memory;
+mod planes;
 mod rot;
+mod rows;
 mod source;
 mod tasks;
 

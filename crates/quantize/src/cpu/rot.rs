@@ -3,26 +3,14 @@
 //! A transform takes two kinds of pass. One goes down the 8 rows, 16 columns at a time, and covers
 //! index bits 0, 1, 7, 8 and 9. The other goes along a row, and covers bits 2 to 6 of both rounds.
 
+use super::group::{Group, each, load, prescaled, store, total};
 use super::lanes::{Kernel, LANES, Lanes};
 use super::memory::Ahead;
-use crate::codec::BLOCK;
-use crate::reference::rot::{self, MIX32, ROW, ROWS, SAFE_SCALE, WHOLE, WORD_STEP};
-
-/// Eight vectors: 16 columns of every row, or one whole row.
-type Group<L> = [<L as Lanes>::Vector; 8];
-
-/// Repeats a statement with an index from 0 to 7, so that a group stays in registers.
-macro_rules! each {
-    ($i:ident => $body:expr) => {
-        each!($i => $body; 0 1 2 3 4 5 6 7)
-    };
-    ($i:ident => $body:expr; $($index:literal)+) => {
-        $({
-            let $i: usize = $index;
-            $body;
-        })+
-    };
-}
+use super::planes::{self, Cells};
+use super::rows::{self, Factors};
+use crate::codec::{BLOCK, Width};
+use crate::reference::rot::{self, MIX32, Norm, ROW, SAFE_SCALE, WHOLE, WORD_STEP};
+use crate::rows::Rows;
 
 #[repr(align(64))]
 pub(super) struct Block(pub(super) [f32; BLOCK]);
@@ -31,30 +19,53 @@ pub(super) struct Block(pub(super) [f32; BLOCK]);
 const QUAD: [u32; LANES] = [0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3];
 const IN_QUAD: [u32; LANES] = [0, 1, 2, 3, 0, 1, 2, 3, 0, 1, 2, 3, 0, 1, 2, 3];
 
-/// Negates values of group number `index` by a round's signs. Lane `i` of vector `v` takes bit
-/// `4 * v + bit[i]` of word `4 * index + word[i]`.
+/// What each word of a round's signs adds to the round's key.
+const WORD_STEPS: [u32; 32] = {
+    let (mut steps, mut word) = ([0_u32; 32], 1);
+    while word < 32 {
+        steps[word] = steps[word - 1].wrapping_add(WORD_STEP);
+        word += 1;
+    }
+    steps
+};
+
+/// The 32 words of a round's signs.
+type Signs = [[u32; 4]; 8];
+
+#[inline(always)]
+fn signs_of(l: impl Lanes, key: u32) -> Signs {
+    let mut signs = Signs::default();
+    for at in [0, LANES] {
+        let mut x = l.add_bits(l.splat(key), l.load(&WORD_STEPS, at));
+        x = l.mul_bits(
+            l.xor(x, l.shift_right(x, l.splat(16_u32))),
+            l.splat(MIX32[0]),
+        );
+        x = l.mul_bits(
+            l.xor(x, l.shift_right(x, l.splat(13_u32))),
+            l.splat(MIX32[1]),
+        );
+        l.store(
+            signs.as_flattened_mut(),
+            at,
+            l.xor(x, l.shift_right(x, l.splat(16_u32))),
+        );
+    }
+    signs
+}
+
+/// Negates values of a group by its four words of a round's signs. Lane `i` of vector `v` takes
+/// bit `4 * v + bit[i]` of word `word[i]`.
 #[inline(always)]
 fn flip_signs<L: Lanes>(
     l: L,
     group: &mut Group<L>,
-    key: u32,
-    index: usize,
+    words: &[u32; 4],
     [word, bit]: [[u32; LANES]; 2],
 ) {
-    let first = key.wrapping_add((4 * index as u32).wrapping_mul(WORD_STEP));
-    let mut x = l.add_bits(
-        l.splat(first),
-        l.mul_bits(l.load(&word, 0), l.splat(WORD_STEP)),
-    );
-    x = l.mul_bits(
-        l.xor(x, l.shift_right(x, l.splat(16_u32))),
-        l.splat(MIX32[0]),
-    );
-    x = l.mul_bits(
-        l.xor(x, l.shift_right(x, l.splat(13_u32))),
-        l.splat(MIX32[1]),
-    );
-    x = l.shift_right(l.xor(x, l.shift_right(x, l.splat(16_u32))), l.load(&bit, 0));
+    let mut of_lane = [0; LANES];
+    each!(lane => of_lane[lane] = words[word[lane] as usize]; 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
+    let x = l.shift_right(l.load(&of_lane, 0), l.load(&bit, 0));
     each!(v => {
         let sign = l.and(l.shift_left(x, l.splat(31 - 4 * v as u32)), l.splat(-0.0_f32));
         group[v] = l.xor(group[v], sign);
@@ -75,72 +86,55 @@ fn sum_and_difference<L: Lanes>(l: L, a: L::Vector, b: L::Vector) -> (L::Vector,
     (l.add(a, b), l.sub(a, b))
 }
 
-#[inline(always)]
-fn load<L: Lanes>(l: L, block: &[f32; BLOCK], start: usize, stride: usize) -> Group<L> {
-    let mut group = [l.splat(0_u32); 8];
-    each!(v => group[v] = l.load(block, start + v * stride));
-    group
-}
-
-#[inline(always)]
-fn store<L: Lanes>(l: L, block: &mut [f32; BLOCK], start: usize, stride: usize, group: &Group<L>) {
-    each!(v => l.store(block, start + v * stride, group[v]));
-}
-
 /// The end of one round, the signs of the next, and its start.
 #[inline(always)]
 fn along_rows<L: Lanes>(l: L, block: &mut [f32; BLOCK], key: u32, ahead: &mut Ahead) {
-    for row in 0..ROWS {
+    for (row, words) in signs_of(l, key).iter().enumerate() {
         let mut group = load(l, block, row * ROW, LANES);
         ahead.fetch::<2>();
         hadamard32::<L, 4, 8>(l, &mut group);
-        flip_signs(l, &mut group, key, row, [IN_QUAD, QUAD]);
+        flip_signs(l, &mut group, words, [IN_QUAD, QUAD]);
         ahead.fetch::<2>();
         hadamard32::<L, 4, 8>(l, &mut group);
         store(l, block, row * ROW, LANES, &group);
     }
 }
 
-/// Adds up 128 column sums in the reference's order.
-#[inline(always)]
-fn total<L: Lanes>(l: L, mut sums: Group<L>) -> f32 {
-    each!(v => sums[v] = l.add(sums[v], l.swap::<1>(sums[v])));
-    each!(v => sums[v] = l.add(sums[v], l.swap::<2>(sums[v])));
-    each!(v => sums[v] = l.add(sums[v], sums[v + 4]); 0 1 2 3);
-    let sum = l.add(l.add(sums[0], sums[2]), l.add(sums[1], sums[3]));
-    let sum = l.add(sum, l.swap::<8>(sum));
-    bytemuck::cast::<_, [f32; LANES]>(l.add(sum, l.swap::<4>(sum)))[0]
-}
-
-/// The signs and first butterflies of the first round. Returns the input's sum of squares.
+/// The signs and first butterflies of the first round. With `factors`, it multiplies the input by
+/// them first. Without, it returns the input's sum of squares.
 #[inline(always)]
 fn begin<L: Lanes>(
     l: L,
     values: &[f32; BLOCK],
+    factors: Option<&Factors>,
     block: &mut [f32; BLOCK],
     key: u32,
     ahead: &mut Ahead,
 ) -> f32 {
-    let mut squares = [l.splat(0_u32); 8];
+    let (mut squares, signs) = ([l.splat(0_u32); 8], signs_of(l, key));
     for (strip, squares) in squares.iter_mut().enumerate() {
         let mut group = load(l, values, strip * LANES, ROW);
         ahead.fetch::<2>();
-        each!(v => *squares = l.mul_add(group[v], group[v], *squares));
-        flip_signs(l, &mut group, key, strip, [QUAD, IN_QUAD]);
+        if let Some(factors) = factors {
+            let factors = factors.of_strip(l, strip);
+            each!(v => group[v] = l.mul(group[v], factors[v]));
+        } else {
+            each!(v => *squares = l.mul_add(group[v], group[v], *squares));
+        }
+        flip_signs(l, &mut group, &signs[strip], [QUAD, IN_QUAD]);
         hadamard32::<L, 1, 2>(l, &mut group);
         store(l, block, strip * LANES, ROW, &group);
     }
     total(l, squares)
 }
 
-/// The codes of a block: a word for each column, and at 8 bits a second for rows 4 to 7.
-type Cells = [u32; 2 * ROW];
-
 pub(super) struct EncodeBlock<'a> {
-    pub(super) bits: usize,
+    pub(super) width: Width,
+    pub(super) rows: Option<Rows>,
     pub(super) keys: [u32; 2],
     pub(super) values: &'a [f32; BLOCK],
     pub(super) scratch: &'a mut Block,
+    pub(super) factors: &'a mut Factors,
     pub(super) packed: &'a mut [u8],
     pub(super) ahead: Ahead,
 }
@@ -151,48 +145,53 @@ impl Kernel for EncodeBlock<'_> {
     #[inline(always)]
     fn run(self, l: impl Lanes) {
         let Self {
-            bits,
+            width,
+            rows,
             keys,
             values,
+            factors,
             scratch: Block(block),
             packed,
             mut ahead,
         } = self;
-        let mut squares = begin(l, values, block, keys[0], &mut ahead);
-        let prescale = rot::prescale(squares);
-        if prescale != 1.0 {
-            let mut scaled = *values;
-            scaled.iter_mut().for_each(|value| *value *= prescale);
-            squares = begin(l, &scaled, block, keys[0], &mut ahead);
-        }
+        let (packed, row_codes) = packed.split_at_mut(width.block_bytes());
+        let Norm { squares, prescale } = if let Some(rows) = rows {
+            let norm = rows::choose(l, values, rows, block, factors, row_codes);
+            let scaled;
+            let values = if norm.prescale == 1.0 {
+                values
+            } else {
+                scaled = prescaled(values, norm.prescale);
+                &scaled
+            };
+            begin(l, values, Some(factors), block, keys[0], &mut ahead);
+            norm
+        } else {
+            let mut squares = begin(l, values, None, block, keys[0], &mut ahead);
+            let prescale = rot::prescale(squares);
+            if prescale != 1.0 {
+                let scaled = prescaled(values, prescale);
+                squares = begin(l, &scaled, None, block, keys[0], &mut ahead);
+            }
+            Norm { squares, prescale }
+        };
         let (header, codes) = packed.split_at_mut(4);
         if let Some(scale) = rot::trivial_scale(squares) {
             codes.fill(0);
             return header.copy_from_slice(&scale.to_le_bytes());
         }
         along_rows(l, block, keys[1], &mut ahead);
-        let mut cells: Cells = [0; 2 * ROW];
+        let mut cells: Cells = [[0; ROW]; 2];
         let dot = finish(
             l,
             block,
-            bits,
-            rot::gain(bits, squares),
+            width,
+            rot::gain(width, squares),
             &mut cells,
             &mut ahead,
         );
         header.copy_from_slice(&rot::scale(squares, dot, prescale).to_le_bytes());
-        match bits {
-            1 => codes
-                .iter_mut()
-                .zip(&cells[..ROW])
-                .for_each(|(byte, &cell)| *byte = cell as u8),
-            2 => {
-                for (pair, &cell) in codes.as_chunks_mut().0.iter_mut().zip(&cells[..ROW]) {
-                    *pair = (cell as u16).to_le_bytes();
-                }
-            }
-            _ => codes.copy_from_slice(&bytemuck::cast_slice(&cells)[..codes.len()]),
-        }
+        planes::write(width, &cells, codes);
     }
 }
 
@@ -201,12 +200,13 @@ impl Kernel for EncodeBlock<'_> {
 fn finish<L: Lanes>(
     l: L,
     block: &[f32; BLOCK],
-    bits: usize,
+    width: Width,
     gain: f32,
     cells: &mut Cells,
     ahead: &mut Ahead,
 ) -> f32 {
-    let (zero, top) = (l.splat(0_u32), rot::top(bits));
+    let (zero, top) = (l.splat(0_u32), rot::top(width));
+    let (bits, overlap) = (width.bits(), planes::overlap(width));
     let mut dots = [zero; 8];
     for (strip, dot) in dots.iter_mut().enumerate() {
         let mut group = load(l, block, strip * LANES, ROW);
@@ -217,7 +217,7 @@ fn finish<L: Lanes>(
             let place = l.mul_add(group[v], l.splat(gain), l.splat(0.5_f32));
             let place = l.min(l.max(place, zero), l.splat(1.0_f32));
             let code = l.sub(l.mul_add(place, l.splat(top), l.splat(WHOLE)), l.splat(WHOLE));
-            let centred = l.mul_add(code, l.splat(rot::code_weight(bits)), l.splat(-0.5 * top));
+            let centred = l.mul_add(code, l.splat(rot::code_weight(width)), l.splat(-0.5 * top));
             *dot = l.mul_add(group[v], centred, *dot);
             group[v] = code;
         });
@@ -227,19 +227,24 @@ fn finish<L: Lanes>(
             let pair = l.shift_left(l.and(pair, l.splat(0xffff_u32)), l.splat((v % 4 * bits) as u32));
             halves[v / 4] = l.xor(halves[v / 4], pair);
         }; 0 2 4 6);
-        if bits == 8 {
-            l.store(cells, ROW + strip * LANES, halves[1]);
-        } else {
+        if overlap > 0 {
             halves[0] = l.xor(halves[0], l.shift_left(halves[1], l.splat(4 * bits as u32)));
         }
-        l.store(cells, strip * LANES, halves[0]);
+        l.store(&mut cells[0], strip * LANES, halves[0]);
+        l.store(
+            &mut cells[1],
+            strip * LANES,
+            l.shift_right(halves[1], l.splat(overlap)),
+        );
     }
     total(l, dots)
 }
 
 pub(super) struct DecodeBlock<'a> {
-    pub(super) bits: usize,
+    pub(super) width: Width,
+    pub(super) rows: Option<Rows>,
     pub(super) keys: [u32; 2],
+    pub(super) factors: &'a mut Factors,
     pub(super) packed: &'a [u8],
     pub(super) values: &'a mut [f32; BLOCK],
     pub(super) ahead: &'a mut Ahead,
@@ -257,8 +262,10 @@ impl Kernel for DecodeBlock<'_> {
 #[inline(always)]
 fn decode<L: Lanes>(l: L, job: DecodeBlock<'_>) {
     let DecodeBlock {
-        bits,
+        width,
+        rows,
         keys,
+        factors,
         packed,
         values: block,
         ..
@@ -266,28 +273,21 @@ fn decode<L: Lanes>(l: L, job: DecodeBlock<'_>) {
     let mut ahead = std::mem::take(job.ahead);
     let (header, codes) = packed.split_at(4);
     let scale: f32 = bytemuck::pod_read_unaligned(header);
-    let mut cells: Cells = [0; 2 * ROW];
-    match bits {
-        1 => cells[..ROW]
-            .iter_mut()
-            .zip(codes)
-            .for_each(|(cell, &byte)| *cell = byte.into()),
-        2 => {
-            for (cell, &pair) in cells[..ROW].iter_mut().zip(codes.as_chunks().0) {
-                *cell = u16::from_le_bytes(pair).into();
-            }
-        }
-        _ => bytemuck::cast_slice_mut(&mut cells)[..codes.len()].copy_from_slice(codes),
+    if let Some(rows) = rows {
+        rows::scales(l, scale, rows, &packed[width.block_bytes()..], factors);
     }
+    let mut cells: Cells = [[0; ROW]; 2];
+    planes::read(width, codes, &mut cells);
+    let (bits, overlap) = (width.bits(), planes::overlap(width));
     // The last place of this float is worth one step, which is 2 / 1,024.
     let base = WHOLE / 512.0;
-    let (mask, centre) = ((1_u32 << bits) - 1, rot::top(bits) / 1024.0);
+    let (mask, centre) = ((1_u32 << bits) - 1, rot::top(width) / 1024.0);
     for strip in 0..ROW / LANES {
-        let low = l.load(&cells, strip * LANES);
-        let high = match bits {
-            8 => l.load(&cells, ROW + strip * LANES),
-            _ => l.shift_right(low, l.splat(4 * bits as u32)),
-        };
+        let low = l.load(&cells[0], strip * LANES);
+        let mut high = l.shift_left(l.load(&cells[1], strip * LANES), l.splat(overlap));
+        if overlap > 0 {
+            high = l.xor(high, l.shift_right(low, l.splat(4 * bits as u32)));
+        }
         let mut group = [low, low, low, low, high, high, high, high];
         ahead.fetch::<2>();
         each!(v => {
@@ -298,12 +298,16 @@ fn decode<L: Lanes>(l: L, job: DecodeBlock<'_>) {
         store(l, block, strip * LANES, ROW, &group);
     }
     along_rows(l, block, keys[1], &mut ahead);
-    for strip in 0..ROW / LANES {
+    for (strip, words) in signs_of(l, keys[0]).iter().enumerate() {
         let mut group = load(l, block, strip * LANES, ROW);
         ahead.fetch::<2>();
         hadamard32::<L, 1, 2>(l, &mut group);
-        flip_signs(l, &mut group, keys[0], strip, [QUAD, IN_QUAD]);
-        each!(v => group[v] = l.mul_add(group[v], l.splat(scale), l.splat(0_u32)));
+        flip_signs(l, &mut group, words, [QUAD, IN_QUAD]);
+        let scales = match rows {
+            Some(_) => factors.of_strip(l, strip),
+            None => [l.splat(scale); 8],
+        };
+        each!(v => group[v] = l.mul_add(group[v], scales[v], l.splat(0_u32)));
         store(l, block, strip * LANES, ROW, &group);
     }
     if scale.is_finite() && scale.abs() > SAFE_SCALE {

@@ -6,6 +6,7 @@ use super::cntk;
 use super::lanes::Simd;
 use super::memory::{Ahead, Lines, Scratch};
 use super::rot::{Block, DecodeBlock};
+use super::rows::Factors;
 use crate::codec::{BLOCK, Family};
 use crate::layout::Part;
 use crate::reference::rot::block_key;
@@ -37,7 +38,13 @@ pub(super) struct Workspace<F> {
     /// Where a chunk is put.
     pub(super) values: Scratch<F>,
     term: Scratch<F>,
+    rotation: Rotation,
+}
+
+/// Space to decode a rotated block in.
+struct Rotation {
     block: Block,
+    factors: Factors,
 }
 
 impl<F: Wide> Workspace<F> {
@@ -45,7 +52,10 @@ impl<F: Wide> Workspace<F> {
         Self {
             values: Scratch::new(),
             term: Scratch::new(),
-            block: Block([0.0; BLOCK]),
+            rotation: Rotation {
+                block: Block([0.0; BLOCK]),
+                factors: Factors::new(),
+            },
         }
     }
 }
@@ -112,12 +122,12 @@ impl Sum<'_> {
         let Workspace {
             values: Scratch(sum),
             term: Scratch(term),
-            block,
+            rotation,
         } = space;
         let len = range.len();
-        self.input(0, part, range.clone(), sum, block, &mut ahead);
+        self.input(0, part, range.clone(), sum, rotation, &mut ahead);
         for input in 1..self.how.inputs {
-            self.input(input, part, range.clone(), term, block, &mut ahead);
+            self.input(input, part, range.clone(), term, rotation, &mut ahead);
             add(self.simd, &mut sum[..len], term);
         }
         if self.how.factor != 1.0 {
@@ -135,7 +145,7 @@ impl Sum<'_> {
         part: &Part,
         range: Range<usize>,
         values: &mut [F],
-        block: &mut Block,
+        Rotation { block, factors }: &mut Rotation,
         ahead: &mut Ahead,
     ) {
         let packed = &self.packed[input * self.how.layout.packed_len() + part.packed_offset..];
@@ -146,13 +156,15 @@ impl Sum<'_> {
                 let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut values[..range.len()]);
                 bytes.copy_from_slice(&packed[..bytes.len()]);
             }
-            Family::Rot => {
+            Family::Rot(width) => {
                 let seed = self.how.seed.wrapping_add(input as u64);
                 let keys = block_key(seed, part.first_block + unit as u64);
                 let packed = &packed[..unit_bytes];
                 let mut decode = |values: &mut [f32; BLOCK]| {
                     self.simd.run(DecodeBlock {
-                        bits: part.bits(),
+                        width,
+                        rows: part.rows.map(|rows| rows.after(unit)),
+                        factors,
                         keys,
                         packed,
                         values,
@@ -172,7 +184,7 @@ impl Sum<'_> {
                     },
                 );
             }
-            Family::Cntk => self.simd.run(
+            Family::Cntk { .. } => self.simd.run(
                 #[inline(always)]
                 || {
                     let (mut start, mut row, mut done) = (0, range.start % part.unit_len, 0);

@@ -2,8 +2,9 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::codec::Family;
 use crate::layout::Part;
-use crate::reference::rot::mix64;
+use crate::reference::rot::{gain_at_unit_norm, mix64};
 use crate::{Codec, Decode};
 
 /// Addresses of the old and the new residual, or zeros.
@@ -74,7 +75,38 @@ pub(super) struct Entry {
     pub(super) len: u64,
     pub(super) packed_offset: u64,
     pub(super) first_block: u64,
-    pub(super) bits: u64,
+    pub(super) format: Format,
+}
+
+/// How a tensor's blocks are packed. The kernels have no table of widths of their own.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Format {
+    bits: u32,
+    gain_at_unit_norm: f32,
+    /// The rest are zeros without row scales.
+    row_bytes: u64,
+    row_len: u64,
+    /// `u64::MAX / row_len`, which saves every warp a division.
+    row_reciprocal: u64,
+    skipped: u64,
+}
+
+impl Format {
+    pub(super) fn new(part: &Part) -> Self {
+        let gain = match part.codec.family() {
+            Family::Rot(width) => gain_at_unit_norm(width),
+            Family::Cntk { .. } | Family::Exact => None,
+        };
+        Self {
+            bits: part.bits() as u32,
+            gain_at_unit_norm: gain.unwrap_or_default(),
+            row_bytes: part.rows.map_or(0, |rows| rows.bytes as u64),
+            row_len: part.rows.map_or(0, |rows| rows.len as u64),
+            row_reciprocal: part.rows.map_or(0, |rows| u64::MAX / rows.len as u64),
+            skipped: part.rows.map_or(0, |rows| rows.skipped as u64),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]

@@ -73,7 +73,7 @@ fn matrices(layout: &Layout) -> impl Iterator<Item = (usize, &Part)> {
         .parts()
         .iter()
         .enumerate()
-        .filter(|(_, part)| part.codec.is_cntk() && part.len > 0)
+        .filter(|(_, part)| !part.codec.family().has_blocks() && part.len > 0)
 }
 
 impl Call<'_> {

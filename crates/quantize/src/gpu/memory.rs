@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use bytemuck::Zeroable;
 use gpu_device::{CudaSlice, CudaStream, DevicePtr, During};
 
-use super::arguments::{Entry, Table};
+use super::arguments::{Entry, Format, Table};
 use super::call::Values;
 use super::plan;
 use crate::layout::Parts;
@@ -68,7 +68,7 @@ impl Memory {
         let (mut warps, run) = (0, plan::run(layout, longest_run));
         let parts = layout.parts().iter().enumerate();
         let mut entries = parts
-            .filter(|(_, part)| !part.codec.is_cntk() && part.len > 0)
+            .filter(|(_, part)| part.codec.family().has_blocks() && part.len > 0)
             .map(|(tensor, part)| {
                 let entry = Entry {
                     first_warp: warps,
@@ -77,7 +77,7 @@ impl Memory {
                     len: part.len as u64,
                     packed_offset: part.packed_offset as u64,
                     first_block: part.first_block,
-                    bits: part.bits() as u64,
+                    format: Format::new(part),
                 };
                 warps += (part.units() as u64).div_ceil(run);
                 entry

@@ -6,6 +6,7 @@
 
 pub(crate) mod cntk;
 pub(crate) mod rot;
+pub(crate) mod rows;
 
 use crate::codec::Family;
 use crate::element::Float;
@@ -113,30 +114,36 @@ fn units(layout: &Layout) -> impl Iterator<Item = Part> {
 
 fn encode_unit<F: Wide>(unit: &Part, seed: u64, values: &[F], packed: &mut [u8]) {
     match unit.codec.family() {
-        Family::Rot => {
+        Family::Rot(width) => {
             let block = std::array::from_fn(|i| values.get(i).map_or(0.0, |v| v.as_f64() as f32));
             rot::encode(
-                unit.bits(),
+                width,
+                unit.rows,
                 rot::block_key(seed, unit.first_block),
                 block,
                 packed,
             );
         }
-        Family::Cntk => cntk::encode(unit, values, packed),
+        Family::Cntk { .. } => cntk::encode(unit, values, packed),
         Family::Exact => packed.copy_from_slice(bytemuck::cast_slice(values)),
     }
 }
 
 fn decode_unit<F: Wide>(unit: &Part, seed: u64, packed: &[u8]) -> Vec<F> {
     match unit.codec.family() {
-        Family::Rot => {
-            let block = rot::decode(unit.bits(), rot::block_key(seed, unit.first_block), packed);
+        Family::Rot(width) => {
+            let block = rot::decode(
+                width,
+                unit.rows,
+                rot::block_key(seed, unit.first_block),
+                packed,
+            );
             block[..unit.len]
                 .iter()
                 .map(|&value| F::of(value.into()))
                 .collect()
         }
-        Family::Cntk => cntk::decode(unit, packed),
+        Family::Cntk { .. } => cntk::decode(unit, packed),
         Family::Exact => packed
             .chunks(size_of::<F>())
             .map(bytemuck::pod_read_unaligned)

@@ -3,10 +3,10 @@
 //! A block is 8 rows of 128 values. The order of the butterflies and of the sums below is the one
 //! that a warp and a 16-lane vector can both follow, so every path encodes to the same bytes.
 
-use crate::codec::BLOCK;
+use crate::codec::{BLOCK, Width};
+use crate::rows::Rows;
 
 pub(crate) const ROW: usize = 128;
-pub(crate) const ROWS: usize = BLOCK / ROW;
 
 /// Steps between the words of a round's signs.
 pub(crate) const WORD_STEP: u32 = 0x9e37_79b9;
@@ -68,7 +68,7 @@ fn hadamard(block: &mut [f32; BLOCK], order: [usize; 10]) {
     }
 }
 
-fn dot(a: &[f32; BLOCK], b: &[f32; BLOCK]) -> f32 {
+pub(super) fn dot(a: &[f32; BLOCK], b: &[f32; BLOCK]) -> f32 {
     let down = |i: usize| {
         (i..BLOCK)
             .step_by(ROW)
@@ -79,6 +79,12 @@ fn dot(a: &[f32; BLOCK], b: &[f32; BLOCK]) -> f32 {
         sums = std::array::from_fn(|i| sums[i] + sums[i ^ distance]);
     }
     sums[0]
+}
+
+/// A block as it is rotated: its sum of squares, and the power of two that it was multiplied by.
+pub(crate) struct Norm {
+    pub(crate) squares: f32,
+    pub(crate) prescale: f32,
 }
 
 /// The power of two that brings a block with this sum of squares to where squares neither
@@ -96,8 +102,8 @@ pub(crate) fn prescale(squares: f32) -> f32 {
 
 /// The largest code.
 #[inline(always)]
-pub(crate) fn top(bits: usize) -> f32 {
-    ((1 << bits) - 1) as f32
+pub(crate) fn top(width: Width) -> f32 {
+    ((1 << width.bits()) - 1) as f32
 }
 
 /// Two of Newton's steps from the well-known first guess: within 5e-6, the same on every device,
@@ -111,23 +117,23 @@ fn reciprocal_root(x: f32) -> f32 {
 
 /// The factor that maps the outermost levels of a rotated block to -0.5 and 0.5.
 #[inline(always)]
-pub(crate) fn gain(bits: usize, squares: f32) -> f32 {
-    // The steps that lose least on a Gaussian. At one bit only the sign counts.
-    let step = match bits {
-        1 => return power_of_two(127),
-        2 => 0.9957,
-        4 => 0.3352,
-        _ => 0.0308,
-    };
+pub(crate) fn gain(width: Width, squares: f32) -> f32 {
+    // Where only the sign counts, any other value must reach an outermost level.
+    gain_at_unit_norm(width).map_or(power_of_two(127), |gain| gain * reciprocal_root(squares))
+}
+
+/// The [`gain`] of a block whose sum of squares is 1, for the widths that have a step.
+#[inline(always)]
+pub(crate) fn gain_at_unit_norm(width: Width) -> Option<f32> {
     // Two rounds multiply the norm by 1,024, so the rotated RMS is 32 times the input's norm.
-    1.0 / (32.0 * step * top(bits)) * reciprocal_root(squares)
+    width.step().map(|step| 1.0 / (32.0 * step * top(width)))
 }
 
 /// A code's weight in the dot product. One place under 1, it lets a GPU centre a code that still
 /// has `WHOLE` added to it in a single operation.
 #[inline(always)]
-pub(crate) fn code_weight(bits: usize) -> f32 {
-    if bits == 1 {
+pub(crate) fn code_weight(width: Width) -> f32 {
+    if width == Width::One {
         1.0
     } else {
         const { 1.0_f32.next_down() }
@@ -150,34 +156,56 @@ pub(crate) fn trivial_scale(squares: f32) -> Option<f32> {
     }
 }
 
-/// The bit of the packed block at which code `i` starts.
-fn position(bits: usize, i: usize) -> usize {
-    let (row, column) = (i / ROW, i % ROW);
-    let rows_per_cell = ROWS.min(32 / bits);
-    let cell = row / rows_per_cell * ROW + column;
-    32 + (cell * rows_per_cell + row % rows_per_cell) * bits
+/// The bit of the packed block that holds a bit of code `i`.
+fn position(width: Width, i: usize, bit: usize) -> usize {
+    let (column, bit) = (i % ROW, i / ROW * width.bits() + bit);
+    let [low, high] = width.plane_bytes().map(|bytes| 8 * bytes);
+    if bit < low {
+        32 + column * low + bit
+    } else {
+        32 + ROW * low + column * high + (bit - low)
+    }
 }
 
-pub(super) fn encode(bits: usize, keys: [u32; 2], block: [f32; BLOCK], packed: &mut [u8]) {
+/// Brings a block without row scales into range.
+fn scale_whole(block: &mut [f32; BLOCK]) -> Norm {
+    let prescale = prescale(dot(block, block));
+    *block = block.map(|value| value * prescale);
+    Norm {
+        squares: dot(block, block),
+        prescale,
+    }
+}
+
+pub(super) fn encode(
+    width: Width,
+    rows: Option<Rows>,
+    keys: [u32; 2],
+    mut block: [f32; BLOCK],
+    packed: &mut [u8],
+) {
     packed.fill(0);
-    let prescale = prescale(dot(&block, &block));
-    let mut block = block.map(|value| value * prescale);
-    let squares = dot(&block, &block);
+    let Norm { squares, prescale } = match rows {
+        Some(rows) => super::rows::scale(&mut block, rows, &mut packed[width.block_bytes()..]),
+        None => scale_whole(&mut block),
+    };
     let scale = trivial_scale(squares).unwrap_or_else(|| {
         flip_signs(&mut block, keys, 0);
         hadamard(&mut block, FIRST_ROUND);
         flip_signs(&mut block, keys, 1);
         hadamard(&mut block, SECOND_ROUND);
-        let (gain, top) = (gain(bits, squares), top(bits));
+        let (gain, top) = (gain(width, squares), top(width));
         let codes = block.map(|y| y.mul_add(gain, 0.5).clamp(0.0, 1.0).mul_add(top, WHOLE) - WHOLE);
         for (i, &code) in codes.iter().enumerate() {
-            super::write_bits(packed, position(bits, i), bits, code as u64);
+            for bit in 0..width.bits() {
+                super::write_bits(packed, position(width, i, bit), 1, code as u64 >> bit);
+            }
         }
         scale(
             squares,
             dot(
                 &block,
-                &codes.map(|code| code.mul_add(code_weight(bits), -0.5 * top)),
+                &codes.map(|code| code.mul_add(code_weight(width), -0.5 * top)),
             ),
             prescale,
         )
@@ -189,9 +217,15 @@ pub(super) fn encode(bits: usize, keys: [u32; 2], block: [f32; BLOCK], packed: &
 pub(crate) const SAFE_SCALE: f32 = power_of_two(114);
 
 /// Every sum here is a whole number below 2^23 over 1,024, so it is exact in any order.
-pub(super) fn decode(bits: usize, keys: [u32; 2], packed: &[u8]) -> [f32; BLOCK] {
-    let code = |i| super::read_bits(packed, position(bits, i), bits) as f32;
-    let mut block = std::array::from_fn(|i| (2.0 * code(i) - top(bits)) / 1024.0);
+pub(super) fn decode(
+    width: Width,
+    rows: Option<Rows>,
+    keys: [u32; 2],
+    packed: &[u8],
+) -> [f32; BLOCK] {
+    let bit = |i, bit| super::read_bits(packed, position(width, i, bit), 1) << bit;
+    let code = |i| (0..width.bits()).map(|b| bit(i, b)).sum::<u64>() as f32;
+    let mut block = std::array::from_fn(|i| (2.0 * code(i) - top(width)) / 1024.0);
     hadamard(&mut block, FIRST_ROUND);
     flip_signs(&mut block, keys, 1);
     hadamard(&mut block, SECOND_ROUND);
@@ -202,6 +236,10 @@ pub(super) fn decode(bits: usize, keys: [u32; 2], packed: &[u8]) -> [f32; BLOCK]
     } else {
         f32::INFINITY
     };
+    let scales = match rows {
+        Some(rows) => super::rows::scales(scale, rows, &packed[width.block_bytes()..]),
+        None => [scale; BLOCK],
+    };
     // Adding zero turns the negative zeros of an empty block into plain ones.
-    block.map(|value| value.mul_add(scale, 0.0).clamp(-limit, limit))
+    std::array::from_fn(|i| block[i].mul_add(scales[i], 0.0).clamp(-limit, limit))
 }

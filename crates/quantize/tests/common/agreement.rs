@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 use quantize::{Codec, Decode, Element, Layout};
 
-use super::data::{assert_same, assert_same_bytes, codecs, eighths, gaussian, real};
+use super::data::{assert_same, assert_same_bytes, codecs, eighths, gaussian, real, uneven_rows};
 use super::each_type;
 use super::path::{Engine, Path};
 
@@ -46,18 +46,23 @@ fn options() -> impl Strategy<Value = Options> {
     )
 }
 
-/// A tensor's codec, a codec of the same family to recode it to, and its shape.
-type Tensor = (Codec, Codec, [usize; 2]);
+/// A codec, and whether row scales are asked for.
+type Format = (Codec, bool);
+
+/// A tensor's format, a format of the same family to recode it to, and its shape.
+type Tensor = (Format, Format, [usize; 2]);
 
 fn tensor<T: Element>(shape: impl Strategy<Value = [usize; 2]>) -> impl Strategy<Value = Tensor> {
     let family = |codec: Codec| (codec.is_rotated(), codec.is_cntk());
     let first = prop::sample::select(codecs::<T>().collect::<Vec<_>>());
-    (first, any::<prop::sample::Index>(), shape).prop_map(move |(first, pick, shape)| {
-        let kin: Vec<_> = codecs::<T>()
-            .filter(|&codec| family(codec) == family(first))
-            .collect();
-        (first, *pick.get(&kin), shape)
-    })
+    (first, any::<(prop::sample::Index, [bool; 2])>(), shape).prop_map(
+        move |(first, (pick, by_rows), shape)| {
+            let kin: Vec<_> = codecs::<T>()
+                .filter(|&codec| family(codec) == family(first))
+                .collect();
+            ((first, by_rows[0]), (*pick.get(&kin), by_rows[1]), shape)
+        },
+    )
 }
 
 fn run<S: Strategy>(cases: u32, strategy: S, check: impl Fn(S::Value)) {
@@ -94,11 +99,11 @@ fn check<T: Element>(path: &Path, tensors: &[Tensor], as_list: bool, options: &O
     let [layout, second] = [false, true].map(|second| {
         let mut builder = Layout::builder::<T>();
         for (a, b, shape) in tensors {
-            builder
-                .tensor(if second { *b } else { *a }, shape)
-                .unwrap()
-                .pad(options.padding)
-                .unwrap();
+            let added = match if second { *b } else { *a } {
+                (codec, true) => builder.tensor_by_rows(codec, shape),
+                (codec, false) => builder.tensor(codec, shape),
+            };
+            added.unwrap().pad(options.padding).unwrap();
         }
         builder.build()
     });
@@ -108,10 +113,13 @@ fn check<T: Element>(path: &Path, tensors: &[Tensor], as_list: bool, options: &O
         let each = tensors
             .iter()
             .zip(0..)
-            .map(|(&(codec, _, [columns, rows]), i)| match codec.is_cntk() {
-                true => eighths(seed ^ i << 8, columns * rows),
-                false => gaussian(seed ^ i << 8, columns * rows, 3.0),
-            });
+            .map(
+                |(&((codec, by_rows), _, [columns, rows]), i)| match codec.is_cntk() {
+                    true => eighths(seed ^ i << 8, columns * rows),
+                    false if by_rows => uneven_rows(seed ^ i << 8, [columns, rows], 3.0),
+                    false => gaussian(seed ^ i << 8, columns * rows, 3.0),
+                },
+            );
         each.flatten().collect()
     }
     let old = (options.residual > 0).then(|| draw::<T::Wide>(tensors, !seed));
@@ -199,7 +207,12 @@ pub(crate) fn tall_columns_match_the_reference(path: &Path) {
             // Each codec takes other cases from the same seeded sequence.
             run(2, prop::collection::vec((shape, options()), 80), |cases| {
                 let (shape, options) = &cases[seed as usize];
-                check::<T>(path, &[(codec, Codec::Cntk2, *shape)], false, options);
+                check::<T>(
+                    path,
+                    &[((codec, false), (Codec::Cntk2, false), *shape)],
+                    false,
+                    options,
+                );
             });
         }
     }
@@ -289,6 +302,10 @@ pub(crate) fn slices_are_ranges_of_the_packed_bytes(path: &Path) {
         .tensor(Codec::Exact, &[1500])
         .unwrap()
         .tensor(Codec::Rot4, &[3000])
+        .unwrap()
+        .tensor_by_rows(Codec::Rot3, &[20, 300])
+        .unwrap()
+        .tensor_by_rows(Codec::Rot5, &[5, 1376])
         .unwrap();
     let layout = builder.build();
     let values = gaussian::<f32>(2, layout.len(), 1.0);

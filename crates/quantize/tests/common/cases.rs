@@ -8,7 +8,7 @@ use super::data::{
 use super::each_type;
 use super::path::Path;
 
-pub(crate) fn q1_zeros_decode_to_zeros(path: &Path) {
+pub(crate) fn zeros_decode_to_zeros(path: &Path) {
     fn of_type<T: Element>(path: &Path) {
         let zeros = [T::default(); 256];
         for codec in codecs::<T>() {
@@ -22,7 +22,7 @@ pub(crate) fn q1_zeros_decode_to_zeros(path: &Path) {
     each_type!(of_type(path));
 }
 
-pub(crate) fn q2_empty_and_tiny_shapes_work(path: &Path) {
+pub(crate) fn empty_and_tiny_shapes_work(path: &Path) {
     for codec in codecs::<f32>() {
         for shape in [[0, 10], [10, 0]] {
             assert_eq!(Layout::new::<f32>(codec, &shape).unwrap().packed_len(), 0);
@@ -51,7 +51,7 @@ fn three_units(codec: Codec) -> Vec<[usize; 2]> {
     [[3, 1024], [3, 60_001]][..1 + usize::from(tall)].to_vec()
 }
 
-pub(crate) fn q3_a_non_finite_value_spoils_only_its_unit(path: &Path) {
+pub(crate) fn a_non_finite_value_spoils_only_its_unit(path: &Path) {
     fn of_type<T: Element>(path: &Path) {
         for (codec, bad) in codecs::<T>()
             .flat_map(|c| [f64::NAN, f64::INFINITY, f64::NEG_INFINITY].map(|bad| (c, bad)))
@@ -79,7 +79,7 @@ pub(crate) fn q3_a_non_finite_value_spoils_only_its_unit(path: &Path) {
     each_type!(of_type(path));
 }
 
-pub(crate) fn q4_the_step_after_an_overflow_is_clean(path: &Path) {
+pub(crate) fn the_step_after_an_overflow_is_clean(path: &Path) {
     for (codec, bad) in
         codecs::<f32>().flat_map(|codec| [(codec, f32::NAN), (codec, f32::INFINITY)])
     {
@@ -98,7 +98,7 @@ pub(crate) fn q4_the_step_after_an_overflow_is_clean(path: &Path) {
     }
 }
 
-pub(crate) fn q5_a_constant_survives(path: &Path) {
+pub(crate) fn a_constant_survives(path: &Path) {
     let values = [0.3_f32; 1000];
     let mean = |values: &[f32]| values.iter().sum::<f32>() / values.len() as f32;
     for codec in codecs::<f32>().filter(|&codec| codec != Codec::Cntk2) {
@@ -116,7 +116,7 @@ pub(crate) fn q5_a_constant_survives(path: &Path) {
     assert!(error(&values, &residual) < 1e-10);
 }
 
-pub(crate) fn q6_rotated_error_is_the_same_at_any_magnitude(path: &Path) {
+pub(crate) fn rotated_error_is_the_same_at_any_magnitude(path: &Path) {
     for codec in ROTATED {
         let error_at = |scale| {
             let values = gaussian::<f32>(7, 4096, scale);
@@ -132,7 +132,7 @@ pub(crate) fn q6_rotated_error_is_the_same_at_any_magnitude(path: &Path) {
     }
 }
 
-pub(crate) fn q7_finite_input_decodes_finite(path: &Path) {
+pub(crate) fn finite_input_decodes_finite(path: &Path) {
     fn near<T: Element>(path: &Path, largest: f64, codec: Codec) {
         let signed = |value: f64| of::<T>(largest.copysign(value) * (1.0 - value.abs() / 1000.0));
         let values: Vec<T> = gaussian::<f64>(8, 2500, 1.0)
@@ -160,7 +160,7 @@ pub(crate) fn q7_finite_input_decodes_finite(path: &Path) {
     }
 }
 
-pub(crate) fn q9_an_odd_start_changes_nothing(path: &Path) {
+pub(crate) fn an_odd_start_changes_nothing(path: &Path) {
     fn of_type<T: Element>(path: &Path) {
         let values = gaussian::<T>(9, 5 * 1100, 1.0);
         for codec in codecs::<T>() {
@@ -184,7 +184,7 @@ pub(crate) fn q9_an_odd_start_changes_nothing(path: &Path) {
     each_type!(of_type(path));
 }
 
-pub(crate) fn q10_half_types_keep_an_f32_residual(path: &Path) {
+pub(crate) fn half_types_keep_an_f32_residual(path: &Path) {
     fn of_type<T: Element<Wide = f32>>(path: &Path) {
         let values = gaussian::<T>(11, 3000, 1.0);
         let wide: Vec<f32> = values.iter().map(|value| value.widen()).collect();
@@ -204,7 +204,7 @@ pub(crate) fn q10_half_types_keep_an_f32_residual(path: &Path) {
     of_type::<bf16>(path);
 }
 
-pub(crate) fn q13_buffers_that_do_not_fit_are_refused(path: &Path) {
+pub(crate) fn buffers_that_do_not_fit_are_refused(path: &Path) {
     for codec in [Codec::Rot4, Codec::Cntk1] {
         let layout = Layout::new::<f32>(codec, &[2, 50]).unwrap();
         let (encode, decode, len) = (

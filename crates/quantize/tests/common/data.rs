@@ -1,14 +1,27 @@
 //! Seeded inputs, and ways to compare results.
 
-use quantize::{Codec, Element, ElementType};
+use quantize::{Codec, Element, ElementType, Layout};
 use rand::{Rng, SeedableRng, rngs::SmallRng};
 use rand_distr::StandardNormal;
 
-pub(crate) const ROTATED: [Codec; 4] = [Codec::Rot1, Codec::Rot2, Codec::Rot4, Codec::Rot8];
+pub(crate) const ROTATED: [Codec; 7] = [
+    Codec::Rot1,
+    Codec::Rot2,
+    Codec::Rot3,
+    Codec::Rot4,
+    Codec::Rot5,
+    Codec::Rot6,
+    Codec::Rot8,
+];
 
 pub(crate) fn codecs<T: Element>() -> impl Iterator<Item = Codec> {
     let fits = |codec: &Codec| *codec != Codec::Cntk64 || T::TYPE == ElementType::F64;
     Codec::ALL.iter().copied().filter(fits)
+}
+
+pub(crate) fn by_rows<T: Element>(codec: Codec, shape: &[usize]) -> Layout {
+    let mut builder = Layout::builder::<T>();
+    builder.tensor_by_rows(codec, shape).unwrap().build()
 }
 
 pub(crate) fn is_lossless<T: Element>(codec: Codec) -> bool {
@@ -34,6 +47,18 @@ pub(crate) fn real<T: Element>(value: T) -> f64 {
 pub(crate) fn gaussian<T: Element>(seed: u64, len: usize, scale: f64) -> Vec<T> {
     let samples = SmallRng::seed_from_u64(seed).sample_iter::<f64, _>(StandardNormal);
     samples.take(len).map(|value| of(value * scale)).collect()
+}
+
+/// Gaussian rows whose sizes are spread over six orders of magnitude, with every fifth row zero.
+pub(crate) fn uneven_rows<T: Element>(seed: u64, [rows, len]: [usize; 2], scale: f64) -> Vec<T> {
+    let size = |row: usize| match row % 5 {
+        3 => 0.0,
+        _ => scale * 10_f64.powf(-((row * 37 % 61) as f64) / 10.0),
+    };
+    let values = gaussian::<f64>(seed, rows * len, 1.0)
+        .into_iter()
+        .enumerate();
+    values.map(|(i, value)| of(value * size(i / len))).collect()
 }
 
 /// Small multiples of 1/8, whose sums and sums of squares are exact in any order.

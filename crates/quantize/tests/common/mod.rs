@@ -4,6 +4,7 @@ pub(crate) mod agreement;
 pub(crate) mod cases;
 pub(crate) mod data;
 pub(crate) mod path;
+pub(crate) mod row_scales;
 pub(crate) mod stored;
 
 /// Declares each shared check as a test on every path that `$paths` gives.
@@ -12,21 +13,27 @@ macro_rules! conformance {
         $crate::common::conformance!(@each [$(#[$attribute])*] $paths;
             stored::cntk_2_7_vectors_match
             stored::golden_rotated_buffers_match
+            stored::golden_buffers_of_more_widths_and_row_scales_match
             agreement::single_tensors_match_the_reference
             agreement::lists_match_the_reference
             agreement::tall_columns_match_the_reference
             agreement::inexact_sums_move_only_the_bounds
             agreement::slices_are_ranges_of_the_packed_bytes
-            cases::q1_zeros_decode_to_zeros
-            cases::q2_empty_and_tiny_shapes_work
-            cases::q3_a_non_finite_value_spoils_only_its_unit
-            cases::q4_the_step_after_an_overflow_is_clean
-            cases::q5_a_constant_survives
-            cases::q6_rotated_error_is_the_same_at_any_magnitude
-            cases::q7_finite_input_decodes_finite
-            cases::q9_an_odd_start_changes_nothing
-            cases::q10_half_types_keep_an_f32_residual
-            cases::q13_buffers_that_do_not_fit_are_refused
+            cases::zeros_decode_to_zeros
+            cases::empty_and_tiny_shapes_work
+            cases::a_non_finite_value_spoils_only_its_unit
+            cases::the_step_after_an_overflow_is_clean
+            cases::a_constant_survives
+            cases::rotated_error_is_the_same_at_any_magnitude
+            cases::finite_input_decodes_finite
+            cases::an_odd_start_changes_nothing
+            cases::half_types_keep_an_f32_residual
+            cases::buffers_that_do_not_fit_are_refused
+            row_scales::rows_of_every_kind_match_the_reference
+            row_scales::a_rows_error_follows_its_own_size
+            row_scales::a_row_of_zeros_stays_zero_through_a_sum_and_a_recode
+            row_scales::scaled_rows_have_the_same_error_at_any_magnitude
+            row_scales::a_non_finite_value_among_scaled_rows_spoils_only_its_block
         );
     };
     (@each $attributes:tt $paths:path; $($module:ident::$check:ident)+) => {

@@ -4,7 +4,7 @@ use quantize::{Codec, Layout, Wide};
 use safetensors::SafeTensors;
 
 use super::agreement::assert_close;
-use super::data::{ROTATED, assert_same, assert_same_bytes, codecs};
+use super::data::{ROTATED, assert_same, assert_same_bytes, by_rows, codecs};
 use super::path::Path;
 
 pub(crate) fn read<T: bytemuck::Pod>(file: &SafeTensors<'_>, name: &str) -> Vec<T> {
@@ -65,24 +65,41 @@ pub(crate) fn cntk_2_7_vectors_match(path: &Path) {
     );
 }
 
+fn check_golden(path: &Path, file: &SafeTensors<'_>, name: &str, layout: &Layout, values: &[f32]) {
+    const SEED: u64 = 0x0123_4567_89ab_cdef;
+    let packed = read::<u8>(file, &format!("{name}/packed"));
+    let decoded = read::<f32>(file, &format!("{name}/decoded"));
+    assert_same(&path.decode(layout, SEED, &packed), &decoded, name);
+    assert_same_bytes(&path.encode(layout, SEED, values, None), &packed, name);
+}
+
 /// The rotated format is kept for good, so this file is never regenerated. Its blocks are
 /// Gaussian, sparse, zero, tiny, huge and short.
 pub(crate) fn golden_rotated_buffers_match(path: &Path) {
-    const SEED: u64 = 0x0123_4567_89ab_cdef;
     let file = SafeTensors::deserialize(include_bytes!("../data/rotated.safetensors")).unwrap();
     let values = read::<f32>(&file, "values");
-    for codec in ROTATED {
+    for codec in [Codec::Rot1, Codec::Rot2, Codec::Rot4, Codec::Rot8] {
         let layout = Layout::new::<f32>(codec, &[values.len()]).unwrap();
-        let packed = read::<u8>(&file, &format!("{codec}/packed"));
-        assert_same(
-            &path.decode::<f32>(&layout, SEED, &packed),
-            &read(&file, &format!("{codec}/decoded")),
-            codec.name(),
-        );
-        assert_same_bytes(
-            &path.encode(&layout, SEED, &values, None),
-            &packed,
-            codec.name(),
-        );
+        check_golden(path, &file, codec.name(), &layout, &values);
+    }
+}
+
+/// These files are never regenerated either. The first packs the values of the test above.
+pub(crate) fn golden_buffers_of_more_widths_and_row_scales_match(path: &Path) {
+    let [first, widths, rows] = [
+        &include_bytes!("../data/rotated.safetensors")[..],
+        include_bytes!("../data/rotated-3-5-6.safetensors"),
+        include_bytes!("../data/row-scales.safetensors"),
+    ]
+    .map(|bytes| SafeTensors::deserialize(bytes).unwrap());
+    let values = read::<f32>(&first, "values");
+    for codec in [Codec::Rot3, Codec::Rot5, Codec::Rot6] {
+        let layout = Layout::new::<f32>(codec, &[values.len()]).unwrap();
+        check_golden(path, &widths, codec.name(), &layout, &values);
+    }
+    for codec in ROTATED {
+        let name = format!("{codec}/values");
+        let layout = by_rows::<f32>(codec, rows.tensor(&name).unwrap().shape());
+        check_golden(path, &rows, codec.name(), &layout, &read(&rows, &name));
     }
 }

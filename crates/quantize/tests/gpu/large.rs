@@ -2,12 +2,12 @@
 
 use quantize::{Codec, Cpu, Decode, Encode, Layout, Residual};
 
-use crate::common::data::{assert_same, assert_same_bytes, error, gaussian};
+use crate::common::data::{ROTATED, assert_same, assert_same_bytes, error, gaussian, uneven_rows};
 use crate::common::path::{Engine, Path};
 
 #[test]
 #[ignore = "needs a GPU"]
-fn q8_two_billion_values_are_right_to_the_last_unsanitized() {
+fn two_billion_values_are_right_to_the_last_unsanitized() {
     const LEN: usize = (1 << 31) + 5;
     // A prime, so that a value that lands in the wrong place is seen.
     const PERIOD: usize = 16_777_213;
@@ -116,8 +116,17 @@ fn runs_of_blocks_match_the_cpu_unsanitized() {
             )
             .unwrap();
     }
+    for (codec, len) in ROTATED
+        .into_iter()
+        .zip([3, 32, 300, 768, 1100, 3200, 50_257])
+    {
+        builder
+            .tensor_by_rows(codec, &[1_200_000 / len, len])
+            .unwrap();
+    }
     let layout = builder.build();
-    let values = gaussian::<f32>(1, layout.len(), 1.0);
+    let mut values = uneven_rows::<f32>(1, [layout.len().div_ceil(500), 500], 1.0);
+    values.truncate(layout.len());
     let [gpu, cpu] = [crate::gpu(), Engine::Cpu(Cpu::new())].map(|engine| {
         let (path, mut residual) = (Path::from(engine), values.clone());
         let inputs = [

@@ -148,7 +148,7 @@ fn to_host(rig: &Rig, pipeline: &Pipeline<Gpu>, layout: &Layout, room: usize) ->
 
 #[test]
 #[ignore = "needs a GPU"]
-fn q11_a_smaller_matrix_after_a_large_one_copies_only_its_own_bytes() {
+fn a_smaller_matrix_after_a_large_one_copies_only_its_own_bytes() {
     let rig = Rig::new();
     let pipeline = rig.pipeline(PipelineOptions::new());
     let [large, small] = [640, 2].map(|n| Layout::new::<f32>(Codec::Cntk4, &[n, 300]).unwrap());

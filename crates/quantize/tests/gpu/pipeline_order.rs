@@ -80,7 +80,7 @@ fn both_streams(rig: &Rig) -> [Pipeline<Gpu>; 2] {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn q12_calls_return_at_once_follow_the_caller_and_keep_their_own_results_unsanitized() {
+fn calls_return_at_once_follow_the_caller_and_keep_their_own_results_unsanitized() {
     alone(|rig| {
         let samples = [0.0, 1.0, 2.0].map(|phase| Sample::new(&rig, phase));
         for pipeline in both_streams(&rig) {

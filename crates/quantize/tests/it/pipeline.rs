@@ -116,7 +116,7 @@ fn generic_code_runs_on_a_back_end_and_empty_tensors_pass() {
 }
 
 #[test]
-fn q11_a_smaller_matrix_after_a_large_one_writes_only_its_own_bytes() {
+fn a_smaller_matrix_after_a_large_one_writes_only_its_own_bytes() {
     let pipeline = Pipeline::cpu(&Cpu::new()).unwrap();
     let [large, small] = [64, 2].map(|n| Layout::new::<f32>(Codec::Cntk4, &[n, 300]).unwrap());
     let packed = vec![0; large.packed_len()];
@@ -132,7 +132,7 @@ fn q11_a_smaller_matrix_after_a_large_one_writes_only_its_own_bytes() {
 }
 
 #[test]
-fn q12_calls_in_flight_together_each_have_their_own_result() {
+fn calls_in_flight_together_each_have_their_own_result() {
     let pipeline = Pipeline::cpu(&Cpu::new()).unwrap();
     let layout = Layout::new::<f32>(Codec::Rot4, &[5000]).unwrap();
     let how = Encode::new(&layout);
@@ -226,7 +226,7 @@ fn refused<B>(failure: Failure<B>, message: &str) -> B {
 }
 
 #[test]
-fn q13_a_refused_call_gives_its_buffers_back_unchanged() {
+fn a_refused_call_gives_its_buffers_back_unchanged() {
     let pipeline = Pipeline::cpu(&Cpu::new()).unwrap();
     let layout = Layout::new::<f32>(Codec::Exact, &[2]).unwrap();
     let (encode, decode) = (Encode::new(&layout), Decode::new(&layout));

@@ -5,11 +5,12 @@ use rand::{Rng, SeedableRng, rngs::SmallRng};
 use rand_distr::StudentT;
 use safetensors::SafeTensors;
 
-use crate::common::data::{ROTATED, error, gaussian};
+use crate::common::data::{ROTATED, by_rows, error, gaussian, uneven_rows};
 use crate::common::stored::read;
 
 const SEEDS: u64 = 256;
 const LEN: usize = 16 * 1024;
+const ERROR_LIMITS: [f64; ROTATED.len()] = [0.60, 0.14, 0.04, 0.012, 0.003_7, 0.001_1, 0.000_12];
 
 fn inputs() -> Vec<(String, Vec<f32>)> {
     let heavy = SmallRng::seed_from_u64(1)
@@ -43,23 +44,24 @@ fn inputs() -> Vec<(String, Vec<f32>)> {
         .collect()
 }
 
+fn flat(codec: Codec, len: usize) -> Layout {
+    Layout::new::<f32>(codec, &[len]).unwrap()
+}
+
 /// The mean error of one encode, and the mean of the decoded values, over seeds.
-fn over_seeds(codec: Codec, values: &[f32], seeds: u64) -> (f64, Vec<f64>) {
-    let (cpu, layout) = (
-        Cpu::new(),
-        Layout::new::<f32>(codec, &[values.len()]).unwrap(),
-    );
+fn over_seeds(layout: &Layout, values: &[f32], seeds: u64) -> (f64, Vec<f64>) {
+    let cpu = Cpu::new();
     let (mut packed, mut decoded) = (vec![0; layout.packed_len()], vec![0.0_f32; values.len()]);
     let (mut single, mut mean) = (0.0, vec![0.0; values.len()]);
     for seed in 0..seeds {
         cpu.encode(
-            Encode::new(&layout).seed(seed),
+            Encode::new(layout).seed(seed),
             values,
             Residual::None,
             &mut packed,
         )
         .unwrap();
-        cpu.decode(Decode::new(&layout).seed(seed), &packed, &mut decoded)
+        cpu.decode(Decode::new(layout).seed(seed), &packed, &mut decoded)
             .unwrap();
         single += error(values, &decoded) / seeds as f64;
         mean.iter_mut()
@@ -72,8 +74,8 @@ fn over_seeds(codec: Codec, values: &[f32], seeds: u64) -> (f64, Vec<f64>) {
 #[test]
 fn error_is_bounded_and_averages_out_on_every_kind_of_input() {
     for (name, values) in inputs() {
-        for (codec, limit) in ROTATED.into_iter().zip([0.60, 0.14, 0.012, 0.000_12]) {
-            let (single, mean) = over_seeds(codec, &values, SEEDS);
+        for (codec, limit) in ROTATED.into_iter().zip(ERROR_LIMITS) {
+            let (single, mean) = over_seeds(&flat(codec, values.len()), &values, SEEDS);
             let bias = error(&values, &mean) / (single / SEEDS as f64);
             println!(
                 "{codec} on {name}: error {single:.6}, and {bias:.2} times its share in the mean"
@@ -84,15 +86,33 @@ fn error_is_bounded_and_averages_out_on_every_kind_of_input() {
 }
 
 #[test]
-fn q14_two_spikes_come_back_in_the_mean() {
+fn two_spikes_come_back_in_the_mean() {
     for second in [1, 4, 128, 1023] {
         let mut values = [0.0; 1024];
         (values[0], values[second]) = (1.0, 0.5);
-        let (_, mean) = over_seeds(Codec::Rot1, &values, 2048);
+        let (_, mean) = over_seeds(&flat(Codec::Rot1, values.len()), &values, 2048);
         assert!(
             mean.iter()
                 .zip(values)
                 .all(|(mean, value)| (mean - f64::from(value)).abs() < 0.004)
         );
+    }
+}
+
+#[test]
+fn with_row_scales_the_error_of_every_row_averages_out() {
+    for (codec, len) in ROTATED
+        .into_iter()
+        .zip([300, 256, 576, 768, 200, 1100, 384])
+    {
+        let shape = [7, len];
+        let values = uneven_rows::<f32>(1, shape, 1.0);
+        let (single, mean) = over_seeds(&by_rows::<f32>(codec, &shape), &values, SEEDS);
+        for (row, mean) in values.chunks(len).zip(mean.chunks(len)) {
+            if row.iter().any(|&value| value != 0.0) {
+                let bias = error(row, mean) / (single / SEEDS as f64);
+                assert!(bias < 2.0, "{codec} on rows of {len}: {bias}");
+            }
+        }
     }
 }

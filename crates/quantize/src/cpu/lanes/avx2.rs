@@ -29,6 +29,7 @@ impl Lanes for Avx2 {
     per_register! { 2
         add(a, b) = _mm256_add_ps;
         sub(a, b) = _mm256_sub_ps;
+        mul(a, b) = _mm256_mul_ps;
         min(a, b) = _mm256_min_ps;
         max(a, b) = _mm256_max_ps;
         mul_add(a, b, c) = _mm256_fmadd_ps;

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{Kernel, Lanes, per_register};
+use super::{Kernel, LANES, Lanes, per_register};
 
 #[derive(Clone, Copy, Debug)]
 pub(in crate::cpu) struct Avx512(());
@@ -27,12 +27,28 @@ impl Avx512 {
     }
 }
 
+/// The lane that each lane of an unzip's two results is taken from, where those of `b` follow those of `a`.
+const fn unzip_sources(distance: usize) -> [[u32; LANES]; 2] {
+    let (mut sources, mut lane) = ([[0; LANES]; 2], 0);
+    while lane < LANES {
+        let first = if lane & distance == 0 {
+            lane
+        } else {
+            LANES + lane - distance
+        };
+        (sources[0][lane], sources[1][lane]) = (first as u32, (first + distance) as u32);
+        lane += 1;
+    }
+    sources
+}
+
 impl Lanes for Avx512 {
     type Vector = [__m512; 1];
 
     per_register! { 1
         add(a, b) = _mm512_add_ps;
         sub(a, b) = _mm512_sub_ps;
+        mul(a, b) = _mm512_mul_ps;
         min(a, b) = _mm512_min_ps;
         max(a, b) = _mm512_max_ps;
         mul_add(a, b, c) = _mm512_fmadd_ps;
@@ -42,6 +58,22 @@ impl Lanes for Avx512 {
         mul_bits(a, b) = _mm512_mullo_epi32;
         shift_left(a, by) = _mm512_sllv_epi32;
         shift_right(a, by) = _mm512_srlv_epi32;
+    }
+
+    #[inline(always)]
+    fn unzip<const DISTANCE: usize>(
+        self,
+        [a]: Self::Vector,
+        [b]: Self::Vector,
+    ) -> [Self::Vector; 2] {
+        let [firsts, seconds] = bytemuck::cast(const { unzip_sources(DISTANCE) });
+        // SAFETY: `self` proves that the processor has AVX-512.
+        unsafe {
+            [
+                [_mm512_permutex2var_ps(a, firsts, b)],
+                [_mm512_permutex2var_ps(a, seconds, b)],
+            ]
+        }
     }
 
     #[inline(always)]

@@ -21,6 +21,7 @@ pub(super) trait Lanes: Copy {
 
     fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn min(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
@@ -45,6 +46,18 @@ pub(super) trait Lanes: Copy {
         )
     }
 
+    /// Splits the lanes of `a` and `b` into such pairs. One result has the first of every pair,
+    /// and the other the second. A pair of `a` goes to its first lane, and one of `b` to its second.
+    #[inline(always)]
+    fn unzip<const DISTANCE: usize>(self, a: Self::Vector, b: Self::Vector) -> [Self::Vector; 2] {
+        let seconds = bytemuck::cast(const { second_lanes(DISTANCE) });
+        let (swapped_a, swapped_b) = (self.swap::<DISTANCE>(a), self.swap::<DISTANCE>(b));
+        [
+            self.xor(a, self.and(self.xor(a, swapped_b), seconds)),
+            self.xor(swapped_a, self.and(self.xor(swapped_a, b), seconds)),
+        ]
+    }
+
     #[inline(always)]
     fn splat<T: Pod>(self, value: T) -> Self::Vector {
         bytemuck::cast([value; LANES])
@@ -59,6 +72,17 @@ pub(super) trait Lanes: Copy {
     fn store<T: Pod>(self, values: &mut [T], at: usize, vector: Self::Vector) {
         values[at..at + LANES].copy_from_slice(&bytemuck::cast::<_, [T; LANES]>(vector));
     }
+}
+
+const fn second_lanes(distance: usize) -> [u32; LANES] {
+    let (mut mask, mut lane) = ([0; LANES], 0);
+    while lane < LANES {
+        if lane & distance != 0 {
+            mask[lane] = u32::MAX;
+        }
+        lane += 1;
+    }
+    mask
 }
 
 const fn butterfly_signs(distance: usize) -> [f32; LANES] {

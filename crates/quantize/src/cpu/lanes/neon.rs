@@ -37,6 +37,7 @@ impl Lanes for Neon {
     per_register! { 4
         add(a, b) = vaddq_f32;
         sub(a, b) = vsubq_f32;
+        mul(a, b) = vmulq_f32;
         min(a, b) = vminq_f32;
         max(a, b) = vmaxq_f32;
         mul_add(a, b, c) = fused;

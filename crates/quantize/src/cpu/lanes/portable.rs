@@ -28,6 +28,7 @@ impl Lanes for Portable {
     per_lane! {
         add(a, b): f32 = std::ops::Add::add;
         sub(a, b): f32 = std::ops::Sub::sub;
+        mul(a, b): f32 = std::ops::Mul::mul;
         min(a, b): f32 = f32::min;
         max(a, b): f32 = f32::max;
         mul_add(a, b, c): f32 = f32::mul_add;
