@@ -15,6 +15,7 @@ from unittest import mock
 import gradwire.torch
 import torch
 import torch.distributed as dist
+from gradwire.torch import _link
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 from torch.multiprocessing.spawn import start_processes
 
@@ -68,6 +69,9 @@ def measure(name: str, hook: Any, state: Any, dtype: torch.dtype, limit: float) 
     pattern = torch.randn_like(bucket.values)
     bucket.values.copy_(pattern * (rank + 1))
     mean = pattern.float() * (ranks + 1) / 2
+    # The scratch is kept from call to call, and would not be counted again.
+    for kept in getattr(_link, "_shared_scratch", {}).values():
+        kept.clear()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     result = hook(state, bucket).wait()

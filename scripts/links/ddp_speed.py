@@ -78,6 +78,20 @@ class Trainer:
         return torch.cat([p.grad.flatten() for p in self.model.parameters() if p.grad is not None])
 
 
+def seconds_on_the_link(trainer: Trainer) -> float:
+    """What two ranks take to swap the bytes of a `rot4` gradient, with nothing else to do."""
+    size = sum(p.numel() for p in trainer.model.parameters()) * 516 // 1024
+    own, times = trainer.batch.new_empty(size, dtype=torch.uint8), []
+    both = [own.clone(), own.clone()]
+    for _ in range(3):
+        trainer.meet()
+        began = time.perf_counter()
+        dist.all_gather(both, own)
+        trainer.meet()
+        times.append(time.perf_counter() - began)
+    return statistics.median(times)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--gpt2", action="store_true", help="train 124M parameters on a GPU")
@@ -105,16 +119,18 @@ def main() -> None:
         *[[t.steps(in_a_row) for t in trainers.values()] for _ in range(turns)], strict=True
     )
     seconds = dict(zip(trainers, map(statistics.median, columns), strict=True))
+    if dist.get_world_size() == 2:
+        seconds["rot4 bytes"] = seconds_on_the_link(trainers["rot4"])
     if dist.get_rank() == 0:
         link = f"{mbit} Mbit/s" if mbit else "loopback"
         share = 1 - seconds["alone"] / seconds["exact"]
         print(
             f"{link}, {dist.get_world_size()} ranks: {share:.0%} of an exact step is communication"
         )
-        print("scheme    ms a step  times exact  times bf16")
+        print("scheme     ms a step  times exact  times bf16")
         for scheme, own in seconds.items():
             exact, bf16 = seconds["exact"] / own, seconds["bf16"] / own
-            print(f"{scheme:9} {1e3 * own:9.1f} {exact:12.2f} {bf16:11.2f}")
+            print(f"{scheme:10} {1e3 * own:9.1f} {exact:12.2f} {bf16:11.2f}")
     dist.destroy_process_group()
 
 

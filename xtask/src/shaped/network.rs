@@ -75,8 +75,9 @@ impl Namespace {
     }
 
     fn shape(&self, device: &str, mbit: u32) -> Result<()> {
-        // A burst is free, so it is small: one offloaded segment, or 200 microseconds.
-        let burst = (u64::from(mbit) * 25).max(72_000);
+        // A burst is free, so it is small: one offloaded segment, or 800 microseconds up to 1 MB.
+        // With less, a timer that wakes late leaves a fast link short of its rate.
+        let burst = (u64::from(mbit) * 100).clamp(72_000, 1_000_000);
         self.configure(&format!(
             "tc qdisc add dev {device} root tbf rate {mbit}mbit burst {burst} latency 400ms"
         ))

@@ -1,8 +1,9 @@
 //! Several ranks on a host.
 
 use grad_reduce::schedule::{Collective, Pace, Recipe, Schedule, Topology};
-use grad_reduce::{Codec, Levels, Policy, Tensor};
+use grad_reduce::{Codec, Levels, Policy, Round, Tensor};
 
+use crate::support::by_hand::ByHand;
 use crate::support::cases::{self, gradient, gradients, vector};
 use crate::support::data::{error, mean};
 use crate::support::member::{either, on_hosts};
@@ -20,6 +21,37 @@ fn a_short_buffer_on_any_rank_is_an_error_on_all() {
         for error in on_hosts(hosts, cases::a_short_buffer_on_one_rank_is_an_error_on_all) {
             assert!(error.to_string().contains("has length 49999"), "{error}");
         }
+    }
+}
+
+#[test]
+fn two_levels_give_the_bits_of_a_flat_all_reduce_of_the_hosts_sums() {
+    let sums = |step| {
+        let inputs = gradients(6, step, 50_000);
+        let sum = |host: usize| {
+            inputs[host]
+                .iter()
+                .zip(&inputs[host + 3])
+                .map(|(a, b)| a + b)
+                .collect()
+        };
+        [0, 1, 2].map(sum)
+    };
+    for codec in [Codec::Rot4, Codec::Cntk2] {
+        let mut hosts = ByHand::new(&Policy::new(codec), &[Tensor::new(&[50_000])], 3);
+        let means = [0, 1, 2].map(|step| hosts.all_reduce(Round::new(0, step), &sums(step)));
+        on_hosts("abcabc", |member| {
+            let mut reducer = member.reducer(&vector(codec, 50_000)).unwrap();
+            for (step, of_sums) in (0..).zip(&means) {
+                let mean = reducer
+                    .all_reduce(gradient(member.rank, step, 50_000))
+                    .unwrap();
+                assert!(
+                    mean.iter().zip(of_sums).all(|(a, b)| 2.0 * a == *b),
+                    "{codec}"
+                );
+            }
+        });
     }
 }
 

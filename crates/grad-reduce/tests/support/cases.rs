@@ -1,7 +1,7 @@
 //! The cases that every engine must pass. Each rank of a group runs them together.
 
-use grad_reduce::quantize::f16;
-use grad_reduce::{Codec, Error, Levels, Op, Policy, Round, Setup, Tensor};
+use grad_reduce::quantize::{Cpu, f16};
+use grad_reduce::{Codec, Error, Levels, Op, Plan, Policy, Round, Setup, Tensor};
 
 use super::by_hand::ByHand;
 use super::data::{bits, error, mean, noise};
@@ -102,7 +102,19 @@ pub(crate) fn the_flat_schedule_gives_the_bits_of_a_plan_moved_by_hand(member: &
     assert_same_on_all_ranks(member, &seen);
 }
 
-/// The default schedule also loses no more than the flat one.
+/// What one encode with the first stage's codec loses.
+fn error_of_one_encode(policy: &Policy, tensors: &[Tensor], values: &[f32]) -> f64 {
+    let (plan, cpu) = (Plan::new::<f32>(policy, tensors, 0, 1).unwrap(), Cpu::new());
+    let (mut packed, mut decoded) = (vec![0; plan.scatter_bytes()], vec![0.0; plan.len()]);
+    let steps = plan.on_cpu(&cpu, Round::default());
+    steps
+        .encode(values, Some(&mut vec![0.0; plan.len()]), &mut packed)
+        .unwrap();
+    steps.reduce(&packed, &mut decoded).unwrap();
+    error(&decoded, values)
+}
+
+/// The default schedule loses no more than two encodes do in theory, or than the flat one does.
 pub(crate) fn every_codec_gives_all_ranks_the_same_bits(member: &mut Member) {
     let (tensors, mut seen) = (mixed_tensors(), Vec::new());
     for policy in policies() {
@@ -116,6 +128,8 @@ pub(crate) fn every_codec_gives_all_ranks_the_same_bits(member: &mut Member) {
             let flat =
                 ByHand::new(&policy, &tensors, member.ranks).all_reduce(Round::default(), &inputs);
             let [lost, most] = [result, flat].map(|result| error(&result, &mean(&inputs)));
+            let once = error_of_one_encode(&policy, &tensors, &mean(&inputs));
+            let most = most.max(2.0 * once + once * once);
             assert!(lost <= 1.1 * most + 1e-8, "{policy:?}: {lost} and {most}");
         }
     }

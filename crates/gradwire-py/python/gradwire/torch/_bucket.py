@@ -12,7 +12,7 @@ from .._arrays import Place, dtype_name
 from .._gradwire import Recipe, Schedule
 from ._feedback import Residuals
 from ._link import Job, Link
-from ._route import Mover, Route
+from ._route import MoverOf, Route
 
 
 # Pickled states name this class, so it keeps its module and its fields.
@@ -99,7 +99,7 @@ class Bucket:
             return Job(partial(route.run, when, (input, output, None, None)), used, output, turn)
         scale, tensors = loss_scale(input.device), (input, output, *residuals.tensors)
 
-        def work(place: Place, mover_of: Callable[[torch.Tensor], Mover]) -> None:
+        def work(place: Place, mover_of: MoverOf) -> None:
             if scale is not None:
                 residuals.rescale(scale)
             route.run(when, tensors, place, mover_of)

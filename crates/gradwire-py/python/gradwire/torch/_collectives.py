@@ -62,9 +62,7 @@ def all_reduce(
     order = hash(tuple(view is each for view, each in zip(views, tensors, strict=True))) % 2**64
     if not is_list:
         call = Call("all_reduce", sums, tensor.dtype, entries)
-        return _ended(
-            start(run, call, name, views[0].shape, tensor, tensor, async_op, order), async_op
-        )
+        return start(run, call, name, views[0].shape, tensor, tensor, async_op, order)
 
     pieces = [view.detach().view(-1) for view in views]
     dtype = functools.reduce(torch.promote_types, {piece.dtype for piece in pieces})
@@ -73,11 +71,14 @@ def all_reduce(
         run, Call("all_reduce", sums, dtype, entries), name, flat.shape, flat, flat, async_op, order
     )
 
-    def unflatten(done: Future[torch.Tensor]) -> Any:
-        torch._foreach_copy_(pieces, done.value().split([len(piece) for piece in pieces]))
+    def unflatten(values: torch.Tensor) -> Any:
+        torch._foreach_copy_(pieces, values.split([len(piece) for piece in pieces]))
         return tensor
 
-    return _ended(future.then(unflatten), async_op)
+    if future is not None:
+        return future.then(lambda done: unflatten(done.value()))
+    unflatten(flat)
+    return None
 
 
 @overload
@@ -115,7 +116,7 @@ def reduce_scatter(
     """
     entries = _shards(state, whole=(input, "the input"), shard=(output, "the output"), ruled=input)
     call = Call("reduce_scatter", _sums(op), input.dtype, entries)
-    return _ended(start(state._run, call, name, input.shape, input, output, async_op), async_op)
+    return start(state._run, call, name, input.shape, input, output, async_op)
 
 
 @overload
@@ -151,7 +152,7 @@ def all_gather(
     """
     entries = _shards(state, whole=(output, "the output"), shard=(input, "the input"), ruled=input)
     call = Call("all_gather", False, input.dtype, entries)
-    return _ended(start(state._run, call, name, output.shape, input, output, async_op), async_op)
+    return start(state._run, call, name, output.shape, input, output, async_op)
 
 
 def _shards(
@@ -170,13 +171,6 @@ def _shards(
         raise ValueError(f"{whole[1]} has {total} values, not {each} for each of {ranks} ranks")
     codec = run.settings.rule.codec_of(ruled)
     return tuple(Entry(small.shape, rank, codec) for rank in range(ranks))
-
-
-def _ended(future: Future[Any], async_op: bool) -> Future[Any] | None:
-    if async_op:
-        return future
-    future.wait()
-    return None
 
 
 def _sums(op: Op) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch.futures import Future
 
 from ._bucket import Bucket, Call
+from ._link import finished
 from ._run import Run
 
 MOST_PLAIN_BUCKETS = 4096
@@ -23,7 +24,7 @@ def start(
     output: torch.Tensor,
     async_op: bool,
     memory_format: int = 0,
-) -> Future[torch.Tensor]:
+) -> Future[torch.Tensor] | None:
     """`shape` is that of the whole tensor, which the residuals cover.
 
     One rank cannot know whether another passed a different shape, so the ranks vote on every call.
@@ -45,7 +46,11 @@ def start(
     elif bucket.link.ranks > 1:
         run.prepare(bucket, label, {label: shape}, facts)
     _remember(run, bucket, label)
-    future = run.start(bucket, label, turn, input, output, poll)
+    job, future = run.job(bucket, label, turn, input, output, poll), None
+    if async_op:
+        future = bucket.link.start(job) if job else finished(output)
+    elif job:
+        bucket.link.run(job)
     run.end_step(label)
     run.settings.rule.note_call(label, call.entries[0].shape if name is None else None)
     if name is None and bucket.residuals is not None and label not in run.unnamed:

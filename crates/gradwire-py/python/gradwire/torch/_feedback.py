@@ -157,9 +157,9 @@ def _send_and_add(
                 messages.append((peer, end, end := end + size))
     places = [place for tensors in incoming for place in tensors]
     values = [tensor for tensors in outgoing for tensor in tensors]
-    scratch = torch.cat([like[:0], *values, *places])
-    middle = sum(tensor.nbytes for tensor in values)
-    mover = link.mover(link.next_turn(), scratch.view(torch.uint8))
+    mover, middle = link.mover(link.next_turn(), end), sum(tensor.nbytes for tensor in values)
+    scratch = mover.scratch.view(like.dtype)
+    scratch[: middle // like.itemsize] = torch.cat([like[:0], *values])
     mover.start(Exchange([Transfer(sends, receives)], [(0, middle)], [(middle, end)]))
     mover.finish()
     at = middle // like.itemsize

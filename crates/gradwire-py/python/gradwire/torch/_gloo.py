@@ -20,7 +20,7 @@ from torch.futures import Future
 
 from .. import _arrays
 from ._link import NO_LIMIT, Gathering, Job, Link
-from ._route import Exchange, Mover
+from ._route import Exchange, Mover, MoverOf
 
 FIRST_TAG, TAGS = 0x6777_0000, 2**16
 MOST_THREADS = 8
@@ -67,16 +67,30 @@ def _let_threads_end() -> None:
             thread.join(max(0, deadline - time.monotonic()))
 
 
+def _wait_for_stream(device: torch.device) -> None:
+    """Sleeps, where a stream's own `synchronize` would keep a core busy."""
+    done = torch.cuda.Event(blocking=True)
+    done.record(torch.cuda.current_stream(device))
+    done.synchronize()
+
+
 class ByTag:
     """Moves one job's messages. Those of a GPU go through a copy of the scratch on the host."""
 
-    def __init__(self, link: Link, turn: int, scratch: torch.Tensor) -> None:
-        self.link, self.tag, self.scratch = link, FIRST_TAG + turn % TAGS, scratch
-        self.on_host = torch.empty_like(scratch, device="cpu") if scratch.is_cuda else scratch
+    def __init__(self, link: Link, turn: int, size: int) -> None:
+        self.link, self.tag = link, FIRST_TAG + turn % TAGS
+        self.scratch = self.on_host = torch.empty(size, dtype=torch.uint8, device=link.device)
+        if self.scratch.is_cuda:
+            self.on_host = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
         self.in_flight: deque[tuple[Exchange, list[dist.Work]]] = deque()
 
     def start(self, exchange: Exchange) -> None:
         group, rank, on_host = self.link.group, self.link.rank, self.on_host
+        if on_host is not self.scratch:
+            for start, end in exchange.sent:
+                on_host[start:end].copy_(self.scratch[start:end], non_blocking=True)
+            # This also ends earlier copies to the GPU, whose bytes may now be received again.
+            _wait_for_stream(self.link.device)
         # Receives go first: gloo sends a message only once its receiver has asked for it, and the
         # request would otherwise queue behind this rank's own data.
         works = [
@@ -85,9 +99,6 @@ class ByTag:
             for peer, start, end in transfer.receives
             if peer != rank
         ]
-        if on_host is not self.scratch:
-            for start, end in exchange.sent:
-                on_host[start:end].copy_(self.scratch[start:end])
         for transfer in exchange.transfers:
             to_itself = (on_host[a:b] for peer, a, b in transfer.receives if peer == rank)
             for peer, start, end in transfer.sends:
@@ -103,7 +114,7 @@ class ByTag:
             work.wait()
         if self.on_host is not self.scratch:
             for start, end in exchange.received:
-                self.scratch[start:end].copy_(self.on_host[start:end])
+                self.scratch[start:end].copy_(self.on_host[start:end], non_blocking=True)
 
 
 class GlooLink(Link):
@@ -114,40 +125,54 @@ class GlooLink(Link):
         self.crew = _crews.setdefault(group, Crew())
 
     def pace(self, has_two_levels: bool) -> tuple[int, int, int]:
-        if self.side is None:
-            # Small messages let one chunk be coded while others travel.
-            return 8, 2**18, NO_LIMIT
-        return 2, *super().pace(has_two_levels)[1:]
+        # Small messages let one chunk be coded while others travel.
+        return (8, 2**18, NO_LIMIT) if self.side is None else (8, NO_LIMIT, 2**22)
 
     def next_turn(self) -> int:
         return next(self.crew.turns)
 
-    def mover(self, turn: int, scratch: torch.Tensor) -> Mover:
-        return ByTag(self, turn, scratch)
+    def mover(self, turn: int, size: int) -> Mover:
+        return ByTag(self, turn, size)
 
     def gather(self, message: bytes) -> Gathering:
         return self._gather_on_host(message)
 
+    def run(self, job: Job) -> None:
+        # A job on a GPU ends only once the GPU has finished it, so this wait needs no events.
+        self._submit(job, Future()).wait()
+
     def start(self, job: Job) -> Future[torch.Tensor]:
-        done: Future[torch.Tensor] = Future(devices=[self.device] if self.side else None)
+        return self._submit(job, Future(devices=[self.device] if self.side else None))
+
+    def _submit(self, job: Job, done: Future[torch.Tensor]) -> Future[torch.Tensor]:
         # The thread count and the current stream are this thread's, so they are read here.
         if self.side is None:
-            place = _arrays.host()
+            work = functools.partial(job.work, _arrays.host())
         else:
-            self.side.take(job)
-            place = self.side.place
+            ready = torch.cuda.current_stream(self.device).record_event()
+            work = functools.partial(self._work_on_gpu, job, ready)
         # DDP would take a Python exception for the result. Raised in a callback, it is an error.
         checked = done.then(lambda future: future.value())
-        self.crew.submit(functools.partial(self._work, job, place, done))
+        self.crew.submit(functools.partial(self._finish, job, work, done))
         return checked
 
-    def _work(self, job: Job, place: _arrays.Place, done: Future[torch.Tensor]) -> None:
+    def _work_on_gpu(self, job: Job, ready: torch.cuda.Event, mover_of: MoverOf) -> None:
+        # On one stream, an early bucket would queue behind the wait for a later one's gradients.
+        stream = _arrays.own_stream(self.device.index, f"gloo {job.turn % MOST_THREADS}")
+        torch.cuda.set_stream(stream)
+        stream.wait_event(ready)
         try:
-            if self.side is not None:
-                torch.cuda.set_stream(self.side.stream)
+            job.work((_arrays.gpu(self.device.index), stream.cuda_stream), mover_of)
+        finally:
+            _wait_for_stream(self.device)
+
+    def _finish(
+        self, job: Job, work: Callable[[MoverOf], None], done: Future[torch.Tensor]
+    ) -> None:
+        try:
             for wait in job.before:
                 wait()
-            job.work(place, functools.partial(self.mover, job.turn))
+            work(functools.partial(self.mover, job.turn))
             done.set_result(job.result)
         except Exception as error:
             done.set_exception(error)  # type: ignore[arg-type]

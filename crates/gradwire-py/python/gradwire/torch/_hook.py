@@ -8,6 +8,7 @@ from torch.futures import Future
 from .._arrays import inspect
 from ._bucket import Bucket, Call, Entry
 from ._ddp import Wrapper
+from ._link import finished
 from ._run import HOOK, Run
 from ._state import State, run_of
 
@@ -41,7 +42,8 @@ def hook(state: State, bucket: GradBucket) -> Future[torch.Tensor]:
                 key: old for key, old in run.hook_buckets.items() if moved.isdisjoint(key)
             }
             run.hook_buckets[identity] = planned
-        future = run.start(planned, HOOK, planned.link.next_turn(), buffer, buffer)
+        job = run.job(planned, HOOK, planned.link.next_turn(), buffer, buffer)
+        future = planned.link.start(job) if job else finished(buffer)
     if bucket.is_last():
         run.end_pass()
     return future

@@ -1,20 +1,21 @@
 """The engine for NCCL, which queues a job's exchanges on a stream, and what all engines share."""
 
 import functools
-from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from threading import Event
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch.futures import Future
 
 from .. import _arrays
-from ._route import Exchange, Mover
+from ._route import Ends, Exchange, Mover, MoverOf
 
-OLDEST_TORCH_ON_A_GPU = (2, 7)
+OLDEST_TORCH_ON_A_GPU = "2.7"
+MOST_KEPT_SCRATCH = 32 * 2**20
 NO_LIMIT = 2**62
 
 # PyTorch 2.13 renamed this collective, and warns of the old name.
@@ -27,7 +28,7 @@ _ALL_GATHER = (
 class Job:
     """One collective, ready to run."""
 
-    work: Callable[[_arrays.Place, Callable[[torch.Tensor], Mover]], None]
+    work: Callable[[_arrays.Place, MoverOf], None]
     tensors: Sequence[torch.Tensor | None]
     """All that the work reads or writes."""
     result: torch.Tensor
@@ -50,7 +51,7 @@ class Side:
     def __init__(self, device: torch.device) -> None:
         if torch.__version__ < OLDEST_TORCH_ON_A_GPU:
             raise RuntimeError(
-                f"gradwire needs PyTorch 2.7 or later on a GPU, not {torch.__version__}"
+                f"gradwire needs PyTorch {OLDEST_TORCH_ON_A_GPU} or later on a GPU, not {torch.__version__}"
             )
         self.index = device.index
         with torch.cuda.device(device):
@@ -80,32 +81,50 @@ def finished(tensor: torch.Tensor) -> Future[torch.Tensor]:
     return future
 
 
+class Scratch:
+    """A tensor of bytes that remembers its slices, since to make one costs as much as a launch."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        with torch.inference_mode(False):
+            self.tensor = tensor = torch.empty(size, dtype=torch.uint8, device=device)
+        self.size = size
+        self.part: Callable[[Ends], torch.Tensor] = functools.lru_cache(4096)(
+            lambda ends: tensor[ends[0] : ends[1]]
+        )
+
+
+# A group's jobs on one GPU follow each other on one stream, so they all share one scratch.
+_shared_scratch: WeakKeyDictionary[dist.ProcessGroup, dict[torch.device, Scratch]] = (
+    WeakKeyDictionary()
+)
+
+
 class InOrder:
     """Moves messages with collectives and batches, which all ranks start in one order."""
 
-    def __init__(self, group: dist.ProcessGroup, scratch: torch.Tensor) -> None:
-        self.group, self.scratch = group, scratch
-        self.in_flight: deque[list[dist.Work]] = deque()
+    def __init__(self, group: dist.ProcessGroup, scratch: Scratch) -> None:
+        self.group, self.scratch, self.part = group, scratch.tensor, scratch.part
+        self.in_flight: list[list[dist.Work]] = []
 
     def start(self, exchange: Exchange) -> None:
-        scratch, group, batch = self.scratch, self.group, []
+        part, group, batch = self.part, self.group, []
         for sends, receives, collective in exchange.transfers:
             if collective is None:
                 for operation, messages in (dist.isend, sends), (dist.irecv, receives):
                     for peer, start, end in messages:
                         batch.append(
-                            dist.P2POp(operation, scratch[start:end], group=group, group_peer=peer)
+                            dist.P2POp(operation, part((start, end)), group=group, group_peer=peer)
                         )
                 continue
             name, sent, received = collective
             call = dist.all_to_all_single if name == "all_to_all" else getattr(dist, _ALL_GATHER)
-            call(scratch[received[0] : received[1]], scratch[sent[0] : sent[1]], group=group)
+            call(part(received), part(sent), group=group)
         # NCCL runs a batch's messages at once, so one chunk's crossing of the link overlaps the
         # other chunks' messages inside the host.
         self.in_flight.append(dist.batch_isend_irecv(batch) if batch else [])
 
     def finish(self) -> None:
-        for work in self.in_flight.popleft():
+        for work in self.in_flight.pop(0):
             work.wait()
 
 
@@ -118,18 +137,27 @@ class Link:
         self.group, self.device = group, device
         self.rank, self.ranks = group.rank(), group.size()
         self.side = side_of(device) if device.type == "cuda" else None
+        self.shared_scratch = _shared_scratch.setdefault(group, {})
 
     def pace(self, has_two_levels: bool) -> tuple[int, int, int]:
         """The exchanges in flight, and the most values in a message and in a chunk."""
         # Chunks bound the scratch: in its first step, DDP puts the whole model in one bucket.
-        # Two levels need several chunks in a bucket, for the levels to overlap.
-        return 1, NO_LIMIT, 2**21 if has_two_levels else 2**24
+        # Two levels overlap only across chunks, so a bucket of 25 MiB then has two.
+        return 1, NO_LIMIT, 2**22 if has_two_levels else 2**24
 
     def next_turn(self) -> int:
         """Numbers a job alike on all ranks, for an engine that must tell jobs' messages apart."""
         return 0
 
-    def mover(self, turn: int, scratch: torch.Tensor) -> Mover:
+    def mover(self, turn: int, size: int) -> Mover:
+        return InOrder(self.group, Scratch(size, self.device))
+
+    def _mover_on_side(self, size: int) -> Mover:
+        scratch = self.shared_scratch.get(self.device)
+        if scratch is None or scratch.size < size:
+            scratch = Scratch(size, self.device)
+            if size <= MOST_KEPT_SCRATCH:
+                self.shared_scratch[self.device] = scratch
         return InOrder(self.group, scratch)
 
     def gather(self, message: bytes) -> Gathering:
@@ -162,10 +190,19 @@ class Link:
 
     def start(self, job: Job) -> Future[torch.Tensor]:
         """Does the job after what is on the current stream, and beside what follows there."""
-        mover_of = functools.partial(InOrder, self.group)
         if self.side is None:
-            job.work(_arrays.host(), mover_of)
+            self.run(job)
             return finished(job.result)
         with self.side.take(job):
-            job.work(self.side.place, mover_of)
+            job.work(self.side.place, self._mover_on_side)
             return finished(job.result)
+
+    def run(self, job: Job) -> None:
+        """Does the job in order with the current stream. Waiting for a future would leave that
+        stream's handle with PyTorch's allocator, which would use it even once it is destroyed."""
+        if self.side is None:
+            job.work(_arrays.host(), functools.partial(self.mover, job.turn))
+            return
+        with self.side.take(job):
+            job.work(self.side.place, self._mover_on_side)
+        torch.cuda.current_stream(self.device).wait_stream(self.side.stream)

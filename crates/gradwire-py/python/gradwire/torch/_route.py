@@ -31,9 +31,15 @@ class Exchange(NamedTuple):
 class Mover(Protocol):
     """Moves the messages that lie in one scratch tensor."""
 
+    scratch: torch.Tensor
+
     def start(self, exchange: Exchange) -> None: ...
     def finish(self) -> None:
         """Waits for the oldest exchange, or makes the current stream wait for it."""
+
+
+MoverOf = Callable[[int], Mover]
+"""Gives a mover with scratch of at least so many bytes."""
 
 
 class Route:
@@ -54,13 +60,11 @@ class Route:
         when: tuple[int, int],
         tensors: Sequence[torch.Tensor | None],
         place: Place,
-        mover_of: Callable[[torch.Tensor], Mover],
+        mover_of: MoverOf,
     ) -> None:
         """`tensors` are the input, the output, the sender's residual and the owner's."""
-        assert tensors[0] is not None
-        scratch = tensors[0].new_empty(self.scratch_bytes, dtype=torch.uint8)
-        memory = [(0, 0) if tensor is None else span(tensor) for tensor in (*tensors, scratch)]
-        mover = mover_of(scratch)
+        mover = mover_of(self.scratch_bytes)
+        memory = [(0, 0) if each is None else span(each) for each in (*tensors, mover.scratch)]
         for step in self.steps:
             if step is None:
                 mover.finish()

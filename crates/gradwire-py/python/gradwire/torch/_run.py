@@ -1,4 +1,4 @@
-"""One run of the collectives: its plans, their residuals, and the start of each job."""
+"""One run of the collectives: its plans, their residuals, and their jobs."""
 
 import dataclasses
 import warnings
@@ -8,13 +8,12 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.futures import Future
 
 from ._bucket import Bucket, Call, Policy, Poll
 from ._ddp import Pass, Wrappers
 from ._feedback import Kept, Residuals
 from ._gloo import connect
-from ._link import finished
+from ._link import Job
 from ._rule import Rule
 from ._saved import Progress
 
@@ -176,7 +175,7 @@ class Run:
         progress.bytes_sent += between + inside
         progress.bytes_saved += plain_bytes - between - inside
 
-    def start(
+    def job(
         self,
         bucket: Bucket,
         label: str,
@@ -184,13 +183,13 @@ class Run:
         input: torch.Tensor,
         output: torch.Tensor,
         poll: Poll | None = None,
-    ) -> Future[torch.Tensor]:
-        """Starts the bucket's collective. `poll` has votes on it that nobody has counted yet."""
+    ) -> Job | None:
+        """The bucket's collective, or None for a lone rank. `poll` has uncounted votes."""
         link = bucket.link
         if link.ranks == 1:
             if output is not input:
                 output.detach().copy_(input.detach().view_as(output))
-            return finished(output)
+            return None
         route = bucket.exact if self.is_warming(label) else bucket.coded
         when = (self.progress.seed, self.progress.step)
         job = bucket.job(route, when, turn, input, output, self.loss_scale)
@@ -199,4 +198,4 @@ class Run:
         elif poll is not None:
             self.uncounted.append(poll)
         self.count(route.traffic, bucket.plain_bytes)
-        return link.start(job)
+        return job
