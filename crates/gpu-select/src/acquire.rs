@@ -3,39 +3,50 @@
 use std::mem::{Discriminant, discriminant};
 use std::time::{Duration, Instant};
 
-use crate::judge::{Request, Verdict};
-use crate::lock::record::{Owner, Ticket};
-use crate::lock::{self, CardState, Folder, Lease, Place, Queue};
-use crate::machine::{Machine, all_hidden};
-use crate::{Candidate, Error, Rejection, Result, Selection, Selector, Shortage, Wait, group};
+use crate::judge::Verdict;
+use crate::lock::record::{CardRecord, Owner, Ticket};
+use crate::lock::{Lease, Place, Queue, Turn};
+use crate::machine::all_hidden;
+use crate::scene::Scene;
+use crate::{Error, Rejection, Result, Selection, Selector, Shortage, Wait, group};
 
-/// How often a waiter looks at the locks.
+/// How often a waiter near the head of the queue looks at the locks.
 const POLL: Duration = Duration::from_millis(40);
-/// How often it asks NVML about an unlocked card that is too full or busy.
+/// A waiter looks less often for each this many who are ahead, so that a long queue stays cheap.
+const WAITERS_A_POLL: usize = 8;
+/// The longest pause between looks, in which the waiter shows no sign of life.
+const SLOWEST_POLL: Duration = Duration::from_millis(400);
+/// How often a waiter asks NVML about a card that is too full or busy.
 const REQUERY: Duration = Duration::from_secs(1);
 /// How long the memory and load of a job may outlast its lock. A waiter keeps its claim meanwhile.
 const DRAIN: Duration = Duration::from_secs(3);
+/// An attempt chooses again when a rival who went without a turn has taken its card or share.
+const MOST_ROUNDS: usize = 64;
+/// Exceeds any difference of scores, so that jobs spread over the cards before they stack.
+const COST_OF_A_SHARER: f64 = 2.0;
 
+/// Returns `None` if `keep_waiting` ends the wait.
 pub(crate) fn acquire(
     selector: &Selector,
-    waiting: &mut dyn FnMut(&Shortage),
-) -> Result<Selection> {
+    keep_waiting: &mut dyn FnMut(Option<&Shortage>) -> bool,
+) -> Result<Option<Selection>> {
     let mut bid = Bid::new(selector)?;
     let started = Instant::now();
     let mut reported = None;
     let mut outcome = bid.attempt()?;
     loop {
         let unmet = match outcome {
-            Outcome::Taken(selection) => return Ok(*selection),
+            Outcome::Taken(selection) => return Ok(Some(*selection)),
             Outcome::Unmet(unmet) => unmet,
         };
         if unmet.suitable().len() < unmet.wanted {
             return Err(Error::Unsuitable(bid.shortage(&unmet)));
         }
+        let poll = SLOWEST_POLL.min(POLL * (1 + bid.queue.len() / WAITERS_A_POLL) as u32);
         let pause = match selector.wait {
             Wait::Never => return Err(Error::Busy(bid.shortage(&unmet))),
             Wait::For(timeout) => match timeout.checked_sub(started.elapsed()) {
-                Some(left) => left.min(POLL),
+                Some(left) => left.min(poll),
                 None => {
                     return Err(Error::TimedOut {
                         timeout,
@@ -43,16 +54,17 @@ pub(crate) fn acquire(
                     });
                 }
             },
-            Wait::Forever => POLL,
+            Wait::Forever => poll,
         };
-        bid.hold_place(&unmet)?;
+        bid.in_present_folder(|bid| bid.hold_place(&unmet))?;
         let causes = Some(causes(&unmet));
-        if causes != reported {
-            waiting(&bid.shortage(&unmet));
-            reported = causes;
+        let news = (causes != reported).then(|| bid.shortage(&unmet));
+        reported = causes;
+        if !keep_waiting(news.as_ref()) {
+            return Ok(None);
         }
         std::thread::sleep(pause);
-        outcome = bid.poll()?;
+        outcome = bid.in_present_folder(Bid::poll)?;
     }
 }
 
@@ -71,95 +83,67 @@ enum Outcome {
 }
 
 /// A request on its way to being met.
-struct Bid<'a> {
-    selector: &'a Selector,
-    machine: Machine,
-    request: Request,
-    /// Missing only while nobody has made it and this request has no need to.
-    folder: Option<Folder>,
+struct Bid {
+    scene: Scene,
     ticket: Ticket,
     place: Option<Place>,
     queue: Queue,
-    states: Vec<CardState>,
-    last_locked: Vec<Option<Instant>>,
-    last_queried: Vec<Instant>,
 }
 
-impl<'a> Bid<'a> {
-    fn new(selector: &'a Selector) -> Result<Self> {
-        let (machine, request) = selector.open()?;
-        if request.visible.as_ref().is_some_and(Vec::is_empty) {
+impl Bid {
+    fn new(selector: &Selector) -> Result<Self> {
+        let mut scene = Scene::new(selector)?;
+        if scene.request.visible.as_ref().is_some_and(Vec::is_empty) {
             return Err(all_hidden());
         }
-        let count = machine.gpus().len();
-        let mut bid = Self {
-            selector,
-            machine,
-            request,
-            folder: None,
-            ticket: Ticket::new(Owner::this_process(selector.label.as_deref())),
+        let only_reads = selector.unlocked && selector.wait == Wait::Never;
+        scene.follow_folder(!only_reads)?;
+        let mut ticket = Ticket::new(Owner::this_process(selector.label.as_deref()));
+        let needs = scene.request.needs;
+        ticket.bytes = needs.share.map(|_| needs.room());
+        Ok(Self {
+            scene,
+            ticket,
             place: None,
             queue: Queue::default(),
-            states: Vec::new(),
-            last_locked: vec![None; count],
-            last_queried: vec![Instant::now(); count],
-        };
-        bid.open_folder()?;
-        Ok(bid)
+        })
     }
 
-    fn open_folder(&mut self) -> Result<()> {
-        let path = self.selector.lock_path();
-        let only_reads = self.selector.unlocked && self.selector.wait == Wait::Never;
-        self.folder = if only_reads {
-            Folder::open(path)?
-        } else {
-            Some(Folder::create(path)?)
-        };
-        self.place = None;
-        Ok(())
-    }
-
-    fn read_locks(&mut self) {
-        self.states = lock::card_states(self.folder.as_ref(), self.machine.gpus());
-        for (state, last) in self.states.iter().zip(&mut self.last_locked) {
-            if state.holder().is_some() {
-                *last = Some(Instant::now());
+    /// Runs a step of a wait, and runs it again if the lock folder was removed under it.
+    fn in_present_folder<T>(&mut self, step: impl Fn(&mut Self) -> Result<T>) -> Result<T> {
+        loop {
+            if self.scene.has_lost_folder() {
+                self.scene.follow_folder(true)?;
+                self.place = None;
+            }
+            match step(self) {
+                Err(Error::LockDir { .. }) if self.scene.has_lost_folder() => {}
+                result => return result,
             }
         }
     }
 
-    fn judge(&mut self) -> Verdict {
-        let ahead = self
-            .folder
-            .as_ref()
-            .map(|folder| self.queue.waiters(folder));
-        let ahead = ahead.into_iter().flatten();
-        self.request.judge(self.machine.gpus(), &self.states, ahead)
+    fn look(&mut self) -> Verdict {
+        self.scene.read_locks();
+        let ahead = (self.scene.folder.as_ref()).map(|folder| self.queue.waiters(folder));
+        self.scene.judge(ahead.into_iter().flatten())
     }
 
     /// Chooses and locks in one step, during which nobody else does.
     fn attempt(&mut self) -> Result<Outcome> {
         // NVML can be slow, so links are learnt before others are made to wait.
-        self.read_locks();
-        let foreseen = self.judge();
+        let foreseen = self.look();
         if (2..foreseen.suitable().len()).contains(&foreseen.wanted) {
-            self.machine.learn_links(&foreseen.suitable());
+            self.scene.machine.learn_links(&foreseen.suitable());
         }
-        let locks = !self.selector.unlocked && !foreseen.inherited;
-        let _turn = self
-            .folder
-            .as_ref()
-            .filter(|_| locks)
-            .and_then(Folder::take_turn);
-        // A round is lost only to a rival who went without a turn, and who then holds that card.
-        let mut rounds = 0..=self.states.len();
+        let folder = self.scene.folder.as_ref();
+        let _turn = (folder.filter(|_| !self.scene.selector.unlocked)).and_then(Turn::take);
+        let mut rounds = 0..MOST_ROUNDS;
         loop {
-            if let Some(folder) = &self.folder {
+            if let Some(folder) = &self.scene.folder {
                 self.queue = Queue::scan(folder, Some(self.ticket.arrival))?;
             }
-            self.read_locks();
-            let verdict = self.judge();
+            let verdict = self.look();
             if !verdict.is_met() || rounds.next().is_none() {
                 return Ok(Outcome::Unmet(verdict));
             }
@@ -171,92 +155,96 @@ impl<'a> Bid<'a> {
     }
 
     fn take(&self, verdict: &Verdict) -> Result<Option<Selection>> {
-        let candidates = self.candidates(verdict);
-        let scored: Vec<_> = verdict
-            .available()
-            .into_iter()
-            .map(|at| (at, candidates[at].score_value()))
-            .collect();
-        let chosen = group::best(&scored, verdict.wanted, |a, b| self.machine.closeness(a, b));
+        let Scene {
+            selector,
+            machine,
+            states,
+            ..
+        } = &self.scene;
+        let candidates = self.scene.candidates(verdict);
+        let worth = |at: usize| {
+            candidates[at].score_value() - COST_OF_A_SHARER * verdict.sharers[at] as f64
+        };
+        let scored = Vec::from_iter(verdict.available().into_iter().map(|at| (at, worth(at))));
+        let chosen = group::best(&scored, verdict.wanted, |a, b| machine.closeness(a, b));
+        let inherited = verdict.job.is_some();
         let mut lease = None;
-        if let Some(folder) = &self.folder
-            && !self.selector.unlocked
-            && !verdict.inherited
-        {
-            let uuids: Vec<_> = chosen
-                .iter()
-                .map(|&at| candidates[at].gpu().uuid())
-                .collect();
-            lease = Lease::take(folder, &uuids, &self.ticket.owner)?;
-            if lease.is_none() {
-                return Ok(None);
+        if let Some(folder) = self.scene.folder.as_ref().filter(|_| !selector.unlocked) {
+            let cards = (chosen.iter()).map(|&at| (machine.gpus()[at].uuid(), &*states[at].claims));
+            match Lease::take(folder, cards, self.record(verdict, &chosen)) {
+                Ok(None) => return Ok(None),
+                // The job holds these cards anyway. The record would only steer its other selections.
+                Err(error) if inherited && self.ticket.bytes.is_none() => {
+                    tracing::warn!("other selections in this job may take the same GPUs: {error}");
+                }
+                taken => lease = taken?,
             }
         }
-        Ok(Some(Selection::new(
-            self.selector,
-            &candidates,
-            &chosen,
-            lease,
-            verdict.inherited,
-        )))
+        let selection = Selection::new(selector, &candidates, &chosen, lease, inherited);
+        Ok(Some(selection))
     }
 
-    /// A cheap look that disturbs nobody, and an attempt only if that looks promising.
+    fn record(&self, verdict: &Verdict, chosen: &[usize]) -> CardRecord {
+        let mut record = CardRecord::of_this_process(&self.ticket.owner);
+        record.bytes = self.scene.request.needs.share;
+        record.within.clone_from(&verdict.job);
+        if record.bytes.is_some() {
+            let tenants = (chosen.iter()).flat_map(|&at| &self.scene.machine.gpus()[at].tenants);
+            record.earlier = tenants.map(|tenant| tenant.pid).collect();
+        }
+        record
+    }
+
+    /// Looks without taking the turn, and makes an attempt only if that could succeed.
     fn poll(&mut self) -> Result<Outcome> {
-        if !self.folder.as_ref().is_some_and(Folder::is_in_place) {
-            self.open_folder()?;
-        }
-        self.read_locks();
         let began = Instant::now();
-        self.requery_unlocked(|bid, at| {
-            let since_locked = bid.last_locked[at].map_or(Duration::MAX, |last| last.elapsed());
-            bid.request.needs.depend_on_use_of(&bid.machine.gpus()[at])
-                && bid.last_queried[at].elapsed() >= REQUERY.min(since_locked / 4)
-        });
-        let verdict = self.judge();
-        if !verdict.is_met() {
-            return Ok(Outcome::Unmet(verdict));
-        }
-        self.requery_unlocked(|bid, at| bid.last_queried[at] < began);
-        self.attempt()
-    }
-
-    fn requery_unlocked(&mut self, is_due: impl Fn(&Self, usize) -> bool) {
-        for at in 0..self.states.len() {
-            if matches!(self.states[at], CardState::Free) && is_due(self, at) {
-                self.machine.requery(at);
-                self.last_queried[at] = Instant::now();
+        let verdict = self.look();
+        let is_promising = verdict.is_met();
+        let scene = &mut self.scene;
+        for at in (scene.request).decided_by_use(scene.machine.gpus(), &scene.states) {
+            // The memory of a job that has just ended is watched closely, and then less and less.
+            let history = &scene.histories[at];
+            let since_release = history.released.map_or(Duration::MAX, |then| began - then);
+            let is_due = began - history.queried >= REQUERY.min(since_release / 4);
+            let is_in_the_way = verdict.rejections[at]
+                .as_ref()
+                .is_some_and(Rejection::depends_on_use);
+            if is_promising || (is_due && is_in_the_way) {
+                scene.requery(at);
             }
+        }
+        if is_promising {
+            self.attempt()
+        } else {
+            Ok(Outcome::Unmet(verdict))
         }
     }
 
     /// Joins the queue or shows a sign of life, and tells later comers which cards it could use.
     fn hold_place(&mut self, verdict: &Verdict) -> Result<()> {
-        let Some(folder) = &self.folder else {
+        let Some(folder) = &self.scene.folder else {
             return Ok(());
         };
-        let gpus = self.machine.gpus();
+        let gpus = self.scene.machine.gpus();
         let mut usable = verdict.suitable();
         usable.retain(|&at| {
-            !verdict.rejections[at]
-                .as_ref()
-                .is_some_and(Rejection::is_outside_use)
-                || self.last_locked[at].is_some_and(|last| last.elapsed() < DRAIN)
+            let why = verdict.rejections[at].as_ref();
+            let released = self.scene.histories[at].released;
+            !why.is_some_and(Rejection::is_outside_use)
+                || released.is_some_and(|then| then.elapsed() < DRAIN)
         });
-        let changed = verdict.wanted != self.ticket.wanted
+        let changed = (verdict.wanted, &verdict.job) != (self.ticket.wanted, &self.ticket.within)
             || usable.len() != self.ticket.cards.len()
             || usable
                 .iter()
                 .any(|&at| !self.ticket.cards.contains(&gpus[at].uuid));
         if changed {
-            let candidates = self.candidates(verdict);
-            usable.sort_by(|&a, &b| {
-                candidates[b]
-                    .score_value()
-                    .total_cmp(&candidates[a].score_value())
-            });
+            let candidates = self.scene.candidates(verdict);
+            let score = |at: usize| candidates[at].score_value();
+            usable.sort_by(|&a, &b| score(b).total_cmp(&score(a)));
             self.ticket.cards = usable.iter().map(|&at| gpus[at].uuid.clone()).collect();
             self.ticket.wanted = verdict.wanted;
+            self.ticket.within.clone_from(&verdict.job);
         }
         match &mut self.place {
             Some(place) => place.renew(folder, &self.ticket, changed)?,
@@ -265,14 +253,10 @@ impl<'a> Bid<'a> {
         Ok(())
     }
 
-    fn candidates(&self, verdict: &Verdict) -> Vec<Candidate> {
-        Candidate::all(self.selector, self.machine.gpus(), &self.states, verdict)
-    }
-
     fn shortage(&self, verdict: &Verdict) -> Shortage {
         Shortage {
             wanted: verdict.wanted,
-            candidates: self.candidates(verdict),
+            candidates: self.scene.candidates(verdict),
         }
     }
 }

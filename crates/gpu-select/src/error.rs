@@ -65,7 +65,8 @@ pub enum Error {
         /// What is wrong with it.
         reason: String,
     },
-    /// [`Selection::exec`](crate::Selection::exec) could not start the command.
+    /// [`Selection::exec`](crate::Selection::exec) or [`spawn`](crate::Selection::spawn) could not
+    /// start the command.
     #[error("cannot run {program:?}: {cause}")]
     #[non_exhaustive]
     Exec {

@@ -24,7 +24,25 @@ pub struct Gpu {
     pub(crate) clock_mhz: Option<u32>,
     pub(crate) capability: Option<(u32, u32)>,
     pub(crate) processes: Option<u32>,
+    pub(crate) tenants: Vec<Tenant>,
+    pub(crate) memory_source: MemorySource,
     pub(crate) condition: Condition,
+}
+
+/// A compute process on a card, as NVML lists it.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct Tenant {
+    pub(crate) pid: u32,
+    pub(crate) bytes: Option<u64>,
+}
+
+/// Who can tell how much of a card's memory is free.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum MemorySource {
+    Nvml,
+    /// The card has unified memory.
+    System,
+    Driver,
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -98,6 +116,8 @@ impl Gpu {
         clock_mhz: None,
         capability: None,
         processes: None,
+        tenants: Vec::new(),
+        memory_source: MemorySource::Driver,
         condition: Condition::Shared,
     };
 
@@ -125,7 +145,8 @@ impl Gpu {
         self.total_bytes
     }
 
-    /// The memory that nobody has allocated.
+    /// The memory that nobody has allocated. Where NVML does not report it, it is known only
+    /// to a request that asks for memory.
     pub fn free_bytes(&self) -> Option<u64> {
         self.free_bytes
     }

@@ -67,16 +67,32 @@ pub enum Rejection {
     NotIdle,
     /// It is in exclusive mode, and another process has it open.
     InExclusiveUse,
-    /// Somebody holds its lock.
+    /// Somebody holds it whole, or has a share of it that rules the request out.
     Locked(Holder),
     /// It is reserved for a waiter who came earlier.
     Reserved(Holder),
+    /// The jobs that share it leave too little memory.
+    #[non_exhaustive]
+    NoRoom {
+        /// The memory that is neither in use nor reserved.
+        room_bytes: u64,
+        /// The least that was asked for.
+        needed_bytes: u64,
+    },
+    /// Memory was asked for, and neither NVML, the driver nor the system tells how much is free.
+    MemoryUnknown,
+    /// A compute capability was asked for, and this card does not report its own.
+    CapabilityUnknown,
 }
 
 impl Rejection {
     /// Whether waiting can make it go away.
     pub fn is_temporary(&self) -> bool {
-        self.is_outside_use() || matches!(self, Self::Locked(_) | Self::Reserved(_))
+        self.is_outside_use()
+            || matches!(
+                self,
+                Self::Locked(_) | Self::Reserved(_) | Self::NoRoom { .. }
+            )
     }
 
     /// Whether the cause is a process that holds no lock.
@@ -85,6 +101,11 @@ impl Rejection {
             self,
             Self::LowMemory { .. } | Self::NotIdle | Self::InExclusiveUse
         )
+    }
+
+    /// Whether it can go away while the card's locks stay as they are.
+    pub(crate) fn depends_on_use(&self) -> bool {
+        self.is_outside_use() || matches!(self, Self::NoRoom { .. })
     }
 
     pub(crate) fn is_fault(&self) -> bool {
@@ -138,6 +159,13 @@ impl fmt::Display for Rejection {
                     size(*needed_bytes)
                 )
             }
+            Self::NoRoom { room_bytes, needed_bytes } => {
+                write!(f, "its sharers leave {}, {} needed", size(*room_bytes), size(*needed_bytes))
+            }
+            Self::MemoryUnknown => f.write_str(
+                "its free memory cannot be checked: install NVML (libnvidia-ml.so.1), or ask for none",
+            ),
+            Self::CapabilityUnknown => f.write_str("its compute capability cannot be checked"),
             Self::NotIdle => f.write_str("not idle"),
             Self::InExclusiveUse => f.write_str("in exclusive mode and in use"),
             Self::Locked(holder) => write!(f, "locked by {holder}"),

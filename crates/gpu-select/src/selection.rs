@@ -1,9 +1,13 @@
 //! The GPUs that were chosen, and handing them to a command.
 
+use std::io;
+use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
-use std::process::Command;
+use std::process::{Child, Command};
 
-use crate::lock::{self, Lease};
+use rustix::io::{FdFlags, fcntl_setfd};
+
+use crate::lock::Lease;
 use crate::{Candidate, Error, Gpu, Result, Selector, reason};
 
 /// How `CUDA_VISIBLE_DEVICES` names the chosen GPUs.
@@ -68,7 +72,7 @@ impl Selection {
 
     /// The environment variables that confine a child process to these GPUs. Keep the selection
     /// while the child runs. A child that selects for itself finds them locked: start that one with
-    /// [`exec`](Self::exec).
+    /// [`spawn`](Self::spawn).
     ///
     /// # Errors
     ///
@@ -99,19 +103,59 @@ impl Selection {
     /// # Errors
     ///
     /// It returns only on failure: [`Error::Exec`], or as [`Selection::environment`] does.
-    pub fn exec(self, command: &mut Command, export: Export) -> Result<std::convert::Infallible> {
+    pub fn exec(
+        mut self,
+        command: &mut Command,
+        export: Export,
+    ) -> Result<std::convert::Infallible> {
         command.envs(self.environment(export)?);
-        let mut inheritable = Vec::new();
-        if let Some(lease) = &self.lease {
-            command.env(lock::JOB_VARIABLE, lease.become_job()?);
-            command.env(lock::FOLDER_VARIABLE, lease.folder_path());
-            inheritable = lease.inheritable_descriptors()?;
+        let mut descriptors = Vec::new();
+        if let Some(lease) = &mut self.lease {
+            descriptors = lease.prepare_job(command)?;
+            lease.tie_to(std::process::id())?;
         }
-        let cause = command.exec();
-        drop(inheritable);
-        Err(Error::Exec {
-            program: command.get_program().into(),
-            cause,
-        })
+        let cause = keep_across_exec(&descriptors).map_or_else(|error| error, |()| command.exec());
+        Err(cannot_run(command, cause))
+    }
+
+    /// Starts `command` as a child, confined to these GPUs, and gives it the locks. They last as
+    /// after [`exec`](Self::exec), whatever becomes of this process.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Exec`], or as [`Selection::environment`] does.
+    pub fn spawn(mut self, mut command: Command, export: Export) -> Result<Child> {
+        command.envs(self.environment(export)?);
+        if let Some(lease) = &mut self.lease {
+            let descriptors = lease.prepare_job(&mut command)?;
+            // The child may select before this call returns, and must find its token then.
+            lease.write_records()?;
+            // SAFETY: the closure only calls `fcntl`, which is allowed between fork and exec.
+            unsafe { command.pre_exec(move || keep_across_exec(&descriptors)) };
+        }
+        let child = command
+            .spawn()
+            .map_err(|cause| cannot_run(&command, cause))?;
+        if let Some(mut lease) = self.lease {
+            if let Err(error) = lease.tie_to(child.id()) {
+                tracing::warn!(
+                    "the job's locks will last only as long as its descriptors: {error}"
+                );
+            }
+            lease.leave_to_job();
+        }
+        Ok(child)
+    }
+}
+
+fn keep_across_exec(descriptors: &[OwnedFd]) -> io::Result<()> {
+    let keep = |descriptor| fcntl_setfd(descriptor, FdFlags::empty());
+    Ok(descriptors.iter().try_for_each(keep)?)
+}
+
+fn cannot_run(command: &Command, cause: io::Error) -> Error {
+    Error::Exec {
+        program: command.get_program().into(),
+        cause,
     }
 }

@@ -95,13 +95,20 @@ impl Selector {
         self
     }
 
-    /// Rejects GPUs that are known to have fewer bytes free.
+    /// Rejects GPUs that have fewer bytes free, or whose free memory cannot be found out.
     pub fn min_free(mut self, bytes: u64) -> Self {
         self.needs.free_bytes = bytes;
         self
     }
 
-    /// Rejects GPUs that are known to have a lower compute capability.
+    /// Reserves this many bytes of each GPU instead of taking it whole, and shares the rest with other
+    /// such requests. Count all that the job will allocate, its CUDA context included.
+    pub fn memory(mut self, bytes: u64) -> Self {
+        self.needs.share = Some(bytes);
+        self
+    }
+
+    /// Rejects GPUs that have a lower compute capability, or that do not report theirs.
     pub fn min_capability(mut self, major: u32, minor: u32) -> Self {
         self.needs.capability = (major, minor);
         self
@@ -171,7 +178,38 @@ impl Selector {
     ///
     /// As for [`Selector::select`].
     pub fn select_with_progress(&self, mut waiting: impl FnMut(&Shortage)) -> Result<Selection> {
-        crate::acquire::acquire(self, &mut waiting)
+        loop {
+            let report = |news: Option<&Shortage>| {
+                news.into_iter().for_each(&mut waiting);
+                true
+            };
+            if let Some(selection) = self.select_while(report)? {
+                return Ok(selection);
+            }
+        }
+    }
+
+    /// Like [`Selector::select`], for a wait that can be called off. `keep_waiting` is called several
+    /// times a second, with the shortage when the wait starts and when its cause changes. If it
+    /// returns false, the request leaves the queue and the result is `None`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Selector::select`].
+    pub fn select_while(
+        &self,
+        mut keep_waiting: impl FnMut(Option<&Shortage>) -> bool,
+    ) -> Result<Option<Selection>> {
+        crate::acquire::acquire(self, &mut keep_waiting)
+    }
+
+    /// Ends a process that waits in this lock folder's queue, with `SIGTERM`. It needs no GPU.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if `pid` is not waiting, is another user's, or goes on waiting.
+    pub fn cancel(&self, pid: u32) -> Result<()> {
+        lock::cancel(Folder::open(self.lock_path())?.as_ref(), pid)
     }
 
     /// Scores or rejects every GPU for this request and reads the queue, without taking anything.
@@ -180,7 +218,7 @@ impl Selector {
     ///
     /// If there is no GPU, the driver is broken, the lock folder cannot be read, or the request is invalid.
     pub fn survey(&self) -> Result<Survey> {
-        Survey::take(self.clone())
+        Survey::take(self)
     }
 
     /// Checks that this user can lock and queue in the lock folder, and makes it if it is missing.
@@ -205,6 +243,19 @@ impl Selector {
         if self.policy != Policy::Balanced && !self.preferences.is_empty() {
             return Err(Error::invalid("only the balanced policy takes preferences"));
         }
+        if let Some(bytes) = self.needs.share {
+            let conflicts = [
+                (bytes == 0, "a share of memory cannot be 0 bytes"),
+                (self.unlocked, "memory cannot be reserved without a lock"),
+                (
+                    self.needs.idle,
+                    "a share of memory cannot ask for an idle GPU: others may join it",
+                ),
+            ];
+            if let Some((_, conflict)) = conflicts.into_iter().find(|&(applies, _)| applies) {
+                return Err(Error::invalid(conflict));
+            }
+        }
         let mut machine = Machine::open()?;
         let visible = machine.visible()?;
         let sees_none = visible.as_ref().is_some_and(Vec::is_empty);
@@ -228,7 +279,7 @@ impl Selector {
                 .collect::<Result<_>>()?,
             excluded: find_all(&self.excluded)?,
             needs: self.needs,
-            job: std::env::var(lock::JOB_VARIABLE).ok(),
+            jobs: lock::enclosing_jobs(),
         };
         machine.sample_for(self.sample);
         Ok((machine, request))

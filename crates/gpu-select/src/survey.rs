@@ -1,9 +1,9 @@
 //! A look at the machine that takes nothing.
 
-use crate::judge::{Request, Verdict};
-use crate::lock::{self, CardState, Folder, Queue};
-use crate::machine::Machine;
-use crate::{Gpu, Holder, Rejection, Result, Score, Selector, Waiter};
+use crate::judge::{CardState, Verdict};
+use crate::lock::{Claim, Queue};
+use crate::scene::Scene;
+use crate::{Gpu, Holder, Rejection, Result, Score, Selector, Share, Waiter};
 
 /// One GPU as a request sees it.
 #[derive(Debug, Clone, PartialEq)]
@@ -11,6 +11,7 @@ pub struct Candidate {
     gpu: Gpu,
     score: Option<Score>,
     holder: Option<Holder>,
+    shares: Vec<Share>,
     rejection: Option<Rejection>,
 }
 
@@ -25,9 +26,14 @@ impl Candidate {
         self.score.as_ref()
     }
 
-    /// Who holds its lock.
+    /// Who holds its lock: the holder of the whole card, or else one of its sharers.
     pub fn holder(&self) -> Option<&Holder> {
         self.holder.as_ref()
+    }
+
+    /// The jobs that share it.
+    pub fn shares(&self) -> &[Share] {
+        &self.shares
     }
 
     /// Why it cannot be had now.
@@ -53,7 +59,8 @@ impl Candidate {
             .map(|(at, gpu)| Self {
                 gpu: gpu.clone(),
                 score: suitable.contains(&at).then(|| score(gpu)),
-                holder: states[at].holder().cloned(),
+                holder: states[at].claims_in(None).next().map(Claim::holder),
+                shares: states[at].shares_in(None),
                 rejection: verdict.rejections[at].clone(),
             })
             .collect()
@@ -63,20 +70,15 @@ impl Candidate {
 /// The GPUs, their holders and the queue, from [`Selector::survey`].
 #[derive(Debug)]
 pub struct Survey {
-    selector: Selector,
-    machine: Machine,
-    request: Request,
+    scene: Scene,
     candidates: Vec<Candidate>,
     queue: Vec<Waiter>,
 }
 
 impl Survey {
-    pub(crate) fn take(selector: Selector) -> Result<Self> {
-        let (machine, request) = selector.open()?;
+    pub(crate) fn take(selector: &Selector) -> Result<Self> {
         let mut survey = Self {
-            selector,
-            machine,
-            request,
+            scene: Scene::new(selector)?,
             candidates: vec![],
             queue: vec![],
         };
@@ -100,22 +102,19 @@ impl Survey {
     ///
     /// [`Error::LockDir`](crate::Error::LockDir) if the lock folder cannot be read.
     pub fn requery(&mut self) -> Result<()> {
-        self.machine.requery_all();
+        (0..self.candidates.len()).for_each(|at| self.scene.requery(at));
         self.judge()
     }
 
     fn judge(&mut self) -> Result<()> {
-        let gpus = self.machine.gpus();
-        let folder = Folder::open(self.selector.lock_path())?;
-        let states = lock::card_states(folder.as_ref(), gpus);
-        self.queue = match &folder {
+        self.scene.follow_folder(false)?;
+        self.scene.read_locks();
+        self.queue = match &self.scene.folder {
             Some(folder) => Queue::scan(folder, None)?.waiters(folder).collect(),
             None => Vec::new(),
         };
-        let verdict = self
-            .request
-            .judge(gpus, &states, self.queue.iter().cloned());
-        self.candidates = Candidate::all(&self.selector, gpus, &states, &verdict);
+        let verdict = self.scene.judge(self.queue.iter().cloned());
+        self.candidates = self.scene.candidates(&verdict);
         Ok(())
     }
 }

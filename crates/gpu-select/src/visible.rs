@@ -108,7 +108,7 @@ mod tests {
     }
 
     #[test]
-    fn s3_entries_are_read_up_to_the_first_invalid_one() {
+    fn entries_are_read_up_to_the_first_invalid_one() {
         for (value, visible) in [
             ("2, 0", &[2, 0][..]),
             ("0,2,-1,1", &[0, 2]),
@@ -132,7 +132,7 @@ mod tests {
     }
 
     #[test]
-    fn s4_nothing_is_visible() {
+    fn nothing_is_visible() {
         for value in [
             "",
             "-1",

@@ -24,7 +24,9 @@ pub(super) fn find(library: Library) -> Result<LoadedLibrary> {
     };
 
     // The bare name comes first: if it is loaded, it is what cudarc calls.
-    for name in [&bare, &newer, &older] {
+    // For NVML, which cudarc does not call, that name may be the toolkit's stub.
+    let skipped = usize::from(library == Library::Nvml);
+    for name in [&bare, &newer, &older].into_iter().skip(skipped) {
         if let Some(loaded) = open(name.as_ref(), libc::RTLD_NOLOAD)
             .ok()
             .and_then(|handle| attempts.accept(handle))
@@ -33,7 +35,7 @@ pub(super) fn find(library: Library) -> Result<LoadedLibrary> {
         }
     }
 
-    let old_driver = library != Library::Driver
+    let old_driver = !library.comes_with_driver()
         && crate::driver_version().is_ok_and(|version| version.major() < 13);
     let mut searched = Vec::new();
     let mut files = vec![&newer, &older];
@@ -42,7 +44,16 @@ pub(super) fn find(library: Library) -> Result<LoadedLibrary> {
         // The driver's ABI has never changed, and the stub is installed under this name only.
         files.push(&bare);
     }
-    for place in search::places(library) {
+    // The driver is loaded for this only after all other places have failed.
+    let beside_driver = std::iter::once_with(|| {
+        let driver = (library == Library::Nvml).then(|| Library::Driver.load().ok())??;
+        let file = driver.path().canonicalize().ok()?;
+        Some(Place::Folder(file.parent()?.into()))
+    });
+    for place in search::places(library)
+        .into_iter()
+        .chain(beside_driver.flatten())
+    {
         for &file in &files {
             let path = match &place {
                 Place::System => PathBuf::from(file),
@@ -59,10 +70,15 @@ pub(super) fn find(library: Library) -> Result<LoadedLibrary> {
                 return Ok(loaded);
             }
         }
+        // A copy of NVML in a later place may well be of another driver's version.
+        let is_over = library == Library::Nvml && !attempts.rejected.is_empty();
         searched.push(match place {
             Place::Folder(folder) => folder.display().to_string(),
             Place::System => format!("the system's search path (for {older})"),
         });
+        if is_over {
+            break;
+        }
     }
     Err(match attempts.stub {
         Some(path) => Error::StubDriver { path },
@@ -119,7 +135,8 @@ impl Attempts<'_> {
             open(self.bare.as_ref(), 0)
                 .is_ok_and(|bare| address_of(&bare, landmark) == Some(address))
         };
-        if let Err(why) = alias::install(self.bare, &path)
+        if self.library != Library::Nvml
+            && let Err(why) = alias::install(self.bare, &path)
             && !resolves()
         {
             self.rejected.push(format!(

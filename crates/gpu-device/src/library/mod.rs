@@ -21,7 +21,8 @@ use crate::{Error, Result};
 /// 4. the system's search path, which includes `LD_LIBRARY_PATH`;
 /// 5. `/usr/local/cuda`, and the wheels of the `python3` on `PATH` and of `pip install --user`.
 ///
-/// The driver is sought in 1 and 4, and where WSL, NixOS and GKE put it. CUDA 13's libraries are
+/// The driver is sought in 1 and 4, and where WSL, NixOS and GKE put it. NVML is sought there
+/// too, and beside the driver. CUDA 13's libraries are
 /// preferred to CUDA 12's in the same folder, unless the driver is too old for them.
 ///
 /// # Using cudarc's bindings
@@ -58,6 +59,8 @@ pub enum Library {
     Cudnn,
     /// Collectives.
     Nccl,
+    /// The driver's management library, which reports each GPU's memory, load and processes.
+    Nvml,
 }
 
 /// The names by which a library goes.
@@ -84,6 +87,7 @@ impl Library {
         Self::Cusolver,
         Self::Cudnn,
         Self::Nccl,
+        Self::Nvml,
     ];
 
     /// Finds and loads the library, once for the process. A failure is not remembered.
@@ -119,6 +123,13 @@ impl Library {
                 return "install NVIDIA's driver, R525 or later (a container needs `--gpus all`)"
                     .into();
             }
+            Self::Nvml => {
+                return format!(
+                    "install the package of NVIDIA's driver that has `nvidia-smi` (a container needs \
+                     the `utility` capability), or name its folder in {}",
+                    search::SETTING
+                );
+            }
             Self::Nvrtc => "cuda-nvrtc",
             _ => self.names().stem,
         };
@@ -126,6 +137,11 @@ impl Library {
             "install it with `pip install nvidia-{wheel}-cu12`, or name its folder in {}",
             search::SETTING
         )
+    }
+
+    /// Whether it is installed with the driver, and not with the toolkit or a wheel.
+    fn comes_with_driver(self) -> bool {
+        matches!(self, Self::Driver | Self::Nvml)
     }
 
     const fn names(self) -> Names {
@@ -156,6 +172,7 @@ impl Library {
             ),
             Self::Cudnn => ("cuDNN", "cudnn", [9, 9], "cudnn", "cudnnGetVersion"),
             Self::Nccl => ("NCCL", "nccl", [2, 2], "nccl", "ncclGetVersion"),
+            Self::Nvml => ("NVML", "nvidia-ml", [1, 1], "", "nvmlInit_v2"),
         };
         Names {
             title,

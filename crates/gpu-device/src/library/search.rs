@@ -18,7 +18,7 @@ pub(super) enum Place {
 pub(super) fn places(library: Library) -> Vec<Place> {
     let mut before = path_list(SETTING);
     let mut after = Vec::new();
-    if library == Library::Driver {
+    if library.comes_with_driver() {
         after.extend(
             [
                 "/usr/lib/wsl/lib",

@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{Access, AtFlags};
 
 use super::file::LockFile;
-use super::folder::{Folder, TURN};
+use super::folder::Folder;
+use super::turn::TURN;
 use crate::Result;
 
 const MOST_FILES_REPORTED: usize = 8;

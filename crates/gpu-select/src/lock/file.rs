@@ -11,8 +11,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::folder::{Folder, publish};
-use super::range::Range;
+use super::range::{self, Range};
 use super::record;
+use crate::process::FileId;
 
 /// Whatever sits under the name, opening it follows no link, does not block and gains no terminal.
 const CAUTIOUS: OFlags = OFlags::NOFOLLOW
@@ -23,7 +24,7 @@ const CAUTIOUS: OFlags = OFlags::NOFOLLOW
 #[derive(Debug)]
 pub(super) struct LockFile {
     file: File,
-    /// As of the opening.
+    /// The metadata at the time when the file was opened.
     metadata: Metadata,
     /// The process that took the lock through this opening.
     locked_by: Option<u32>,
@@ -61,37 +62,69 @@ impl LockFile {
         }
         publish(folder.handle(), name.as_ref(), AtFlags::empty(), |draft| {
             let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | CAUTIOUS;
-            let file = rustix::fs::openat(folder.handle(), draft, flags, Mode::empty())?;
-            rustix::fs::fchmod(file, Mode::from_raw_mode(0o666))
+            let for_all = Mode::from_raw_mode(0o666);
+            let file = rustix::fs::openat(folder.handle(), draft, flags, for_all)?;
+            rustix::fs::fchmod(file, for_all)
         })?;
         Self::open(folder, name)?.ok_or_else(|| io::ErrorKind::NotFound.into())
+    }
+
+    /// Like [`create`](Self::create), but gives `None` if something unusable has the name.
+    /// That suits numbered files, of which the next serves as well.
+    pub(super) fn create_unless_spoilt(folder: &Folder, name: &str) -> io::Result<Option<Self>> {
+        match Self::open(folder, name) {
+            Ok(None) => Self::create(folder, name).map(Some),
+            opened => Ok(opened.ok().flatten()),
+        }
     }
 
     pub(super) fn handle(&self) -> &File {
         &self.file
     }
 
-    pub(super) fn is_locked(&self) -> io::Result<bool> {
-        Range::Whole.is_locked(&self.file)
+    pub(super) fn id(&self) -> FileId {
+        FileId::of(&self.metadata)
     }
 
-    pub(super) fn try_lock(&mut self) -> io::Result<bool> {
-        let locked = Range::Whole.try_lock(&self.file)?;
+    /// The mode of a lock that is held through another opening of the file.
+    pub(super) fn lock_mode(&self) -> io::Result<Option<range::Mode>> {
+        Range::WHOLE.lock_mode(&self.file)
+    }
+
+    pub(super) fn is_locked(&self) -> io::Result<bool> {
+        Ok(self.lock_mode()?.is_some())
+    }
+
+    pub(super) fn try_lock(&mut self, mode: range::Mode) -> io::Result<bool> {
+        let locked = Range::WHOLE.try_lock(&self.file, mode)?;
         self.locked_by = locked.then(std::process::id);
         Ok(locked)
     }
 
+    pub(super) fn is_locked_by_this_process(&self) -> bool {
+        self.locked_by.is_some_and(|pid| pid == std::process::id())
+    }
+
+    /// Closes the file, and leaves its lock to any copies of the descriptor.
+    pub(super) fn close_locked(mut self) {
+        self.locked_by = None;
+    }
+
     /// Whether `name` still leads to this file. A lock on a deleted file excludes nobody.
     pub(super) fn is_at(&self, folder: &Folder, name: &str) -> bool {
-        is_same_file(&folder.path().join(name), &self.metadata)
+        folder.file_id(name) == Some(self.id())
     }
 
     pub(super) fn read<T: DeserializeOwned>(&self) -> Option<T> {
         // Some room to spare, for a record that has grown since the opening.
         let mut bytes =
             vec![0; self.metadata.len().saturating_add(4096).min(record::LIMIT) as usize];
-        let length = self.file.read_at(&mut bytes, 0).ok()?;
-        record::parse(&bytes[..length])
+        let mut read = || {
+            let length = self.file.read_at(&mut bytes, 0).ok()?;
+            record::parse(&bytes[..length])
+        };
+        // The first read may have met a write halfway.
+        read().or_else(read)
     }
 
     /// Overwrites before it truncates, so that a reader never finds the file empty.
@@ -108,7 +141,7 @@ impl LockFile {
         self.file.set_len(0)
     }
 
-    /// Only "now" for both times is allowed on another user's file.
+    /// Sets both times to now, which is the only change that is allowed on another user's file.
     pub(super) fn touch(&self) -> io::Result<()> {
         let now = Timespec {
             tv_sec: 0,
@@ -132,17 +165,12 @@ impl LockFile {
     }
 }
 
-pub(super) fn is_same_file(path: &std::path::Path, opened: &Metadata) -> bool {
-    let identity = |metadata: &Metadata| (metadata.dev(), metadata.ino());
-    path.symlink_metadata()
-        .is_ok_and(|found| identity(&found) == identity(opened))
-}
-
 impl Drop for LockFile {
-    /// Closing would leave the lock to any forked child. A child's own drop must leave it alone.
+    /// Unlocks explicitly, since a forked child's copy of the descriptor would keep the lock.
+    /// When that child drops its copy, the parent's lock must stay.
     fn drop(&mut self) {
-        if self.locked_by.is_some_and(|pid| pid == std::process::id()) {
-            let _ = Range::Whole.unlock(&self.file);
+        if self.is_locked_by_this_process() {
+            let _ = Range::WHOLE.unlock(&self.file);
         }
     }
 }

@@ -9,22 +9,22 @@ use std::time::{Duration, Instant};
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
 
-use super::file::{LockFile, is_same_file};
-use super::process::unique_token;
+use super::range::Range;
+use crate::process::{FileId, unique_token};
 use crate::{Error, Result};
 
 /// `/run/lock` is closed to users on some systems, and logind empties `/dev/shm` at logout.
 const DEFAULT: &str = "/tmp/gpu-select";
-pub(super) const TURN: &str = "turn.lock";
+pub(super) const FOLDER_VARIABLE: &str = "GPU_SELECT_LOCK_DIR";
 /// How long to wait for a lock that is held for a millisecond unless its holder was stopped.
 const PATIENCE: Duration = Duration::from_secs(1);
 
 pub(crate) fn folder_path(explicit: Option<&Path>) -> PathBuf {
-    let setting = std::env::var_os(super::FOLDER_VARIABLE).filter(|path| !path.is_empty());
+    let setting = std::env::var_os(FOLDER_VARIABLE).filter(|path| !path.is_empty());
     let path = explicit
         .or(setting.as_deref().map(Path::new))
         .unwrap_or(Path::new(DEFAULT));
-    // Taking it apart drops a final slash, with which the kernel would follow a link.
+    // Collecting the components drops a final slash, which would make the kernel follow a link.
     std::path::absolute(path)
         .as_deref()
         .unwrap_or(path)
@@ -38,12 +38,6 @@ pub(crate) struct Folder {
     path: PathBuf,
     handle: File,
     metadata: Metadata,
-}
-
-/// The right to choose and lock while nobody else does.
-#[derive(Debug)]
-pub(crate) struct Turn {
-    _lock: LockFile,
 }
 
 impl Folder {
@@ -90,23 +84,19 @@ impl Folder {
         })
     }
 
-    /// Waits for the turn. Without it the cards' own locks still exclude, so a stopped process or
-    /// a spoilt file only costs the order among those who choose at the same instant.
-    pub(crate) fn take_turn(&self) -> Option<Turn> {
-        let mut lock = LockFile::create(self, TURN).ok()?;
-        let taken = patiently(|| lock.try_lock().unwrap_or(false));
-        if !taken {
-            tracing::warn!(
-                "choosing out of turn: {:?} stays locked",
-                self.path.join(TURN)
-            );
-        }
-        taken.then_some(Turn { _lock: lock })
-    }
-
     /// Whether its path still leads to it.
     pub(crate) fn is_in_place(&self) -> bool {
-        is_same_file(&self.path, &self.metadata)
+        file_id(&self.path) == Some(FileId::of(&self.metadata))
+    }
+
+    /// The file to which `name` leads now, in whatever folder has this one's path.
+    pub(super) fn file_id(&self, name: &str) -> Option<FileId> {
+        file_id(&self.path.join(name))
+    }
+
+    /// Whether another opening of the folder has locked any of these bytes of the folder itself.
+    pub(super) fn is_locked(&self, bytes: Range) -> bool {
+        matches!(bytes.lock_mode(&self.handle), Ok(Some(_)))
     }
 
     /// The names in it, up to a number that only a flood would reach.
@@ -143,6 +133,10 @@ impl Folder {
     }
 }
 
+fn file_id(path: &Path) -> Option<FileId> {
+    path.symlink_metadata().ok().as_ref().map(FileId::of)
+}
+
 fn open_directory(base: impl std::os::fd::AsFd, path: &Path) -> Result<File, Errno> {
     let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
     rustix::fs::openat(base, path, flags, Mode::empty()).map(File::from)
@@ -158,26 +152,30 @@ fn make_shared_directory(path: &Path) -> io::Result<()> {
     publish(&parent, name, AtFlags::REMOVEDIR, |draft| {
         rustix::fs::mkdirat(&parent, draft, Mode::RWXU)?;
         rustix::fs::fchmod(
-            open_directory(&parent, draft.as_ref())?,
+            open_directory(&parent, Path::new(draft))?,
             Mode::from_raw_mode(0o1777),
         )
     })
 }
 
 /// Has `make` build an entry under a private name, and renames it to `name` unless another process
-/// was quicker. Nobody thus meets it while the umask still keeps them out.
+/// was quicker. Other users thus never find the entry before it has its final permissions.
 pub(super) fn publish(
     parent: &File,
     name: &OsStr,
     removal: AtFlags,
-    make: impl FnOnce(&str) -> Result<(), Errno>,
+    make: impl Fn(&OsStr) -> Result<(), Errno>,
 ) -> io::Result<()> {
     let draft = format!(".gpu-select-{}", unique_token());
-    let result = make(&draft).and_then(|()| {
+    let mut result = make(draft.as_ref()).and_then(|()| {
         rustix::fs::renameat_with(parent, &draft, parent, name, RenameFlags::NOREPLACE)
     });
     if result.is_err() {
         let _ = rustix::fs::unlinkat(parent, &draft, removal);
+    }
+    // This file system has no such rename, and a plain one could replace a file that is locked.
+    if let Err(Errno::INVAL | Errno::NOSYS | Errno::OPNOTSUPP) = result {
+        result = make(name);
     }
     match result {
         Ok(()) | Err(Errno::EXIST) => Ok(()),
@@ -185,7 +183,8 @@ pub(super) fn publish(
     }
 }
 
-fn patiently(mut attempt: impl FnMut() -> bool) -> bool {
+/// Repeats `attempt` until it succeeds or [`PATIENCE`] is over.
+pub(super) fn patiently(mut attempt: impl FnMut() -> bool) -> bool {
     let started = Instant::now();
     while !attempt() {
         if started.elapsed() > PATIENCE {

@@ -4,23 +4,25 @@
 //! and `exec` and ends with its last descriptor. Unlike `flock`, it can be tested without being
 //! taken, so a look never makes another's attempt fail.
 
-mod card;
+mod cancel;
 mod check;
+mod claim;
 mod file;
 mod folder;
-mod process;
+mod lease;
 mod queue;
 mod range;
 pub(crate) mod record;
+mod seat;
+mod turn;
 
-pub(crate) use card::{CardState, Lease, card_states};
+pub(crate) use cancel::cancel;
 pub use check::LockDirStatus;
 pub(crate) use check::check;
+pub(crate) use claim::{Claim, claims};
 pub(crate) use folder::{Folder, folder_path};
+pub(crate) use lease::{Lease, enclosing_jobs};
 pub use queue::Waiter;
 pub(crate) use queue::{Place, Queue};
 pub use record::Holder;
-
-pub(crate) const FOLDER_VARIABLE: &str = "GPU_SELECT_LOCK_DIR";
-/// Holds the token by which a job knows its own locks.
-pub(crate) const JOB_VARIABLE: &str = "GPU_SELECT_JOB";
+pub(crate) use turn::Turn;

@@ -6,8 +6,10 @@ use std::time::{Duration, Instant};
 
 use super::file::LockFile;
 use super::folder::Folder;
+use super::range::Mode;
 use super::record::{Holder, Ticket};
 use crate::Result;
+use crate::process::FileId;
 
 const SLOTS: usize = 4096;
 const HEARTBEAT: Duration = Duration::from_millis(500);
@@ -33,6 +35,7 @@ pub struct Waiter {
     holder: Holder,
     ticket: Ticket,
     stopped: bool,
+    pub(super) file: Option<FileId>,
 }
 
 impl Waiter {
@@ -41,6 +44,7 @@ impl Waiter {
             holder: Holder::from(&ticket.owner),
             ticket,
             stopped,
+            file: None,
         }
     }
 
@@ -49,9 +53,10 @@ impl Waiter {
         if !file.is_locked().ok()? {
             return None;
         }
-        // The first read may have met a write halfway.
-        let ticket = file.read().or_else(|| file.read())?;
-        Some(Self::new(ticket, file.age() > SILENCE))
+        Some(Self {
+            file: Some(file.id()),
+            ..Self::new(file.read()?, file.age() > SILENCE)
+        })
     }
 
     /// Who it is, and since when it waits.
@@ -64,14 +69,24 @@ impl Waiter {
         self.ticket.wanted
     }
 
+    /// The bytes that it needs on each GPU if it will share them, or `None` if it wants them whole.
+    pub fn memory(&self) -> Option<u64> {
+        self.ticket.bytes
+    }
+
+    /// The token of the job for whose cards it waits, or `None` if it waits for the host's.
+    pub(crate) fn within(&self) -> Option<&str> {
+        self.ticket.within.as_deref()
+    }
+
     /// Whether it has stopped responding, as after Ctrl-Z. It keeps its place, and others pass it.
     pub fn is_stopped(&self) -> bool {
         self.stopped
     }
 
-    /// The cards that later comers must leave to it. None while even all of them would not do,
-    /// since it then waits for a process outside the queue, which may never end.
-    pub(crate) fn claims(&self) -> &[String] {
+    /// The cards on which it goes before later comers. There are none if it could not start even on
+    /// all of them, since it then waits for a process outside the queue, which may never end.
+    pub(crate) fn usable_cards(&self) -> &[String] {
         let cards = &self.ticket.cards;
         if self.stopped || cards.len() < self.ticket.wanted {
             &[]
@@ -95,6 +110,11 @@ impl Queue {
             .collect();
         waiters.sort_unstable();
         Ok(Self(waiters))
+    }
+
+    /// How many waiters were found and have not been seen to leave.
+    pub(crate) fn len(&self) -> usize {
+        self.0.len()
     }
 
     /// Those who still wait, each read afresh when the iterator gets to it. The others are forgotten.
@@ -127,13 +147,10 @@ impl Place {
     pub(crate) fn join(folder: &Folder, ticket: &Ticket) -> Result<Self> {
         for name in (0..SLOTS).map(slot_name) {
             let failed = |cause| folder.file_error(&name, cause);
-            let mut file = match LockFile::open(folder, &name) {
-                Ok(Some(file)) => file,
-                Ok(None) => LockFile::create(folder, &name).map_err(failed)?,
-                // Another slot serves as well as a spoilt one.
-                Err(_) => continue,
-            };
-            if file.try_lock().map_err(failed)? {
+            let opened = LockFile::create_unless_spoilt(folder, &name).map_err(failed)?;
+            if let Some(mut file) = opened
+                && file.try_lock(Mode::Exclusive).map_err(failed)?
+            {
                 file.write(ticket).map_err(failed)?;
                 return Ok(Self {
                     file,

@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::process::{Process, fingerprint};
 use crate::text::printable;
 
 /// The most bytes of a file that are read.
@@ -22,20 +23,29 @@ pub(crate) fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Owner {
     user: String,
-    pub(super) pid: u32,
+    pub(crate) pid: u32,
     label: String,
     /// Seconds since 1970.
     since: u64,
 }
 
-/// The record in a card's file.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+/// The record in the file of a card or of a share.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct CardRecord {
     pub(crate) owner: Owner,
     /// The token of a job that was started with the lock.
     pub(super) job: Option<String>,
     /// The fingerprint of that job's process.
-    pub(super) process: Option<String>,
+    process: Option<String>,
+    /// When the owner's process started, which tells it from others that have had its id.
+    pub(crate) started: Option<u64>,
+    /// The size of a share. A record without one is of a whole card.
+    pub(crate) bytes: Option<u64>,
+    /// The token of the job inside which the selection was made.
+    pub(crate) within: Option<String>,
+    /// NVML's ids of the processes that were on the card before this share, and so are not its own.
+    #[serde(default)]
+    pub(crate) earlier: Vec<u32>,
 }
 
 /// The record in a waiter's file.
@@ -47,6 +57,10 @@ pub(crate) struct Ticket {
     pub(crate) wanted: usize,
     /// The UUIDs of the cards that it could use once they are unlocked, best first.
     pub(crate) cards: Vec<String>,
+    /// The memory that it needs on each card, if it will share them.
+    pub(crate) bytes: Option<u64>,
+    /// The token of the job inside which it waits.
+    pub(crate) within: Option<String>,
 }
 
 impl Owner {
@@ -70,7 +84,7 @@ impl Owner {
         .as_of_now()
     }
 
-    pub(super) fn as_of_now(&self) -> Self {
+    fn as_of_now(&self) -> Self {
         let since = SystemTime::UNIX_EPOCH
             .elapsed()
             .unwrap_or_default()
@@ -79,6 +93,27 @@ impl Owner {
             since,
             ..self.clone()
         }
+    }
+}
+
+impl CardRecord {
+    pub(crate) fn of_this_process(owner: &Owner) -> Self {
+        Self {
+            owner: owner.as_of_now(),
+            started: Process::find(owner.pid).map(|process| process.started),
+            ..Self::default()
+        }
+    }
+
+    /// Makes `pid` the owner, and the record valid for as long as that process lives.
+    pub(super) fn tie_to(&mut self, pid: u32) {
+        self.owner.pid = pid;
+        self.started = Process::find(pid).map(|process| process.started);
+        self.process = fingerprint(pid);
+    }
+
+    pub(super) fn job_lives(&self) -> bool {
+        self.process.is_some() && self.process == fingerprint(self.owner.pid)
     }
 }
 
@@ -189,7 +224,7 @@ mod tests {
             cut: proptest::sample::Index,
         ) {
             let owner = Owner { user, pid, label, since };
-            let record = CardRecord { owner, job: None, process: None };
+            let record = CardRecord { owner, ..CardRecord::default() };
             let bytes = serde_json::to_vec(&record).unwrap();
             fuzzing::lock_record(&bytes);
             let reorders_text = Holder::from(&record.owner).to_string().contains('\u{202e}');

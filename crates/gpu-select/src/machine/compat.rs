@@ -1,11 +1,16 @@
 //! NVML queries that nvml-wrapper lacks, or makes only through the newest symbols.
 
 use nvml_wrapper::Device;
+use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
 use nvml_wrapper_sys::bindings::{nvmlDevice_t, nvmlMemory_t, nvmlProcessInfo_v1_t, nvmlReturn_t};
 
+use crate::gpu::Tenant;
+
 /// How often to ask again for a process list that grew between being counted and being read.
 const LIST_ATTEMPTS: usize = 4;
+/// What NVML gives for the memory of a process where it cannot tell, as under WSL.
+const NOT_AVAILABLE: u64 = u64::MAX;
 
 fn is_missing<T>(result: &Result<T, NvmlError>) -> bool {
     matches!(
@@ -34,7 +39,7 @@ pub(super) fn memory(device: &Device<'_>) -> Result<nvmlMemory_t, NvmlError> {
     Ok(memory)
 }
 
-pub(super) fn process_ids(device: &Device<'_>) -> Result<Vec<u32>, NvmlError> {
+pub(super) fn tenants(device: &Device<'_>) -> Result<Vec<Tenant>, NvmlError> {
     for _ in 0..LIST_ATTEMPTS {
         match list_processes(device) {
             Err(NvmlError::InsufficientSize(_)) => {}
@@ -42,16 +47,26 @@ pub(super) fn process_ids(device: &Device<'_>) -> Result<Vec<u32>, NvmlError> {
         }
     }
     // A list that keeps outgrowing its buffer is not empty. No process has the id 0.
-    Ok(vec![0])
+    Ok(vec![Tenant {
+        pid: 0,
+        bytes: None,
+    }])
 }
 
-fn list_processes(device: &Device<'_>) -> Result<Vec<u32>, NvmlError> {
+fn list_processes(device: &Device<'_>) -> Result<Vec<Tenant>, NvmlError> {
     let mut listed = device.running_compute_processes();
     if is_missing(&listed) {
         listed = device.running_compute_processes_v2();
     }
     if !is_missing(&listed) {
-        return Ok(listed?.iter().map(|process| process.pid).collect());
+        let tenants = listed?.into_iter().map(|process| Tenant {
+            pid: process.pid,
+            bytes: match process.used_gpu_memory {
+                UsedGpuMemory::Used(bytes) => Some(bytes),
+                UsedGpuMemory::Unavailable => None,
+            },
+        });
+        return Ok(tenants.collect());
     }
     let query = nvml_sym(
         device
@@ -73,7 +88,10 @@ fn list_processes(device: &Device<'_>) -> Result<Vec<u32>, NvmlError> {
     Ok(processes
         .iter()
         .take(count as usize)
-        .map(|process| process.pid)
+        .map(|process| Tenant {
+            pid: process.pid,
+            bytes: Some(process.usedGpuMemory).filter(|&bytes| bytes != NOT_AVAILABLE),
+        })
         .collect())
 }
 

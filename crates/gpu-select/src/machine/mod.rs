@@ -3,13 +3,14 @@
 mod compat;
 mod driver;
 mod nvml;
+mod system;
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use nvml_wrapper::Nvml;
 
-use crate::gpu::Condition;
+use crate::gpu::{Condition, MemorySource};
 use crate::id::is_uuid;
 use crate::text::counted;
 use crate::{Error, Gpu, GpuId, Result, visible};
@@ -159,8 +160,18 @@ impl Machine {
         }
     }
 
-    pub(crate) fn requery_all(&mut self) {
-        (0..self.gpus.len()).for_each(|at| self.requery(at));
+    /// Finds the free memory of a card for which NVML does not report it.
+    pub(crate) fn seek_free_memory(&mut self, at: usize) {
+        let gpu = &mut self.gpus[at];
+        match gpu.memory_source {
+            MemorySource::Nvml => {}
+            MemorySource::System => {
+                (gpu.total_bytes, gpu.free_bytes) = system::total_and_available().unzip();
+            }
+            MemorySource::Driver => {
+                gpu.free_bytes = driver::free_bytes(&gpu.uuid).or(gpu.free_bytes);
+            }
+        }
     }
 
     pub(crate) fn sample_for(&mut self, duration: Duration) {
@@ -170,7 +181,7 @@ impl Machine {
             .filter(|left| !left.is_zero())
         {
             std::thread::sleep(left.min(SAMPLE_PERIOD));
-            self.requery_all();
+            (0..self.gpus.len()).for_each(|at| self.requery(at));
         }
     }
 

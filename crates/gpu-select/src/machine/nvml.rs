@@ -1,6 +1,6 @@
 //! Asks NVML about the cards, which makes no CUDA context.
 
-use gpu_device::Capability;
+use gpu_device::{Capability, Library};
 use nvml_wrapper::enum_wrappers::device::{
     Clock, ComputeMode, P2pCapabilitiesIndex, P2pStatus, TopologyLevel,
 };
@@ -8,7 +8,7 @@ use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
 
 use super::compat;
-use crate::gpu::{Condition, Load, MigInstance};
+use crate::gpu::{Condition, Load, MemorySource, MigInstance, Tenant};
 use crate::{Error, Gpu, Result};
 
 /// Starts NVML, or gives `None` where the driver should be asked instead.
@@ -17,7 +17,14 @@ pub(super) fn open() -> Result<Option<Nvml>> {
         DriverNotLoaded, FailedToLoadSymbol, LibRmVersionMismatch, LibloadingError,
         LibraryNotFound, NotSupported,
     };
-    match Nvml::init() {
+    let library = match Library::Nvml.load() {
+        Ok(library) => library,
+        Err(error) => {
+            tracing::debug!("{error}");
+            return Ok(None);
+        }
+    };
+    match Nvml::builder().lib_path(library.path().as_os_str()).init() {
         Ok(nvml) => Ok(Some(nvml)),
         Err(
             error @ (LibloadingError(_)
@@ -36,7 +43,7 @@ pub(super) fn open() -> Result<Option<Nvml>> {
         )),
         // Some containers and virtual machines let CUDA through and not NVML.
         Err(error) if super::driver::lists_a_device() => {
-            tracing::warn!("NVML does not start, so load and free memory are unknown: {error}");
+            tracing::warn!("NVML does not start, so load and processes are unknown: {error}");
             Ok(None)
         }
         Err(error) => Err(Error::driver("start NVML", error)),
@@ -143,29 +150,51 @@ pub(super) fn requery(nvml: &Nvml, gpu: &mut Gpu) {
 /// A query that fails leaves its last answer standing, so that a hiccup neither ends a long wait
 /// nor hands out a full card.
 fn read_use(device: &Device<'_>, gpu: &mut Gpu) -> Result<(), NvmlError> {
-    if let Some(memory) = known(compat::memory(device))?.filter(|memory| memory.total > 0) {
-        gpu.total_bytes = Some(memory.total);
-        gpu.free_bytes = Some(memory.free);
-        gpu.used_bytes = Some(memory.used);
-    }
+    read_memory(device, gpu)?;
     if let Some(now) = known(device.utilization_rates())? {
         gpu.load = Some(Load::averaged(gpu.load, now.gpu, now.memory));
     }
-    let Some(pids) = known(compat::process_ids(device))? else {
+    let Some(tenants) = known(compat::tenants(device))? else {
         return Ok(());
     };
-    gpu.processes = Some(
-        pids.iter()
-            .filter(|&&pid| pid != std::process::id())
-            .count() as u32,
-    );
+    let others = tenants
+        .iter()
+        .filter(|tenant| tenant.pid != std::process::id());
+    gpu.processes = Some(others.count() as u32);
+    gpu.tenants = tenants;
+    // A sharer may allocate or free between the two queries. If its memory showed both as its own
+    // and as free, it would be given away, so the lower of the figures before and after counts.
+    if !gpu.tenants.is_empty() {
+        let before = (gpu.free_bytes, gpu.used_bytes);
+        read_memory(device, gpu)?;
+        if before.0.is_some() && before.0 < gpu.free_bytes {
+            (gpu.free_bytes, gpu.used_bytes) = before;
+        }
+    }
     // The one process that exclusive mode admits may be the server through which many share the card.
-    let is_mps_server = |&pid: &u32| {
-        let name = device.nvml().sys_process_name(pid, 256);
+    let is_mps_server = |tenant: &Tenant| {
+        let name = device.nvml().sys_process_name(tenant.pid, 256);
         name.is_ok_and(|name| name.ends_with("nvidia-cuda-mps-server"))
     };
-    if gpu.condition == Condition::Exclusive && pids.iter().any(is_mps_server) {
+    if gpu.condition == Condition::Exclusive && gpu.tenants.iter().any(is_mps_server) {
         gpu.condition = Condition::Shared;
+    }
+    Ok(())
+}
+
+fn read_memory(device: &Device<'_>, gpu: &mut Gpu) -> Result<(), NvmlError> {
+    match compat::memory(device) {
+        Ok(memory) if memory.total > 0 => {
+            gpu.memory_source = MemorySource::Nvml;
+            gpu.total_bytes = Some(memory.total);
+            gpu.free_bytes = Some(memory.free);
+            gpu.used_bytes = Some(memory.used);
+        }
+        // These are NVML's answers for a card that has no memory of its own, such as the GB10.
+        Ok(_) | Err(NvmlError::NotSupported) if gpu.memory_source != MemorySource::Nvml => {
+            gpu.memory_source = MemorySource::System;
+        }
+        failed => _ = known(failed)?,
     }
     Ok(())
 }

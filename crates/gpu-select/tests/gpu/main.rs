@@ -80,7 +80,7 @@ fn unsanitized_nvml_agrees_with_the_driver_and_does_not_start_it() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn unsanitized_s3_s4_visible_devices_are_read_as_the_driver_reads_them() {
+fn unsanitized_visible_devices_are_read_as_the_driver_reads_them() {
     if is_child() {
         let locks = tempfile::tempdir().unwrap();
         let survey = Selector::new().lock_dir(locks.path()).survey().unwrap();
@@ -146,7 +146,7 @@ fn unsanitized_s3_s4_visible_devices_are_read_as_the_driver_reads_them() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn unsanitized_s1_s2_s15_a_job_sees_the_card_that_is_locked_for_it() {
+fn unsanitized_a_job_sees_the_card_that_is_locked_for_it() {
     if is_child() {
         let inherited = Selector::new().select().unwrap();
         assert_eq!(driver_uuids(), [inherited.gpu().uuid()]);
@@ -199,4 +199,9 @@ fn unsanitized_without_nvml_the_driver_names_the_same_cards() {
     let listed: serde_json::Value = serde_json::from_slice(&output.stdout).unwrap();
     assert_eq!(listed["gpus"][0]["uuid"], driver_uuids()[0]);
     assert!(listed["gpus"][0]["free_bytes"].is_null() && listed["gpus"][0]["available"] == true);
+
+    let ask = list.args(["--min-free", "1MiB"]).output().unwrap();
+    let asked: serde_json::Value = serde_json::from_slice(&ask.stdout).unwrap();
+    let [free, total] = ["free_bytes", "total_bytes"].map(|key| asked["gpus"][0][key].as_u64());
+    assert!(Some(1 << 20) < free && free < total, "{asked}");
 }

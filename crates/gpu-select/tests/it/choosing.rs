@@ -4,7 +4,7 @@ use crate::support::*;
 use crate::{BUSY, MISUSE, NEVER};
 
 #[test]
-fn s17_an_idle_card_beats_a_fast_one_that_is_full_and_busy() {
+fn an_idle_card_beats_a_fast_one_that_is_full_and_busy() {
     let machine = Machine::new(&[BUSY_H100, RTX_3090]);
     assert_eq!(machine.choice(""), uuid(1));
     assert_eq!(machine.choice("--prefer speed"), uuid(1));
@@ -12,7 +12,7 @@ fn s17_an_idle_card_beats_a_fast_one_that_is_full_and_busy() {
 }
 
 #[test]
-fn s18_much_free_memory_beats_a_small_empty_card() {
+fn much_free_memory_beats_a_small_empty_card() {
     let small = Card {
         total_gib: 8,
         free_gib: 8,
@@ -32,7 +32,7 @@ fn s18_much_free_memory_beats_a_small_empty_card() {
 }
 
 #[test]
-fn s20_all_or_nothing_and_the_impossible_fails_at_once() {
+fn all_or_nothing_and_the_impossible_fails_at_once() {
     let machine = Machine::new(&[H100; 4]);
     let _holder = machine.hold("--gpus 2");
     machine

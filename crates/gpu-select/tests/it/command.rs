@@ -118,3 +118,47 @@ fn run_is_silent_unless_asked_why() {
         "gpu-select: chose the best of 2 available; GPU 1: score 1.00, 80.0 GiB free, 0% load";
     assert_eq!(machine.run("--verbose").stderr(), why);
 }
+
+#[test]
+fn the_command_has_the_signal_settings_of_a_direct_start() {
+    let machine = Machine::new(&[H100]);
+    let show = "grep -E ^Sig(Ign|Blk) /proc/self/status";
+    let mut seen = Vec::new();
+    for setup in [":", "trap '' PIPE", "trap '' HUP INT"] {
+        let settings = |launcher: &str| {
+            let script = format!("{setup}; exec {launcher} $0");
+            Outcome::of(machine.command("sh").args(["-c", &script, show])).success()
+        };
+        assert_eq!(settings(r#""$GPU_SELECT" run --"#), settings(""), "{setup}");
+        seen.push(settings(""));
+    }
+    assert_ne!(seen[0], seen[1]);
+}
+
+#[test]
+fn a_variable_makes_indices_the_default_export() {
+    let mut machine = Machine::new(&[RTX_3090, H100]);
+    machine.set_variable("GPU_SELECT_EXPORT", "Index");
+    assert_eq!(machine.choice(""), "1");
+    assert_eq!(machine.choice("--export uuid"), uuid(1));
+    machine.set_variable("GPU_SELECT_EXPORT", "");
+    assert_eq!(machine.choice(""), uuid(1));
+    machine.set_variable("GPU_SELECT_EXPORT", "numbers");
+    machine
+        .run("")
+        .fails(MISUSE, "GPU_SELECT_EXPORT is \"numbers\"");
+}
+
+#[test]
+fn a_watch_shows_changes_as_they_happen() {
+    let machine = Machine::new(&[H100]);
+    let mut table = Job::start(&mut machine.gpu_select("list --watch"));
+    let mut json = Job::start(&mut machine.gpu_select("list --watch --json"));
+    let mut next_gpu = || json.line().parse::<serde_json::Value>().unwrap()["gpus"][0].take();
+    assert_eq!(next_gpu()["available"], true);
+    eventually(|| table.line().ends_with("available"));
+    machine.set_cards(&[BUSY_H100]);
+    let _holder = machine.hold("");
+    eventually(|| table.line().contains("locked by one"));
+    eventually(|| next_gpu()["load"] == 100.0);
+}

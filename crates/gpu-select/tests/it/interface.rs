@@ -28,7 +28,7 @@ fn the_help_is_as_released() {
 #[test]
 fn the_json_keys_are_as_released() {
     let machine = Machine::new(&[H100]);
-    let _jobs = [machine.hold(""), machine.enqueue("")];
+    let _jobs = [machine.hold("--memory 1GiB"), machine.enqueue("")];
     let keys = |value: &Value| {
         let mut keys = Vec::from_iter(value.as_object().unwrap().keys().cloned());
         keys.sort();
@@ -40,13 +40,17 @@ fn the_json_keys_are_as_released() {
     assert_eq!(
         keys(gpu),
         "available capability free_bytes holder id load memory_load name peak_flops processes \
-         rejection score terms total_bytes uuid"
+         rejection score shares terms total_bytes uuid"
     );
     assert_eq!(keys(&gpu["terms"][0]), "merit name weight");
+    assert_eq!(
+        keys(&gpu["shares"][0]),
+        "label pid reserved_bytes since used_bytes user"
+    );
     assert_eq!(keys(&gpu["holder"]), "label pid since user");
     assert_eq!(
         keys(&list["queue"][0]),
-        "label pid since stopped user wanted"
+        "label memory_bytes pid since stopped user wanted"
     );
 }
 
@@ -63,6 +67,11 @@ fn the_samples_in_the_manual_run() {
         assert!(!samples.is_empty(), "{page}");
         for sample in samples {
             let arguments = sample.replace("python train.py", "printenv CUDA_VISIBLE_DEVICES");
+            if sample.starts_with("each") {
+                std::fs::write(machine.path().join("sweep.txt"), "true").unwrap();
+                Outcome::of(&mut machine.gpu_select(sample)).fails(0, "1 of 1 succeeded");
+                continue;
+            }
             let printed = Outcome::of(&mut machine.gpu_select(&arguments)).success();
             assert!(
                 printed.contains("H100") || printed.contains(&uuid(0)),

@@ -206,3 +206,68 @@ fn the_lock_folder_is_checked_without_a_gpu() {
         ErrorKind::Broken
     );
 }
+
+#[test]
+fn one_process_can_hold_several_shares_and_its_use_is_counted_once() {
+    on_machine(&[H100], |folder| {
+        let share = |gib: u64| Selector::new().memory(gib << 30);
+        let held = [30, 20].map(|gib| share(gib).select().unwrap());
+        std::fs::write(
+            folder.join("tenants"),
+            format!("0 {} 40", std::process::id()),
+        )
+        .unwrap();
+        let survey = share(30).survey().unwrap();
+        let shares = survey.candidates()[0].shares().iter();
+        let figures = shares.map(|share| (share.reserved_bytes() >> 30, share.used_bytes()));
+        assert_eq!(
+            Vec::from_iter(figures),
+            [(30, Some(30 << 30)), (20, Some(10 << 30))]
+        );
+        assert!(share(30).select().is_ok());
+        assert_eq!(kind(share(31)), ErrorKind::Busy);
+        drop(held);
+        assert!(Selector::new().select().is_ok());
+    });
+}
+
+#[test]
+fn a_wait_that_is_called_off_leaves_the_queue() {
+    on_machine(&[H100], |_| {
+        let _held = Selector::new().select().unwrap();
+        let queue_len = || Selector::new().survey().unwrap().queue().len();
+        let mut seen = Vec::new();
+        let selection = Selector::new().wait(Wait::Forever).select_while(|news| {
+            seen.push((news.is_some(), queue_len()));
+            seen.len() < 2
+        });
+        assert!(selection.unwrap().is_none());
+        assert_eq!((seen, queue_len()), (vec![(true, 1), (false, 1)], 0));
+    });
+}
+
+#[test]
+fn a_spawned_child_holds_the_card_and_one_that_cannot_start_does_not() {
+    use std::process::{Command, Stdio};
+    on_machine(&[H100], |_| {
+        let spawn = |command| {
+            Selector::new()
+                .select()?
+                .spawn(command, gpu_select::Export::Uuid)
+        };
+        assert!(matches!(
+            spawn(Command::new("./missing")),
+            Err(Error::Exec { .. })
+        ));
+        let mut cat = Command::new("cat");
+        cat.stdin(Stdio::piped());
+        let mut child = spawn(cat).unwrap();
+        let survey = Selector::new().survey().unwrap();
+        assert_eq!(
+            survey.candidates()[0].holder().unwrap().pid(),
+            Some(child.id())
+        );
+        child.wait().unwrap();
+        assert!(Selector::new().select().is_ok());
+    });
+}

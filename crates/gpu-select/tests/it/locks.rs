@@ -9,7 +9,7 @@ use crate::support::*;
 use crate::{BROKEN, BUSY, NEVER};
 
 #[test]
-fn s5_jobs_that_each_see_one_card_do_not_conflict() {
+fn jobs_that_each_see_one_card_do_not_conflict() {
     let mut machine = Machine::new(&[H100; 4]);
     machine.see("2");
     let _first = machine.hold("");
@@ -19,7 +19,7 @@ fn s5_jobs_that_each_see_one_card_do_not_conflict() {
 }
 
 #[test]
-fn s6_jobs_that_start_at_once_get_different_cards() {
+fn jobs_that_start_at_once_get_different_cards() {
     let machine = Machine::new(&[H100; 4]);
     for _ in 0..10 {
         let mut jobs = [(); 4].map(|()| machine.start(""));
@@ -32,7 +32,7 @@ fn s6_jobs_that_start_at_once_get_different_cards() {
 }
 
 #[test]
-fn s12_a_lock_folder_that_cannot_be_made_is_an_error() {
+fn a_lock_folder_that_cannot_be_made_is_an_error() {
     let machine = Machine::new(&[H100]);
     fs::write(machine.locks(), "").unwrap();
     machine
@@ -42,7 +42,7 @@ fn s12_a_lock_folder_that_cannot_be_made_is_an_error() {
 }
 
 #[test]
-fn s14_the_folder_is_guarded_and_its_files_stay() {
+fn the_folder_is_guarded_and_its_files_stay() {
     let machine = Machine::new(&[H100]);
     let holder = machine.hold("");
     let cleaner = File::open(machine.locks()).unwrap();
@@ -56,7 +56,7 @@ fn s14_the_folder_is_guarded_and_its_files_stay() {
 }
 
 #[test]
-fn s14_a_card_stays_locked_when_its_file_is_deleted() {
+fn a_card_stays_locked_when_its_file_is_deleted() {
     let machine = Machine::new(&[H100]);
     let holder = machine.hold("");
     fs::remove_file(machine.lock_file(0)).unwrap();
@@ -66,7 +66,7 @@ fn s14_a_card_stays_locked_when_its_file_is_deleted() {
 }
 
 #[test]
-fn s14_a_waiter_follows_a_folder_that_was_made_anew() {
+fn a_waiter_follows_a_folder_that_was_made_anew() {
     let machine = Machine::new(&[BUSY_H100]);
     let mut waiter = machine.enqueue("--idle");
     fs::rename(machine.locks(), machine.path().join("removed")).unwrap();
@@ -79,7 +79,7 @@ fn s14_a_waiter_follows_a_folder_that_was_made_anew() {
 }
 
 #[test]
-fn s15_a_killed_holder_frees_the_card_at_once() {
+fn a_killed_holder_frees_the_card_at_once() {
     use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
     let machine = Machine::new(&[H100]);
     let holder = machine.hold("");
@@ -91,7 +91,7 @@ fn s15_a_killed_holder_frees_the_card_at_once() {
 }
 
 #[test]
-fn s16_the_lock_outlives_the_launcher() {
+fn the_lock_outlives_the_launcher() {
     let machine = Machine::new(&[H100]);
     let script = "exec 3<&0; cat <&3 & echo started; wait";
     let mut launcher = Job::start(&mut machine.script("", script));
@@ -105,7 +105,7 @@ fn s16_the_lock_outlives_the_launcher() {
 }
 
 #[test]
-fn s16_the_lock_outlives_a_hangup_that_the_job_ignores() {
+fn the_lock_outlives_a_hangup_that_the_job_ignores() {
     let machine = Machine::new(&[H100]);
     let mut nohup = machine.command("nohup");
     let mut job = Job::start(nohup.args([GPU_SELECT, "run", "--", "sh", "-c", Job::SCRIPT]));
@@ -116,7 +116,7 @@ fn s16_the_lock_outlives_a_hangup_that_the_job_ignores() {
 }
 
 #[test]
-fn s16_the_lock_outlives_the_descriptors_of_the_job() {
+fn the_lock_outlives_the_descriptors_of_the_job() {
     let machine = Machine::new(&[H100]);
     let script = r#"for fd in {3..200}; do eval "exec $fd>&-"; done; echo closed; exec cat"#;
     let mut job = Job::start(machine.gpu_select("run -- bash -c").arg(script));
@@ -176,4 +176,38 @@ fn the_token_of_a_job_that_has_ended_gives_no_right() {
     machine.set_variable("GPU_SELECT_JOB", token);
     let _holder = machine.hold("");
     machine.run("").fails(BUSY, "locked");
+}
+
+#[test]
+fn a_waiter_goes_on_waiting_for_a_holder_whose_folder_was_removed() {
+    let closing = r#"for fd in {3..200}; do eval "exec $fd>&-"; done; "#;
+    for (options, preamble) in [("", ""), ("", closing), ("--memory 50GiB", "")] {
+        let machine = Machine::new(&[H100]);
+        let mut run = machine.gpu_select(&format!("run {options} -- bash -c"));
+        let mut holder = Job::start(run.arg(format!("{preamble}{}", Job::SCRIPT)));
+        holder.line();
+        let mut waiter = machine.enqueue(options);
+        // The waiter may put a file back while the folder is being emptied.
+        eventually(|| fs::remove_dir_all(machine.locks()).is_ok());
+        let ticket = machine.locks().join("waiter-0.lock");
+        let touched = || ticket.metadata().and_then(|file| file.modified()).ok();
+        eventually(|| machine.list("")["queue"][0]["pid"] == waiter.child.id());
+        let joined = touched();
+        eventually(|| touched() > joined);
+        machine.run("").fails(BUSY, "ahead in the queue");
+        holder.end();
+        assert_eq!(waiter.line(), uuid(0));
+    }
+}
+
+#[test]
+fn locks_work_on_a_file_system_whose_rename_takes_no_flags() {
+    use std::os::unix::fs::MetadataExt;
+    let machine = Machine::new(&[H100]);
+    let mut command = machine.script("", Job::SCRIPT);
+    let mut holder = Job::start(old_file_system::without_rename_flags(&mut command));
+    assert_eq!(holder.line(), uuid(0));
+    machine.run("").fails(BUSY, "locked by one");
+    let modes = [machine.locks(), machine.lock_file(0)].map(|path| path.metadata().unwrap().mode());
+    assert_eq!(modes.map(|mode| mode & 0o7777), [0o1777, 0o666]);
 }

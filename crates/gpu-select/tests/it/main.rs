@@ -6,11 +6,14 @@ mod interface;
 mod library;
 mod locks;
 mod queue;
+mod released;
+mod shares;
 mod stress;
 #[path = "../support/mod.rs"]
 mod support;
 mod survey;
 mod survival;
+mod sweeps;
 mod untrusted;
 mod visible;
 

@@ -1,10 +1,12 @@
 //! The order in which waiters are served.
 
+use std::os::unix::process::ExitStatusExt;
+
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::BUSY;
 use crate::support::*;
+use crate::{BUSY, MISUSE};
 
 #[test]
 fn waiters_are_served_in_order_of_arrival() {
@@ -123,4 +125,22 @@ fn a_timeout_gives_up_and_says_what_for() {
             .count(),
         1
     );
+}
+
+#[test]
+fn cancel_ends_a_waiter_even_a_stopped_one_and_nothing_else() {
+    let machine = Machine::new(&[H100]);
+    let cancel = |pid: u32| Outcome::of(&mut machine.gpu_select(&format!("cancel {pid}")));
+    cancel(0).fails(MISUSE, "not in the queue");
+    let holder = machine.hold("");
+    let [waiter, stopped, mut last] = [(); 3].map(|()| machine.enqueue(""));
+    stopped.signal(Signal::STOP);
+    cancel(holder.child.id()).fails(MISUSE, "not in the queue");
+    for job in [waiter, stopped] {
+        cancel(job.child.id()).success();
+        assert_eq!(job.end().signal(), Some(libc::SIGTERM));
+    }
+    assert_eq!(machine.list("")["queue"][0]["pid"], last.child.id());
+    assert!(holder.end().success());
+    assert_eq!(last.line(), uuid(0));
 }

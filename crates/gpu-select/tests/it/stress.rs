@@ -32,10 +32,14 @@ fn note(folder: &Path, event: &str, pid: u32, cards: &str) {
 fn contend(folder: &Path) {
     let pid = std::process::id();
     let count = std::env::var("COUNT").unwrap().parse::<usize>().unwrap();
-    let selector = Selector::new().count(count).wait(Wait::For(4 * PATIENCE));
+    let share = std::env::var("SHARE").unwrap();
+    let mut selector = Selector::new().count(count).wait(Wait::For(4 * PATIENCE));
+    if let Ok(gib) = share.parse::<u64>() {
+        selector = selector.memory(gib << 30);
+    }
     // The folder also goes away if the test fails.
     while folder.exists() && !folder.join("stop").exists() {
-        note(folder, "ask", pid, "");
+        note(folder, "ask", pid, &share);
         let mut queued = false;
         let selection = selector.select_with_progress(|_| {
             if !std::mem::replace(&mut queued, true) {
@@ -56,7 +60,7 @@ fn contend(folder: &Path) {
 }
 
 #[test]
-fn sixty_four_processes_share_eight_cards_under_sigkill() {
+fn sixty_four_processes_take_eight_cards_whole_and_in_shares_under_sigkill() {
     if let Some(folder) = inside_machine() {
         return contend(&folder);
     }
@@ -64,8 +68,10 @@ fn sixty_four_processes_share_eight_cards_under_sigkill() {
     let read_log = || fs::read_to_string(machine.path().join("log")).unwrap_or_default();
     let start = |seat: usize| {
         let count = ["4", "2", "2"].get(seat % 16).unwrap_or(&"1");
+        let share = ["whole", "whole", "12", "30", "55"][seat % 5];
         this_test(&machine)
             .env("COUNT", count)
+            .env("SHARE", share)
             .stdout(Stdio::null())
             .spawn()
             .unwrap()
@@ -108,9 +114,11 @@ fn sixty_four_processes_share_eight_cards_under_sigkill() {
         assert!(worker.wait().unwrap().success());
     }
 
-    let (killed_holding, overtakers) = audit(&read_log());
-    println!("{kills} killed, {killed_holding} holding; overtaken at most {overtakers} times");
-    assert!(0 < killed_holding && killed_holding < kills);
+    let audit = audit(&read_log());
+    println!("{kills} killed; {audit:?}");
+    assert!(0 < audit.killed_holding && audit.killed_holding < kills);
+    assert!(audit.most_sharers > 1);
+    let overtakers = audit.most_overtakers;
     assert!(
         overtakers <= MOST_OVERTAKERS,
         "a waiter was overtaken {overtakers} times"
@@ -119,39 +127,59 @@ fn sixty_four_processes_share_eight_cards_under_sigkill() {
     assert_eq!(machine.choice("--gpus 8"), uuids(0..8));
 }
 
-/// Asserts that no card ever had two holders. Returns how many died holding cards, and the most
-/// requests that were made after one had queued and were served before it.
-fn audit(log: &str) -> (usize, usize) {
-    let mut holders: HashMap<&str, &str> = HashMap::new();
-    let (mut doomed, mut died_holding) = (HashSet::new(), HashSet::new());
-    let mut asked_at = HashMap::new();
+#[derive(Debug, Default)]
+struct Audit {
+    killed_holding: usize,
+    most_sharers: usize,
+    /// The most requests that were made after one had queued and were served before it.
+    most_overtakers: usize,
+}
+
+/// Asserts that no card ever had more reserved than it has, and so no sharer beside a whole holder.
+fn audit(log: &str) -> Audit {
+    const CARD_GIB: i64 = H100.total_gib;
+    let mut audit = Audit::default();
+    let mut holders: HashMap<&str, HashSet<&str>> = HashMap::new();
+    let mut killed = HashSet::new();
+    // Each process's latest request: when it was made, and for how many GiB.
+    let mut asked: HashMap<&str, (usize, i64)> = HashMap::new();
     let mut queued: HashMap<&str, (usize, usize)> = HashMap::new();
-    let mut most_overtakers = 0;
     for (now, line) in log.lines().enumerate() {
         let words: Vec<_> = line.split_whitespace().collect();
-        let (event, pid, cards) = (words[0], words[1], &words[2..]);
+        let (event, pid, rest) = (words[0], words[1], &words[2..]);
         match event {
-            "ask" => _ = asked_at.insert(pid, now),
+            // The kill is logged before it is sent, so its victim may still write a few lines.
+            "free" | "queue" if killed.contains(pid) => {}
+            "ask" => _ = asked.insert(pid, (now, rest[0].parse().unwrap_or(CARD_GIB))),
             "queue" => _ = queued.insert(pid, (now, 0)),
-            "kill" => _ = doomed.insert(pid),
-            "free" => cards
-                .iter()
-                .for_each(|card| assert_eq!(holders.remove(card), Some(pid))),
+            "kill" => {
+                killed.insert(pid);
+                queued.remove(pid);
+                let cards = holders.values_mut().filter_map(|pids| pids.take(pid));
+                audit.killed_holding += usize::from(cards.count() > 0);
+            }
+            "free" => {
+                (rest.iter()).for_each(|card| assert!(holders.get_mut(card).unwrap().remove(pid)))
+            }
             _ => {
-                for earlier in cards.iter().filter_map(|card| holders.insert(card, pid)) {
+                for card in rest {
+                    let pids = holders.entry(card).or_default();
+                    pids.insert(pid);
+                    let reserved: i64 = pids.iter().map(|pid| asked[pid].1).sum();
                     assert!(
-                        doomed.contains(earlier),
-                        "line {now}: {earlier} and {pid} share a card"
+                        reserved <= CARD_GIB,
+                        "line {now}: {pids:?} overfill card {card}"
                     );
-                    died_holding.insert(earlier);
+                    audit.most_sharers = audit.most_sharers.max(pids.len());
+                    pids.retain(|pid| !killed.contains(pid));
                 }
-                queued.retain(|waiter, _| *waiter != pid && !doomed.contains(waiter));
+                queued.remove(pid);
                 for (since, overtakers) in queued.values_mut() {
-                    *overtakers += usize::from(*since < asked_at[pid]);
-                    most_overtakers = most_overtakers.max(*overtakers);
+                    *overtakers += usize::from(*since < asked[pid].0);
+                    audit.most_overtakers = audit.most_overtakers.max(*overtakers);
                 }
             }
         }
     }
-    (died_holding.len(), most_overtakers)
+    audit
 }

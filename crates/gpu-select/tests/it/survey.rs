@@ -6,7 +6,7 @@ use crate::support::*;
 use crate::{BROKEN, BUSY, NEVER};
 
 #[test]
-fn s7_processes_that_do_not_resolve_still_count() {
+fn processes_that_do_not_resolve_still_count() {
     let machine = Machine::new(&[
         Card {
             processes: 2,
@@ -20,7 +20,7 @@ fn s7_processes_that_do_not_resolve_still_count() {
 }
 
 #[test]
-fn s7_a_card_in_use_is_busy_even_if_no_process_is_listed() {
+fn a_card_in_use_is_busy_even_if_no_process_is_listed() {
     let machine = Machine::new(&[
         Card { load: 60, ..H100 },
         Card {
@@ -44,18 +44,18 @@ fn a_process_list_that_grows_while_it_is_read_is_read_again() {
 }
 
 #[test]
-fn s8_unified_memory_is_usable_and_unknown() {
+fn unified_memory_is_usable_and_unknown() {
     let machine = Machine::new(&[Card {
         total_gib: UNKNOWN,
         ..H100
     }]);
-    assert_eq!(machine.choice("--min-free 20GiB"), uuid(0));
+    assert_eq!(machine.choice(""), uuid(0));
     assert_eq!(machine.column("free_bytes"), json!([null]));
     assert!(machine.table("").contains("NVIDIA H100  unknown"));
 }
 
 #[test]
-fn s9_a_lost_card_is_left_out_with_the_reason() {
+fn a_lost_card_is_left_out_with_the_reason() {
     for lost in [
         Card {
             handle_status: GPU_IS_LOST,
@@ -81,7 +81,7 @@ fn s9_a_lost_card_is_left_out_with_the_reason() {
 }
 
 #[test]
-fn s9_a_card_that_is_lost_during_the_wait_is_not_handed_out() {
+fn a_card_that_is_lost_during_the_wait_is_not_handed_out() {
     let machine = Machine::new(&[H100]);
     let holder = machine.hold("");
     let waiter = machine.enqueue("");
@@ -94,7 +94,7 @@ fn s9_a_card_that_is_lost_during_the_wait_is_not_handed_out() {
 }
 
 #[test]
-fn s10_a_version_mismatch_is_named() {
+fn a_version_mismatch_is_named() {
     let machine = Machine::new(&[]);
     machine.run("--wait").fails(NEVER, "no GPU");
     write_cards(machine.path(), 18, &[H100]);
@@ -104,7 +104,7 @@ fn s10_a_version_mismatch_is_named() {
 }
 
 #[test]
-fn s11_an_old_driver_is_never_read_as_having_no_processes() {
+fn an_old_driver_is_never_read_as_having_no_processes() {
     let machine = Machine::new(&[Card {
         processes: 3,
         ..H100
@@ -123,7 +123,7 @@ fn s11_an_old_driver_is_never_read_as_having_no_processes() {
 }
 
 #[test]
-fn s19_eight_cards_at_full_load_all_read_full() {
+fn eight_cards_at_full_load_all_read_full() {
     let listed = Machine::new(&[BUSY_H100; 8]).list("--sample 400ms");
     let loads: Vec<_> = listed["gpus"]
         .as_array()
@@ -135,16 +135,20 @@ fn s19_eight_cards_at_full_load_all_read_full() {
 }
 
 #[test]
-fn s21_forty_cards_with_odd_ones_among_them() {
+fn forty_cards_with_odd_ones_among_them() {
     let mut cards = [H100; 40];
     cards[33].major = 99;
     cards[34].major = UNKNOWN;
     cards[39].mode = 2;
     let machine = Machine::new(&cards);
+    assert_eq!(machine.choice("--gpus all"), uuids(0..39));
     assert_eq!(
         machine.choice("--gpus all --min-capability 9.0"),
-        uuids(0..39)
+        uuids((0..39).filter(|&card| card != 34))
     );
+    machine
+        .run("--only 34 --min-capability 9.0")
+        .fails(NEVER, "capability cannot be checked");
     assert_eq!(machine.choice("--only 37,38 --exclude 37"), uuid(38));
     assert_eq!(machine.choice("--gpus 20"), uuids(0..20));
     assert_eq!(machine.column("capability")[34], Value::Null);
@@ -195,4 +199,70 @@ fn an_exclusive_card_is_open_to_all_through_an_mps_server() {
     machine.run("").fails(BUSY, "exclusive mode");
     machine.set_variable("FAKE_PROCESS_NAME", "/usr/bin/nvidia-cuda-mps-server");
     assert_eq!(machine.choice(""), uuid(0));
+}
+
+#[test]
+fn unified_memory_is_checked_against_the_systems() {
+    let machine = Machine::new(&[Card {
+        total_gib: UNKNOWN,
+        ..H100
+    }]);
+    let meminfo = std::fs::read_to_string("/proc/meminfo").unwrap();
+    let total_kib: u64 = meminfo.split_whitespace().nth(1).unwrap().parse().unwrap();
+    for _ in ["with NVML", "without it"] {
+        for filter in ["--min-free", "--memory"] {
+            assert_eq!(machine.choice(&format!("{filter} 1MiB")), uuid(0));
+            machine
+                .run(&format!("{filter} {total_kib}KiB"))
+                .fails(BUSY, " free, ");
+        }
+        machine.remove_nvml();
+    }
+}
+
+#[test]
+fn without_nvml_free_memory_is_asked_of_the_driver_or_said_to_be_unknown() {
+    let full = Card {
+        free_gib: 0,
+        ..H100
+    };
+    let mut machine = Machine::new(&[BUSY_H100, full]);
+    machine.remove_nvml();
+    let mut waiter = machine.start("--wait --min-free 20GiB");
+    let message = waiter.message();
+    assert!(
+        message.contains("GPU 0: 1.0 GiB free, 20.0 GiB needed; GPU 1: 0 B free"),
+        "{message}"
+    );
+    machine.set_cards(&[BUSY_H100, H100]);
+    assert_eq!(waiter.line(), uuid(1));
+    waiter.end();
+
+    machine.set_variable("FAKE_NO_CONTEXT", "1");
+    machine
+        .run("--wait --min-free 20GiB")
+        .fails(NEVER, "free memory cannot be checked");
+    assert_eq!(machine.choice(""), uuid(0));
+}
+
+#[test]
+fn nvml_is_found_wherever_the_driver_is() {
+    let machine = Machine::new(&[BUSY_H100]);
+    let links = machine.path().join("links");
+    std::fs::create_dir(&links).unwrap();
+    std::os::unix::fs::symlink("../libcuda.so.1", links.join("libcuda.so.1")).unwrap();
+    for folder in [machine.path(), &links] {
+        let mut list = machine.gpu_select("list --json");
+        list.current_dir(&links)
+            .env_remove("LD_LIBRARY_PATH")
+            .env("GPU_DEVICE_LIBRARY_PATH", folder);
+        let listed: Value = Outcome::of(&mut list).success().parse().unwrap();
+        // On a machine with a GPU, the real NVML comes before the one beside the double's driver.
+        let gpu = &listed["gpus"][0];
+        assert!(
+            gpu["load"] == 100.0 || (gpu["uuid"] != uuid(0) && folder == links),
+            "{gpu}"
+        );
+    }
+    assert!(!machine.driver_was_started());
 }

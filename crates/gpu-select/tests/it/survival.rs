@@ -11,7 +11,8 @@ use serde_json::json;
 use crate::support::*;
 use crate::{BROKEN, BUSY, MISUSE};
 
-const PRINTERS: [&str; 6] = [
+const PRINTERS: [&str; 7] = [
+    "list --watch",
     "list",
     "list --json",
     "--help",
@@ -36,7 +37,7 @@ fn dead_ends() -> [Stdio; 2] {
 }
 
 /// Starts it as a terminal would, even if the tests were started with `&`.
-fn in_foreground(mut command: Command) -> Job {
+pub(crate) fn in_foreground(mut command: Command) -> Job {
     // SAFETY: `signal` may be called between fork and exec.
     unsafe {
         command.pre_exec(|| {

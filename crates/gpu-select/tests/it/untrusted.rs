@@ -134,3 +134,30 @@ fn a_process_that_stopped_in_its_turn_blocks_nobody_and_locks_still_exclude() {
     cards.sort();
     assert_eq!(cards, [0, 1, 2, 3].map(uuid));
 }
+
+#[test]
+fn cancel_spares_a_process_whose_id_is_in_the_ticket_of_another() {
+    let machine = Machine::new(&[H100]);
+    let job = machine.hold("");
+    let pid = job.child.id();
+    let owner = serde_json::json!({"user": "one", "pid": pid, "label": "", "since": 0});
+    let ticket = serde_json::json!({"owner": owner, "arrival": 1, "wanted": 1, "cards": []});
+    let path = machine.locks().join("waiter-0.lock");
+    fs::write(&path, ticket.to_string()).unwrap();
+    let _place = seize(&path);
+    Outcome::of(&mut machine.gpu_select(&format!("cancel {pid}"))).fails(2, "another container");
+    assert!(job.end().success());
+}
+
+#[test]
+fn sharers_that_choose_without_a_turn_never_reserve_more_than_a_card_has() {
+    let machine = machine_with_folder(&[H100]);
+    make_fifo(&machine.locks().join("turn.lock"));
+    make_fifo(&machine.locks().join(format!("{}.share-0.lock", uuid(0))));
+    let _jobs = [(); 12].map(|()| machine.start("--wait --memory 25GiB"));
+    let count = |list: &serde_json::Value| list.as_array().unwrap().len();
+    eventually(|| {
+        let list = machine.list("");
+        (count(&list["gpus"][0]["shares"]), count(&list["queue"])) == (3, 9)
+    });
+}

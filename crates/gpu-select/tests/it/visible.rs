@@ -8,7 +8,7 @@ use crate::{MISUSE, NEVER};
 const SHOW_BOTH: &str = "echo $CUDA_VISIBLE_DEVICES $CUDA_DEVICE_ORDER";
 
 #[test]
-fn s1_the_job_runs_on_the_locked_card_when_the_orders_differ() {
+fn the_job_runs_on_the_locked_card_when_the_orders_differ() {
     let mut machine = Machine::new(&[RTX_3090, H100]);
     machine.see("0");
     let mut job = machine.start("");
@@ -35,7 +35,7 @@ fn the_driver_is_started_only_for_integers_on_mixed_cards() {
 }
 
 #[test]
-fn s2_export_index_gives_indices_in_pci_order() {
+fn export_index_gives_indices_in_pci_order() {
     let machine = Machine::new(&[RTX_3090, BUSY_H100, H100]);
     let show = |options| Outcome::of(&mut machine.script(options, SHOW_BOTH)).success();
     assert_eq!(show("--gpus 2 --export index"), "2,0 PCI_BUS_ID");
@@ -51,7 +51,7 @@ fn s2_export_index_gives_indices_in_pci_order() {
 }
 
 #[test]
-fn s2_an_index_is_never_guessed() {
+fn an_index_is_never_guessed() {
     let machine = Machine::new(&[
         Card {
             handle_status: GPU_IS_LOST,
@@ -74,7 +74,7 @@ fn s2_an_index_is_never_guessed() {
 }
 
 #[test]
-fn s3_the_inherited_list_bounds_the_choice() {
+fn the_inherited_list_bounds_the_choice() {
     let mut machine = Machine::new(&[H100; 4]);
     for (inherited, visible) in [
         (&*uuid(3), &[3][..]),
@@ -96,7 +96,7 @@ fn s3_the_inherited_list_bounds_the_choice() {
 }
 
 #[test]
-fn s3_mig_instances_are_candidates() {
+fn mig_instances_are_candidates() {
     let instance = |slot, gib| Card {
         instance_of: Some((0, slot)),
         total_gib: gib,
@@ -130,7 +130,7 @@ fn s3_mig_instances_are_candidates() {
 }
 
 #[test]
-fn s4_no_visible_gpu_fails_at_once_even_when_told_to_wait() {
+fn no_visible_gpu_fails_at_once_even_when_told_to_wait() {
     for cards in [[H100; 3], [H100, RTX_3090, H100]] {
         let mut machine = Machine::new(&cards);
         for inherited in ["", "-1", "0,1,1"] {

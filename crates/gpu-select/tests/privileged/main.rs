@@ -1,5 +1,7 @@
-//! Locks between users, and on a full disk. A test shows as ignored where it lacks the privilege.
+//! Locks between users, in a container and on a full disk.
+//! A test shows as ignored where it lacks the privilege.
 
+mod container;
 mod full_disk;
 #[path = "../support/mod.rs"]
 mod support;
@@ -32,19 +34,24 @@ fn main() -> ExitCode {
     };
     let trials = vec![
         trial(
-            "s12_a_folder_that_is_not_writable_is_an_error",
+            "a_folder_that_is_not_writable_is_an_error",
             can_switch || !is_root,
-            s12,
+            unwritable_folder,
         ),
         trial(
-            "s13_two_users_lock_and_queue_under_umask_077",
+            "two_users_lock_and_queue_under_umask_077",
             can_switch,
-            s13,
+            two_users,
         ),
         trial(
             "a_full_lock_folder_stops_new_jobs_and_no_running_one",
             full_disk::can_mount(),
             full_disk::test,
+        ),
+        trial(
+            "a_share_in_a_container_is_counted_once_from_inside_and_outside",
+            container::can_start(),
+            container::test,
         ),
     ];
     libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
@@ -72,7 +79,7 @@ fn run_as(machine: &Machine, user: Option<u32>, options: &str) -> Command {
     command
 }
 
-fn s12() {
+fn unwritable_folder() {
     let machine = shared_machine();
     std::fs::create_dir(machine.locks()).unwrap();
     set_mode(&machine.locks(), 0o555);
@@ -84,7 +91,7 @@ fn s12() {
         .fails(125, "GPU_SELECT_LOCK_DIR");
 }
 
-fn s13() {
+fn two_users() {
     let machine = shared_machine();
     let start = |user, options| Job::start(&mut run_as(&machine, Some(user), options));
     let mut holder = start(FIRST_USER, "");

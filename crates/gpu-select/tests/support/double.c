@@ -37,6 +37,25 @@ static void read_cards(void) {
     fclose(file);
 }
 
+typedef struct { unsigned pid; u64 bytes; } Tenant;
+
+// The card's processes in the file $FAKE_MACHINE/tenants, whose lines are: card, process id, GiB.
+static int read_tenants(Card *c, Tenant *tenants) {
+    FILE *file = open_in_machine("tenants", "re");
+    int count = 0, card;
+    while (file && fscanf(file, "%d %u %llu", &card, &tenants[count].pid, &tenants[count].bytes) == 3)
+        if (card == c - cards) tenants[count++].bytes <<= 30;
+    if (file) fclose(file);
+    return count;
+}
+
+static u64 free_bytes(Card *c) {
+    Tenant tenants[64];
+    u64 bytes = c->free_mib * (1 << 20);
+    for (int i = read_tenants(c, tenants); i--;) bytes -= tenants[i].bytes;
+    return bytes;
+}
+
 static int status(Card *c, long long figure) {
     return c->query_status ? c->query_status : figure == UNKNOWN ? UNSUPPORTED : OK;
 }
@@ -83,21 +102,25 @@ int nvmlDeviceGetUtilizationRates(Card *c, int *rates) {
 }
 
 int nvmlDeviceGetMemoryInfo(Card *c, u64 *memory) {
-    memory[0] = c->total_mib * (1 << 20), memory[1] = c->free_mib * (1 << 20);
+    memory[0] = c->total_mib * (1 << 20), memory[1] = free_bytes(c);
     memory[2] = memory[0] - memory[1];
     return status(c, c->total_mib);
 }
 
-// The ids are of no process, and their memory is "not available", as in a container and on WSL.
+// The tenants come first. The other ids are of no process, and their memory is "not available",
+// as in a container and on WSL.
 static inline int list_processes(Card *c, unsigned *count, char *entries, size_t entry_size) {
     static int calls;
     if (status(c, c->processes)) return status(c, c->processes);
     unsigned room = *count;
-    *count = c->processes + (c->list_grows && calls++ ? 20 : 0);
+    Tenant tenants[64];
+    unsigned known = read_tenants(c, tenants);
+    *count = known + c->processes + (c->list_grows && calls++ ? 20 : 0);
     if (*count > room) return TOO_SMALL;
     for (unsigned i = 0; i < *count; i++) {
         memset(entries + i * entry_size, 0xff, entry_size);
         *(unsigned *)(entries + i * entry_size) = 5000000 + i;
+        if (i < known) memcpy(entries + i * entry_size, &tenants[i], sizeof *tenants);
     }
     return OK;
 }
@@ -153,7 +176,8 @@ int nvmlDeviceGetTopologyCommonAncestor(Card *a, Card *b, int *level) {
 
 #else
 static Card *shown[128];
-static int shown_count;
+static int shown_count, started;
+enum { NOT_INITIALIZED = 3 };
 
 static int driver_order(const void *left, const void *right) {
     Card *a = *(Card **)left, *b = *(Card **)right;
@@ -166,6 +190,7 @@ static int driver_order(const void *left, const void *right) {
 int cuInit(unsigned flags) {
     Card *all[128];
     int count = 0;
+    if (started++ && shown_count) return OK;
     read_cards();
     fclose(open_in_machine("driver-started", "we"));
     for (int i = 0; i < card_count; i++)
@@ -186,10 +211,24 @@ int cuInit(unsigned flags) {
 int cuDriverGetVersion(int *version) { *version = 12080; return OK; }
 int cuGetErrorName(int error, const char **text) { *text = "CUDA_ERROR"; return OK; }
 int cuGetErrorString(int error, const char **text) { *text = "an error"; return OK; }
-int cuDeviceGetCount(int *count) { *count = shown_count; return OK; }
+int cuDeviceGetCount(int *count) { *count = shown_count; return started ? OK : NOT_INITIALIZED; }
 int cuDeviceGet(int *device, int ordinal) { *device = ordinal; return OK; }
 int cuDeviceGetName(char *out, int size, int d) { snprintf(out, size, "%s", shown[d]->name); return OK; }
 int cuDeviceTotalMem_v2(u64 *bytes, int d) { *bytes = shown[d]->total_mib * (1 << 20); return OK; }
+
+static Card *current;
+
+int cuDevicePrimaryCtxRetain(Card **context, int d) {
+    enum { OUT_OF_MEMORY = 2, OTHER_FAILURE = 999 };
+    read_cards();
+    *context = shown[d];
+    return getenv("FAKE_NO_CONTEXT") ? OTHER_FAILURE : free_bytes(shown[d]) ? OK : OUT_OF_MEMORY;
+}
+
+int cuDevicePrimaryCtxRelease_v2(int d) { return OK; }
+int cuCtxPushCurrent_v2(Card *context) { current = context; return OK; }
+int cuCtxPopCurrent_v2(Card **context) { *context = current, current = NULL; return OK; }
+int cuMemGetInfo_v2(u64 *free, u64 *total) { *free = free_bytes(current), *total = current->total_mib << 20; return OK; }
 
 int cuDeviceGetUuid_v2(unsigned char *out, int d) {
     for (const char *hex = shown[d]->uuid + 4; *hex; hex += 2) sscanf(hex += *hex == '-', "%2hhx", out++);
@@ -197,10 +236,11 @@ int cuDeviceGetUuid_v2(unsigned char *out, int d) {
 }
 
 int cuDeviceGetAttribute(int *value, int attribute, int d) {
-    enum { CLOCK = 13, MULTIPROCESSORS = 16, MODE = 20, BUS = 33, MAJOR = 75 };
+    enum { CLOCK = 13, MULTIPROCESSORS = 16, INTEGRATED = 18, MODE = 20, BUS = 33, MAJOR = 75 };
     switch (attribute) {
     case CLOCK: *value = 1700000; break;
     case MULTIPROCESSORS: *value = shown[d]->cores / 128; break;
+    case INTEGRATED: *value = shown[d]->total_mib == UNKNOWN; break;
     case MODE: *value = shown[d]->mode; break;
     case BUS: *value = shown[d]->bus; break;
     case MAJOR: *value = shown[d]->major; break;

@@ -2,6 +2,7 @@
 #![allow(dead_code, reason = "each test and benchmark binary uses a part")]
 
 mod job;
+pub(crate) mod old_file_system;
 
 use std::ffi::OsStr;
 use std::fs::{self, Permissions};
@@ -134,6 +135,16 @@ impl Machine {
 
     pub(crate) fn set_cards(&self, cards: &[Card]) {
         write_cards(self.path(), 0, cards);
+    }
+
+    /// Puts processes on the cards, each given as its card, its id and the GiB that it uses.
+    pub(crate) fn set_tenants(&self, tenants: &[(usize, u32, u64)]) {
+        let lines = tenants
+            .iter()
+            .map(|(card, pid, gib)| format!("{card} {pid} {gib}\n"));
+        let draft = self.path().join("tenants.new");
+        fs::write(&draft, String::from_iter(lines)).unwrap();
+        fs::rename(draft, self.path().join("tenants")).unwrap();
     }
 
     pub(crate) fn set_variable(&mut self, name: &'static str, value: impl Into<String>) {

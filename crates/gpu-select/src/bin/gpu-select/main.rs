@@ -1,91 +1,91 @@
 //! The `gpu-select` command.
 
 mod args;
-mod json;
+mod each;
+mod signals;
 mod table;
+mod terminal;
 mod units;
 
 use std::ffi::OsStr;
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::path::Path;
 use std::process::{Command, ExitCode};
+use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::Result;
 use clap::Parser;
-use gpu_select::{Error, ErrorKind, Wait};
+use gpu_select::{Error, ErrorKind, Selector, Wait};
 
-use crate::args::{Action, Cli, List, Run};
+use crate::args::{Action, Cli, List, Mistake, Run};
+use crate::terminal::{printed, say};
+
+const REFRESH: Duration = Duration::from_secs(1);
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
 fn main() -> ExitCode {
-    let result = match Cli::try_parse().map(|cli| cli.action) {
-        Ok(Action::List(args)) => list(&args),
-        Ok(Action::Run(args)) => run(&args),
-        Err(mistake) if mistake.use_stderr() => mistake.exit(),
-        Err(help) => printed(help.print()),
-    };
-    let Err(error) = result else {
-        return ExitCode::SUCCESS;
-    };
-    say(format_args!("{error:#}"));
-    ExitCode::from(exit_status(&error))
+    dispatch().unwrap_or_else(|error| {
+        say(format_args!("{error:#}"));
+        ExitCode::from(exit_status(&error))
+    })
 }
 
-/// A reader that has seen enough, such as `head`, is no error.
-fn printed(result: io::Result<()>) -> anyhow::Result<()> {
-    match result {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        written => written.context("cannot write to standard output"),
+fn dispatch() -> Result<ExitCode> {
+    match Cli::try_parse().map(|cli| cli.action) {
+        Ok(Action::List(args)) => list(&args)?,
+        Ok(Action::Run(args)) => run(&args)?,
+        Ok(Action::Each(args)) => return each::run(&args),
+        Ok(Action::Cancel { pid }) => Selector::new().cancel(pid)?,
+        Err(mistake) if mistake.use_stderr() => mistake.exit(),
+        Err(help) => printed(help.print())?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn list(args: &List) -> Result<()> {
+    let selector = args.filters.selector();
+    let mut survey = selector.survey()?;
+    loop {
+        let table = || table::render(&survey, args.explain);
+        let text = match (args.json, args.watch) {
+            (true, false) => serde_json::to_string_pretty(&survey)?,
+            (true, true) => serde_json::to_string(&survey)?,
+            (false, false) => table(),
+            (false, true) if io::stdout().is_terminal() => format!("{CLEAR_SCREEN}{}", table()),
+            (false, true) => table() + "\n",
+        };
+        let written = writeln!(io::stdout(), "{text}");
+        if written.is_err() || !args.watch {
+            return printed(written);
+        }
+        std::thread::sleep(REFRESH);
+        // A requery would average the load over the whole watch.
+        survey = selector.survey()?;
     }
 }
 
-/// Unlike `eprintln!`, this lets a waiter outlive its terminal.
-fn say(message: impl std::fmt::Display) {
-    let _ = io::stderr().write_all(format!("gpu-select: {message}\n").as_bytes());
-}
-
-fn list(args: &List) -> anyhow::Result<()> {
-    let survey = args.filters.selector().survey()?;
-    let text = if args.json {
-        json::render(&survey)
-    } else {
-        table::render(&survey, args.explain)
-    };
-    printed(writeln!(io::stdout(), "{text}"))
-}
-
-fn run(args: &Run) -> anyhow::Result<()> {
-    let (program, arguments) = (&args.command[0], &args.command[1..]);
-    let wait = match args.timeout {
-        Some(timeout) => Wait::For(timeout),
-        None if args.wait => Wait::Forever,
-        None => Wait::Never,
-    };
-    let label = args
-        .label
-        .clone()
-        .unwrap_or_else(|| label(program, arguments.first()));
-    let selector = args
-        .filters
-        .selector()
-        .count(args.gpus)
-        .lock(!args.no_lock)
-        .wait(wait)
-        .label(label);
+fn run(args: &Run) -> Result<()> {
+    let (request, program, arguments) = (&args.request, &args.command[0], &args.command[1..]);
+    let export = request.export()?;
+    let selector = request.selector(Wait::Never, || label(program, arguments.first()));
     let selection = selector.select_with_progress(|shortage| {
-        if !args.quiet {
+        if !request.quiet {
             say(format_args!("waiting: {shortage}"));
         }
     })?;
-    if args.verbose {
+    if request.verbose {
         say(format_args!("chose {}", selection.reason()));
     }
-    let Err(error) = selection.exec(Command::new(program).args(arguments), args.export.into());
-    // SAFETY: no handler is run. The attempt has made a closed pipe fatal, for the command's sake.
-    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
+    let mut command = Command::new(program);
+    signals::pass_on_settings(command.args(arguments));
+    let Err(error) = selection.exec(&mut command, export);
+    // The failed `exec` has reset this signal, and a closed standard error must not change the status.
+    signals::ignore(libc::SIGPIPE);
     Err(error.into())
 }
 
-/// Such as `python train.py`. Options stay out of the lock files, since they may hold secrets.
+/// Names the program and its script, as in `python train.py`.
+/// Options stay out of the lock files, since they may hold secrets.
 fn label(program: &OsStr, argument: Option<impl AsRef<Path>>) -> String {
     let script = argument
         .as_ref()
@@ -103,6 +103,7 @@ fn label(program: &OsStr, argument: Option<impl AsRef<Path>>) -> String {
 /// 69 and 75 are those of `sysexits.h`, and 125 to 127 those of `env` and `timeout`.
 fn exit_status(error: &anyhow::Error) -> u8 {
     match error.downcast_ref::<Error>() {
+        None if error.is::<Mistake>() => 2,
         Some(Error::Exec { cause, .. }) if cause.kind() == io::ErrorKind::NotFound => 127,
         Some(Error::Exec { .. }) => 126,
         error => match error.map(Error::kind) {

@@ -2,7 +2,7 @@
 
 use bytesize::{ByteSize, GIB};
 use comfy_table::{Table, presets};
-use gpu_select::{Candidate, Gpu, Holder, Rejection, Survey, Term};
+use gpu_select::{Candidate, Gpu, Holder, Rejection, Share, Survey, Term};
 
 const UNKNOWN: &str = "unknown";
 
@@ -21,8 +21,12 @@ pub(crate) fn render(survey: &Survey, explain: bool) -> String {
     if explain {
         tables.push(table(
             ["GPU", "UUID", "MERITS, FROM 0 TO 1"],
-            gpus.map(explanation_row),
+            gpus.clone().map(explanation_row),
         ));
+    }
+    if gpus.clone().any(|gpu| !gpu.shares().is_empty()) {
+        let header = ["GPU", "RESERVED", "USED", "SHARER", "STATUS"];
+        tables.push(table(header, gpus.flat_map(share_rows)));
     }
     if !survey.queue().is_empty() {
         let rows = survey.queue().iter().zip(1..).map(|(waiter, place)| {
@@ -34,7 +38,10 @@ pub(crate) fn render(survey: &Survey, explain: bool) -> String {
             let holder = waiter.holder();
             [
                 format!("{place}"),
-                waiter.wanted().to_string(),
+                match waiter.memory() {
+                    Some(bytes) => format!("{} x {}", waiter.wanted(), ByteSize(bytes)),
+                    None => waiter.wanted().to_string(),
+                },
                 holder.to_string(),
                 lasting(state, holder),
             ]
@@ -58,9 +65,14 @@ fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; 
 
 fn gpu_row(candidate: &Candidate) -> [String; 7] {
     let gpu = candidate.gpu();
-    let locked = candidate
-        .holder()
-        .map(|holder| lasting(&format!("locked by {holder}"), holder));
+    let locked = match candidate.shares() {
+        [] => (candidate.holder()).map(|holder| lasting(&format!("locked by {holder}"), holder)),
+        shares => {
+            let reserved = shares.iter().map(Share::reserved_bytes);
+            let reserved = ByteSize(reserved.fold(0, u64::saturating_add));
+            Some(format!("shared by {}, {reserved} reserved", shares.len()))
+        }
+    };
     let rejection = candidate
         .rejection()
         .filter(|why| !matches!(why, Rejection::Locked(_)));
@@ -83,6 +95,19 @@ fn gpu_row(candidate: &Candidate) -> [String; 7] {
             .map_or("-".into(), |score| format!("{:.2}", score.value())),
         status,
     ]
+}
+
+fn share_rows(candidate: &Candidate) -> impl Iterator<Item = [String; 5]> {
+    candidate.shares().iter().map(|share| {
+        let used = share.used_bytes().map(ByteSize);
+        [
+            candidate.gpu().id().to_string(),
+            ByteSize(share.reserved_bytes()).to_string(),
+            used.map_or(UNKNOWN.into(), |used| used.to_string()),
+            share.holder().to_string(),
+            lasting("running", share.holder()),
+        ]
+    })
 }
 
 fn explanation_row(candidate: &Candidate) -> [String; 3] {

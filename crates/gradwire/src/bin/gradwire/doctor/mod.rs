@@ -92,6 +92,7 @@ fn optional(library: Library) -> Finding {
         Library::Nvrtc => "ptx-jit's compiler",
         Library::Cudnn => "cudnn-tensor",
         Library::Nccl => "the all-reduce over NCCL",
+        Library::Nvml => "gpu-select's view of load and processes",
         _ => "its handle in gpu-device",
     };
     let detail = match library.load() {

@@ -1,14 +1,19 @@
-//! `list --json`. An unknown figure is `null`.
+//! A survey in the form of `list --json`. An unknown figure is `null`.
 
 use std::time::SystemTime;
 
-use gpu_select::{Candidate, Holder, Rejection, Score, Survey, Term, Waiter};
+use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
 
-pub(crate) fn render(survey: &Survey) -> String {
-    let gpus: Vec<_> = survey.candidates().iter().map(gpu).collect();
-    let queue: Vec<_> = survey.queue().iter().map(waiter).collect();
-    format!("{:#}", json!({ "gpus": gpus, "queue": queue }))
+use crate::{Candidate, Holder, Rejection, Score, Share, Survey, Term, Waiter};
+
+/// Gives the keys of `gpu-select list --json`.
+impl Serialize for Survey {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let gpus: Vec<_> = self.candidates().iter().map(gpu).collect();
+        let queue: Vec<_> = self.queue().iter().map(waiter).collect();
+        json!({ "gpus": gpus, "queue": queue }).serialize(serializer)
+    }
 }
 
 fn gpu(candidate: &Candidate) -> Value {
@@ -27,6 +32,7 @@ fn gpu(candidate: &Candidate) -> Value {
         "score": candidate.score().map(Score::value),
         "terms": candidate.score().map(|score| Value::from_iter(score.terms().iter().map(term))),
         "holder": candidate.holder().map(holder),
+        "shares": Value::from_iter(candidate.shares().iter().map(share)),
         "available": candidate.rejection().is_none(),
         "rejection": candidate.rejection().map(Rejection::to_string),
     })
@@ -48,9 +54,17 @@ fn holder(holder: &Holder) -> Value {
     })
 }
 
+fn share(share: &Share) -> Value {
+    let mut entry = holder(share.holder());
+    entry["reserved_bytes"] = share.reserved_bytes().into();
+    entry["used_bytes"] = share.used_bytes().into();
+    entry
+}
+
 fn waiter(waiter: &Waiter) -> Value {
     let mut entry = holder(waiter.holder());
     entry["wanted"] = waiter.wanted().into();
+    entry["memory_bytes"] = waiter.memory().into();
     entry["stopped"] = waiter.is_stopped().into();
     entry
 }

@@ -1,0 +1,119 @@
+//! Reads who holds a card, whole or in shares.
+//!
+//! A seat is taken while its file is locked, while its byte of the folder is locked, or while the
+//! job in its record lives, which covers a job that closes its descriptors. The kernel ends all
+//! three with the holder.
+
+use std::io;
+
+use super::file::LockFile;
+use super::folder::Folder;
+use super::range::Mode;
+use super::record::{CardRecord, Holder};
+use super::seat::Seat;
+use crate::process::FileId;
+
+/// Somebody's hold on a card. One without a readable record counts as holding the whole card.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub(crate) struct Claim {
+    pub(super) slot: Option<u16>,
+    pub(crate) record: Option<CardRecord>,
+    pub(crate) file: Option<FileId>,
+    /// The card's memory that a sharer's processes use, where that is known.
+    pub(crate) used_bytes: Option<u64>,
+}
+
+impl Claim {
+    pub(crate) fn holder(&self) -> Holder {
+        let record = self.record.as_ref();
+        record.map_or(Holder::UNKNOWN, |record| Holder::from(&record.owner))
+    }
+
+    /// The size of the share, or `None` for the whole card.
+    pub(crate) fn reserved_bytes(&self) -> Option<u64> {
+        self.record.as_ref()?.bytes
+    }
+
+    /// The token of the job inside which the claim was made, or `None` for a claim on the host.
+    pub(crate) fn within(&self) -> Option<&str> {
+        self.record.as_ref()?.within.as_deref()
+    }
+
+    pub(crate) fn is_of_job(&self, token: &str) -> bool {
+        let record = self.record.as_ref();
+        record.is_some_and(|record| record.job.as_deref() == Some(token))
+    }
+
+    /// Whether the claim's file has been removed while its job still runs.
+    pub(crate) fn outlives_its_file(&self, folder: &Folder, uuid: &str) -> bool {
+        let slot = self.slot;
+        folder.file_id(&Seat { uuid, slot }.file_name()) != self.file
+            && self.record.as_ref().is_some_and(CardRecord::job_lives)
+    }
+
+    /// Whether `other` is this claim again, read with or without its record.
+    pub(crate) fn accounts_for(&self, other: &Self) -> bool {
+        self.slot == other.slot && (other.record.is_none() || other.record == self.record)
+    }
+}
+
+/// The claims on a card, with a holder of the whole card first.
+pub(crate) fn claims(folder: &Folder, uuid: &str) -> crate::Result<Vec<Claim>> {
+    let name = Seat::card(uuid).file_name();
+    let read = || {
+        let shares = shares(folder, uuid);
+        let file = LockFile::open(folder, &name)?;
+        let whole = whole_holder(folder, uuid, file.as_ref(), &shares)?;
+        Ok(whole.into_iter().chain(shares).collect())
+    };
+    read().map_err(|cause| folder.file_error(&name, cause))
+}
+
+/// Sharers lock the card's file and byte too, so those locks mean a whole holder only if the lock
+/// on the file is exclusive or there are no sharers.
+pub(super) fn whole_holder(
+    folder: &Folder,
+    uuid: &str,
+    file: Option<&LockFile>,
+    shares: &[Claim],
+) -> io::Result<Option<Claim>> {
+    let mode = file.map_or(Ok(None), LockFile::lock_mode)?;
+    let record = file.and_then(LockFile::read::<CardRecord>);
+    let record = record.filter(|record| record.bytes.is_none());
+    let is_shared = shares.iter().any(|share| share.within().is_none());
+    let is_held = mode == Some(Mode::Exclusive)
+        || record.as_ref().is_some_and(CardRecord::job_lives)
+        || (!is_shared && (mode.is_some() || folder.is_locked(Seat::card(uuid).byte())));
+    Ok(is_held.then(|| Claim {
+        record,
+        file: file.map(LockFile::id),
+        ..Claim::default()
+    }))
+}
+
+/// Share files are made in order, so the first missing one ends the search, unless a locked byte
+/// shows that a cleaner has deleted it.
+pub(super) fn shares(folder: &Folder, uuid: &str) -> Vec<Claim> {
+    let mut shares = Vec::new();
+    for seat in Seat::shares(uuid) {
+        match LockFile::open(folder, &seat.file_name()) {
+            Ok(None) if !folder.is_locked(seat.bytes_onwards()) => break,
+            opened => shares.extend(sharer(folder, seat, opened.ok().flatten().as_ref())),
+        }
+    }
+    shares
+}
+
+pub(super) fn sharer(folder: &Folder, seat: Seat<'_>, file: Option<&LockFile>) -> Option<Claim> {
+    let is_locked = file.is_some_and(|file| file.is_locked().unwrap_or(true));
+    let record = file.and_then(LockFile::read::<CardRecord>);
+    let is_held = is_locked
+        || folder.is_locked(seat.byte())
+        || record.as_ref().is_some_and(CardRecord::job_lives);
+    is_held.then(|| Claim {
+        slot: seat.slot,
+        record,
+        file: file.map(LockFile::id),
+        used_bytes: None,
+    })
+}

@@ -1,0 +1,184 @@
+//! Takes the locks of one selection, and hands them to a job.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::process::Command;
+
+use rustix::io::fcntl_dupfd_cloexec;
+
+use super::claim::{self, Claim};
+use super::file::LockFile;
+use super::folder::{FOLDER_VARIABLE, Folder};
+use super::range::{Mode, Range};
+use super::record::CardRecord;
+use super::seat::{SHARE_SLOTS, Seat};
+use crate::Result;
+use crate::process::unique_token;
+
+/// Holds the token by which a job knows its own locks.
+const JOB_VARIABLE: &str = "GPU_SELECT_JOB";
+/// Holds the token of a job inside a job. Version 0.1 knows only the outer token.
+const INNER_JOB_VARIABLE: &str = "GPU_SELECT_INNER_JOB";
+/// A job inherits the locks from this descriptor up, clear of the numbers that scripts redirect.
+const FIRST_INHERITED: i32 = 100;
+
+/// The tokens of the jobs that this process is inside, innermost first.
+pub(crate) fn enclosing_jobs() -> Vec<String> {
+    let tokens = [INNER_JOB_VARIABLE, JOB_VARIABLE].map(std::env::var);
+    tokens.into_iter().flatten().collect()
+}
+
+/// The locks of one selection.
+#[derive(Debug)]
+pub(crate) struct Lease {
+    folder: Folder,
+    files: Vec<LockFile>,
+    record: CardRecord,
+}
+
+impl Lease {
+    /// Locks all the cards as `record` describes, or none. Each comes with the claims on it that
+    /// the choice allowed for, and a claim that has appeared since then spoils the attempt.
+    pub(crate) fn take<'a>(
+        folder: &Folder,
+        cards: impl IntoIterator<Item = (&'a str, &'a [Claim])>,
+        record: CardRecord,
+    ) -> Result<Option<Self>> {
+        let mut lease = Self {
+            folder: folder.guarded().map_err(|cause| folder.error(cause))?,
+            files: Vec::new(),
+            record,
+        };
+        for (uuid, known) in cards {
+            let failed = |cause| folder.file_error(&Seat::card(uuid).file_name(), cause);
+            if !lease.take_card(uuid, known).map_err(failed)? {
+                return Ok(None);
+            }
+        }
+        lease.write_records()?;
+        Ok(Some(lease))
+    }
+
+    /// A sharer publishes its record before it looks for rivals. Of two that choose at the same
+    /// instant, at least one therefore sees the other.
+    fn take_card(&mut self, uuid: &str, known: &[Claim]) -> io::Result<bool> {
+        let is_whole = self.record.bytes.is_none();
+        let is_nested = self.record.within.is_some();
+        let own_slot = if is_whole && !is_nested {
+            None
+        } else {
+            self.take_share(uuid)?
+        };
+        let mut rivals = claim::shares(&self.folder, uuid);
+        rivals.retain(|rival| {
+            rival.slot != own_slot && rival.within() == self.record.within.as_deref()
+        });
+        let is_known = |rival: &Claim| {
+            let terms = |claim: &Claim| (claim.slot, claim.reserved_bytes());
+            known.iter().any(|claim| terms(claim) == terms(rival))
+        };
+        let is_unchanged = rivals.iter().all(is_known);
+        if is_nested {
+            return Ok(is_whole || is_unchanged);
+        }
+
+        // A shared lock on the card's file is what keeps whole holders out, in every version.
+        let mode = if is_whole {
+            Mode::Exclusive
+        } else {
+            Mode::Shared
+        };
+        let card = Seat::card(uuid);
+        let mut file = LockFile::create(&self.folder, &card.file_name())?;
+        let is_taken = is_unchanged
+            && file.try_lock(mode)?
+            && file.is_at(&self.folder, &card.file_name())
+            && claim::whole_holder(&self.folder, uuid, Some(&file), &rivals)?.is_none();
+        if is_taken {
+            self.keep(card, file);
+        }
+        Ok(is_taken)
+    }
+
+    /// Takes the card's first free share file, and returns its slot.
+    fn take_share(&mut self, uuid: &str) -> io::Result<Option<u16>> {
+        for seat in Seat::shares(uuid) {
+            let Some(mut file) = LockFile::create_unless_spoilt(&self.folder, &seat.file_name())?
+            else {
+                continue;
+            };
+            if file.try_lock(Mode::Exclusive)?
+                && claim::sharer(&self.folder, seat, Some(&file)).is_none()
+            {
+                file.write(&self.record)?;
+                self.keep(seat, file);
+                return Ok(seat.slot);
+            }
+        }
+        Err(io::Error::other(format!(
+            "all {SHARE_SLOTS} shares of this card are taken"
+        )))
+    }
+
+    fn keep(&mut self, seat: Seat<'_>, file: LockFile) {
+        self.files.push(file);
+        if let Err(error) = seat.byte().try_lock(self.folder.handle(), Mode::Shared) {
+            tracing::debug!(
+                "the lock on {} would not outlast its file: {error}",
+                seat.uuid
+            );
+        }
+    }
+
+    /// Gives `command` the variables by which selections inside it find these locks. Returns copies
+    /// of the descriptors for it to inherit, which still have close-on-exec set.
+    pub(crate) fn prepare_job(&mut self, command: &mut Command) -> Result<Vec<OwnedFd>> {
+        let token = unique_token();
+        match self.record.within {
+            Some(_) => command.env(INNER_JOB_VARIABLE, &token),
+            None => command.env(JOB_VARIABLE, &token),
+        };
+        command.env(FOLDER_VARIABLE, self.folder.path());
+        self.record.job = Some(token);
+        let files = self.files.iter().map(LockFile::handle);
+        let copies = (files.chain([self.folder.handle()]))
+            .map(|handle| fcntl_dupfd_cloexec(handle, FIRST_INHERITED));
+        copies
+            .collect::<Result<_, _>>()
+            .map_err(|error| self.folder.error(error.into()))
+    }
+
+    /// Ties the locks to a process for all its life, even if it closes its descriptors.
+    pub(crate) fn tie_to(&mut self, pid: u32) -> Result<()> {
+        self.record.tie_to(pid);
+        self.write_records()
+    }
+
+    /// Closes this process's descriptors without unlocking, so that the job's copies keep the locks.
+    pub(crate) fn leave_to_job(mut self) {
+        self.files.drain(..).for_each(LockFile::close_locked);
+    }
+
+    pub(crate) fn write_records(&self) -> Result<()> {
+        let written = (self.files.iter()).try_for_each(|file| file.write(&self.record));
+        written.map_err(|cause| self.folder.error(cause))
+    }
+}
+
+impl Drop for Lease {
+    /// A forked child that drops its copy leaves the parent's locks alone.
+    fn drop(&mut self) {
+        if !self.files.iter().any(LockFile::is_locked_by_this_process) {
+            return;
+        }
+        // The job did not start, and a record that names this process would keep the card held.
+        if self.record.job.is_some() {
+            for file in &self.files {
+                let _ = file.handle().set_len(0);
+            }
+        }
+        let _ = Range::WHOLE.unlock(self.folder.handle());
+        // A card's file goes before its share, or it would seem for an instant to be held whole.
+        self.files.reverse();
+    }
+}
