@@ -58,7 +58,7 @@ def attach(
         )
         model.register_comm_hook(low_rank, powerSGD_hook.powerSGD_hook)
         return lambda: (start + (steps - start) / low_rank.compression_stats()[0]) / steps
-    state = gradwire.torch.State(scheme, seed=seed)
+    state = gradwire.torch.State(scheme, seed=seed, row_scales=False)
     model.register_comm_hook(state, gradwire.torch.hook)
     return lambda: state.bytes_sent / (state.bytes_sent + state.bytes_saved)
 

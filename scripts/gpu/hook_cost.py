@@ -70,7 +70,7 @@ def measure(name: str, hook: Any, state: Any, dtype: torch.dtype, limit: float) 
     bucket.values.copy_(pattern * (rank + 1))
     mean = pattern.float() * (ranks + 1) / 2
     # The scratch is kept from call to call, and would not be counted again.
-    for kept in getattr(_link, "_shared_scratch", {}).values():
+    for kept in _link._shared_scratch.values():
         kept.clear()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
@@ -117,6 +117,8 @@ def work(rank: int, ranks: int, scratch: str) -> None:
         ("cntk1", torch.float32, 0.7),
     ]:
         measure(codec, gradwire.torch.hook, gradwire.torch.State(codec), dtype, limit)
+    plain = gradwire.torch.State(row_scales=False)
+    measure("no rows", gradwire.torch.hook, plain, torch.float32, 0.03)
     if ranks == 4:
         os.environ["GRADWIRE_HOST"] = str(rank // 2)
         measure("rot4, 2x2", gradwire.torch.hook, gradwire.torch.State(), torch.float32, 0.03)

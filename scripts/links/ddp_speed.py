@@ -119,7 +119,7 @@ def main() -> None:
         *[[t.steps(in_a_row) for t in trainers.values()] for _ in range(turns)], strict=True
     )
     seconds = dict(zip(trainers, map(statistics.median, columns), strict=True))
-    if dist.get_world_size() == 2:
+    if options.gpt2 and dist.get_world_size() == 2:
         seconds["rot4 bytes"] = seconds_on_the_link(trainers["rot4"])
     if dist.get_rank() == 0:
         link = f"{mbit} Mbit/s" if mbit else "loopback"

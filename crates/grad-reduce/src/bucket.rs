@@ -13,6 +13,9 @@ const BLOCK: usize = 1024;
 /// Shorter columns spend too much on their bounds, and longer ones cannot be striped evenly.
 const COLUMN_LENS: Range<usize> = 64..16_385;
 
+/// A row's scale takes a byte, which shorter rows would not repay.
+const SHORTEST_SCALED_ROW: usize = 4;
+
 /// Raised whenever the same bucket would put other bytes on the wire.
 const WIRE_VERSION: u64 = 1;
 
@@ -58,7 +61,7 @@ impl Bucket {
             narrows |= gather.bits() < scatter.bits();
             let key = tensor.key.unwrap_or(index as u64);
             for (stage, codec) in stages.iter_mut().zip(codecs) {
-                let layout = tensor_layout::<T>(codec, tensor, key)?;
+                let layout = tensor_layout::<T>(codec, tensor, key, policy.row_scales)?;
                 stage.append(&layout)?;
                 bytes += layout.packed_len() as u128;
             }
@@ -79,8 +82,8 @@ impl Bucket {
             let axes = tensor.shape.iter().map(|&axis| axis as u64);
             shapes_hash = hash([shapes_hash, key, hash(axes)]);
             let names = codecs.map(|codec| hash_text(codec.name()));
-            let kept = u64::from(feedback == Some(true));
-            codecs_hash = hash([codecs_hash, names[0], names[1], kept]);
+            let options = u64::from(feedback == Some(true)) | u64::from(policy.row_scales) << 1;
+            codecs_hash = hash([codecs_hash, names[0], names[1], options]);
         }
         let settle = |(zone, feedback)| (zone, feedback == Some(true));
         Ok(Self {
@@ -129,13 +132,18 @@ impl Bucket {
     }
 }
 
-fn tensor_layout<T: Element>(codec: Codec, tensor: &Tensor, key: u64) -> Result<Layout> {
+fn tensor_layout<T: Element>(
+    codec: Codec,
+    tensor: &Tensor,
+    key: u64,
+    row_scales: bool,
+) -> Result<Layout> {
     // The layout of the plain shape is made first, so that an error about its size names that shape.
     let len = Layout::new::<T>(codec, &tensor.shape)?.len();
     let mut builder = Layout::builder::<T>();
+    let row_len = tensor.shape.first().and_then(|&n| len.checked_div(n));
     if codec.is_cntk() {
-        let rows = tensor.shape.first().and_then(|&n| len.checked_div(n));
-        let rows = rows.filter(|n| COLUMN_LENS.contains(n)).unwrap_or(BLOCK);
+        let rows = row_len.filter(|n| COLUMN_LENS.contains(n)).unwrap_or(BLOCK);
         builder.tensor(codec, &[len / rows, rows])?;
         builder.tensor(codec, &[len % rows])?;
         return Ok(builder.build());
@@ -144,6 +152,9 @@ fn tensor_layout<T: Element>(codec: Codec, tensor: &Tensor, key: u64) -> Result<
     // A dummy tensor in front, which is then sliced off, makes the numbers depend on the key alone.
     let skipped = (hash([key]) >> 18) as usize * BLOCK;
     builder.tensor(Codec::Rot1, &[skipped])?;
-    builder.tensor(codec, &[len])?;
+    match row_len.filter(|&row_len| row_scales && row_len >= SHORTEST_SCALED_ROW) {
+        Some(row_len) => builder.tensor_by_rows(codec, &[len / row_len, row_len]),
+        None => builder.tensor(codec, &[len]),
+    }?;
     Ok(builder.build().slice(skipped..skipped + len)?)
 }

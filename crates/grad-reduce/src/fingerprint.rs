@@ -9,7 +9,7 @@ const FIELDS: [(&str, bool); 8] = [
     ("the number of values", true),
     ("the type of the values", false),
     ("the tensors' shapes, order or keys", false),
-    ("the codecs or error feedback", false),
+    ("the codecs, error feedback or row scales", false),
     ("the number of ranks or chunks", false),
     ("the seed", true),
     ("the step", true),

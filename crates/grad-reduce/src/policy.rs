@@ -39,6 +39,7 @@ pub struct Policy {
     gather: Codec,
     exact_below: usize,
     feedback: Option<bool>,
+    pub(crate) row_scales: bool,
 }
 
 impl Default for Policy {
@@ -55,6 +56,7 @@ impl Policy {
             gather: codec,
             exact_below: 4096,
             feedback: None,
+            row_scales: false,
         }
     }
 
@@ -77,6 +79,15 @@ impl Policy {
             feedback: Some(error_feedback),
             ..self
         }
+    }
+
+    /// Scales each row of a matrix before a rotated codec packs it, so that a row's error is in
+    /// proportion to that row, and a row of zeros stays zero. It is off by default.
+    ///
+    /// A row is all axes but the first, if that makes 4 values or more. Rows of 150 values or more
+    /// cost under 2% more bytes at 4 bits; see [`quantize::LayoutBuilder::tensor_by_rows`].
+    pub fn row_scales(self, row_scales: bool) -> Self {
+        Self { row_scales, ..self }
     }
 
     /// The tensor's codecs at the two stages.

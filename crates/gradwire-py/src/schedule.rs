@@ -15,8 +15,9 @@ use crate::place::Place;
 /// A tensor's shape, its key, and its own codec if it has one.
 type Entry = (Vec<usize>, u64, Option<String>);
 
-/// The codec, the second stage's codec, the size under which a tensor is exact, and feedback.
-type Options = (String, Option<String>, usize, Option<bool>);
+/// The codec, the second stage's codec, the size under which a tensor is exact, feedback, and
+/// row scales.
+type Options = (String, Option<String>, usize, Option<bool>, bool);
 
 /// The seed and the step.
 type When = (u64, u64);
@@ -233,10 +234,10 @@ fn all_ends(ranges: &[Range<usize>]) -> Vec<Ends> {
         .collect()
 }
 
-fn policy((codec, gather, exact_below, feedback): Options) -> Result<Policy> {
+fn policy((codec, gather, exact_below, feedback, row_scales): Options) -> Result<Policy> {
     let gather = gather.as_ref().unwrap_or(&codec).parse()?;
     let policy = Policy::new(codec.parse()?).gather_codec(gather);
-    let policy = policy.exact_below(exact_below);
+    let policy = policy.exact_below(exact_below).row_scales(row_scales);
     Ok(feedback.map_or(policy, |feedback| policy.error_feedback(feedback)))
 }
 

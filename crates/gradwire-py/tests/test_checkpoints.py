@@ -48,7 +48,7 @@ def test_a_run_of_version_0_1_0_goes_on_bit_for_bit_on_hosts_with_several_ranks(
     saved_again, twin = reloaded(state.state_dict()), State(**released.SETTINGS[setting])
     twin.load_state_dict(saved_again)
     for each in state, twin:
-        assert each.levels == "flat"
+        assert (each.levels, each.row_scales) == ("flat", False)
         result = released.take_step(wrap(Probe(released.SHAPES), each), each, 2)
         assert torch.equal(result, old["results"][setting])
 

@@ -25,6 +25,7 @@ from support import (
     mean_gradients,
     needs_nccl,
     noise,
+    place_on,
     subgroup,
     wrap,
 )
@@ -106,13 +107,17 @@ def test_ddp_on_a_subgroup():
 
 
 @on_ranks
-def test_a_default_state_follows_the_group_of_its_ddp():
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_default_state_follows_the_group_of_its_ddp(frozen):
     groups = [subgroup(0, 2), subgroup(1)]
     members = (1,) if dist.get_rank() == 1 else (0, 2)
     model = wrap(Probe(SHAPES), State(), process_group=groups[dist.get_rank() % 2])
+    if frozen:
+        gc.freeze()
     for step in range(2):
         result = backward(model, gradients(step))
         assert_error(flat(result), flat(mean_gradients(step, members)), below=0.0125)
+    gc.unfreeze()
 
 
 @on_ranks
@@ -240,6 +245,24 @@ def test_small_and_zero_gradients_are_not_drowned_by_their_neighbours(codec):
         assert_error(result[1], mean_gradients(step)[1], below=1e-13)
         assert_error(result[3], mean_gradients(step)[3], below=0.2)
         assert not result[2].any() and not result[5].any()
+
+
+@on_ranks
+@pytest.mark.parametrize("hosts", ["aaa", "aab"])
+def test_rows_that_no_rank_looked_up_stay_where_they_are_under_adam(hosts):
+    place_on(hosts)
+    for row_scales in True, False:
+        torch.manual_seed(0)
+        embedding = torch.nn.Embedding(128, 32, padding_idx=0)
+        model = wrap(embedding, State(row_scales=row_scales))
+        before, optimizer = embedding.weight.detach().clone(), torch.optim.Adam(model.parameters())
+        for step in range(3):
+            optimizer.zero_grad()
+            tokens = torch.tensor([0, 1 + dist.get_rank(), 40 + step], device=DEVICE)
+            model(tokens).square().sum().backward()
+            optimizer.step()
+        moved = (embedding.weight != before).any(dim=1).nonzero().flatten().tolist()
+        assert (moved == [1, 2, 3, 40, 41, 42]) == row_scales
 
 
 @on_ranks

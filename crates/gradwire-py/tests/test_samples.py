@@ -44,5 +44,6 @@ def test_a_sample_does_what_it_says(code):
     elif "reduce_scatter" in code:
         assert_same_on_all_ranks(names["change"])
         assert_error(names["shard"], torch.ones_like(names["shard"]), below=0.013)
+        assert_same_on_all_ranks(names["whole"])
     else:
         assert_error(names["values"], noise(8192, 0), above=0.01, below=0.013)

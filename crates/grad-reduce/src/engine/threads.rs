@@ -13,8 +13,16 @@ use crate::{Error, Result};
 enum Letter {
     /// The kind of call that the sender is in, and a copy of a message.
     Message(u8, Arc<[u8]>),
-    /// The sender will send no more: how many exchanges it finished, and why it stopped.
-    Notice(u64, Arc<str>),
+    Notice(Notice),
+}
+
+/// Tells that a rank will send no more.
+#[derive(Clone)]
+struct Notice {
+    rank: usize,
+    /// The exchanges that it finished.
+    finished: u64,
+    cause: Arc<str>,
 }
 
 struct Threads {
@@ -26,8 +34,8 @@ struct Threads {
     /// For each exchange, its kind of call, and where each peer's messages go.
     in_flight: VecDeque<(u8, Vec<(usize, RawBytes)>)>,
     finished: u64,
-    /// The notice of the rank that stopped earliest, and that rank.
-    notice: Option<(u64, Arc<str>, usize)>,
+    /// The notice of the rank that stopped earliest.
+    notice: Option<Notice>,
 }
 
 impl Group {
@@ -71,9 +79,8 @@ impl Threads {
                 return Ok((call, bytes));
             }
             // The peer may itself be waiting for the rank that stopped, so any rank's notice counts.
-            if let Some((_, cause, rank)) = self.notice.take_if(|notice| notice.0 <= self.finished)
-            {
-                let cause = cause.to_string();
+            if let Some(notice) = self.notice_due() {
+                let (rank, cause) = (notice.rank, notice.cause.to_string());
                 return Err(Error::Peer { rank, cause });
             }
             let letter = self
@@ -81,13 +88,19 @@ impl Threads {
                 .recv_timeout(timeout.saturating_sub(began.elapsed()));
             match letter.map_err(|_| Error::Timeout { timeout })? {
                 (from, Letter::Message(call, bytes)) => self.arrived.push_back((from, call, bytes)),
-                (from, Letter::Notice(finished, cause)) => {
-                    if self.notice.as_ref().is_none_or(|first| finished < first.0) {
-                        self.notice = Some((finished, cause, from));
-                    }
+                (_, Letter::Notice(notice)) => {
+                    let both = self.notice.take().into_iter().chain([notice]);
+                    self.notice = both.min_by_key(|notice| notice.finished);
                 }
             }
         }
+    }
+
+    /// The notice of a rank that will not finish the exchange that this one is at.
+    fn notice_due(&self) -> Option<&Notice> {
+        self.notice
+            .as_ref()
+            .filter(|notice| notice.finished <= self.finished)
     }
 }
 
@@ -136,9 +149,14 @@ impl Engine for Threads {
     }
 
     fn fail(&mut self, cause: &str) {
-        let cause: Arc<str> = cause.into();
+        // A rank that stops because of another passes that one's notice on, so all name one cause.
+        let notice = self.notice_due().cloned().unwrap_or_else(|| Notice {
+            rank: self.rank,
+            finished: self.finished,
+            cause: cause.into(),
+        });
         for peer in 0..self.peers.len() {
-            self.post(peer, Letter::Notice(self.finished, cause.clone()));
+            self.post(peer, Letter::Notice(notice.clone()));
         }
     }
 }

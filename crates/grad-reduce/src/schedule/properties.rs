@@ -217,13 +217,18 @@ fn check_a_random_case<T: Element>(
         (Codec::Rot2, 0.135),
         (Codec::Exact, 0.0),
     ]);
-    let policy = Policy::new(codec).error_feedback(random.below(2) == 0);
-    let lens = [
-        9000 + random.below(30_000),
-        random.below(50),
-        9000 + random.below(9000),
+    let policy = Policy::new(codec)
+        .error_feedback(random.below(2) == 0)
+        .row_scales(random.below(2) == 0);
+    let shapes = [
+        [1, 9000 + random.below(30_000)],
+        [1, random.below(50)],
+        [90, 100 + random.below(100)],
     ];
-    let (tensors, len) = (lens.map(|len| Tensor::new(&[len])), lens.iter().sum());
+    let (tensors, len) = (
+        shapes.map(|shape| Tensor::new(&shape)),
+        shapes.iter().map(|[a, b]| a * b).sum(),
+    );
     let levels = random.pick(&[Levels::Auto, Levels::Auto, Levels::Flat]);
     let (op, collective) = (
         random.pick(&[Op::Mean, Op::Sum]),

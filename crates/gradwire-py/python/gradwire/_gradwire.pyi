@@ -35,7 +35,7 @@ class Layout:
 class Recipe:
     def __new__(
         cls,
-        options: tuple[str, str | None, int, bool | None],
+        options: tuple[str, str | None, int, bool | None, bool],
         dtype: str,
         entries: Sequence[tuple[Sequence[int], int, str | None]],
         collective: str,

@@ -15,12 +15,13 @@ from ._link import Job, Link
 from ._route import MoverOf, Route
 
 
-# Pickled states name this class, so it keeps its module and its fields.
+# Pickled states name this class, so it keeps its module, and new fields have defaults.
 class Policy(NamedTuple):
     codec: str
     gather_codec: str | None
     exact_below: int
     feedback: bool | None
+    row_scales: bool = False
 
 
 class Entry(NamedTuple):

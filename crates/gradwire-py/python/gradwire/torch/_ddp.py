@@ -30,6 +30,11 @@ class Wrappers:
         if known and known.world is dist.group.WORLD and (known.ddp is None or known.ddp()):
             return known
         found = _wrappers_of(parameter)
+        if not found and gc.get_freeze_count():
+            # The collector does not report objects that the program has frozen.
+            gc.unfreeze()
+            found = _wrappers_of(parameter)
+            gc.freeze()
         if len(found) > 1:
             # An earlier DDP of the same model may be garbage that is not collected yet.
             del found

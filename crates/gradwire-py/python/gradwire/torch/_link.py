@@ -51,7 +51,8 @@ class Side:
     def __init__(self, device: torch.device) -> None:
         if torch.__version__ < OLDEST_TORCH_ON_A_GPU:
             raise RuntimeError(
-                f"gradwire needs PyTorch {OLDEST_TORCH_ON_A_GPU} or later on a GPU, not {torch.__version__}"
+                f"gradwire needs PyTorch {OLDEST_TORCH_ON_A_GPU} or later on a GPU, "
+                f"not {torch.__version__}"
             )
         self.index = device.index
         with torch.cuda.device(device):

@@ -27,6 +27,7 @@ class Settings(NamedTuple):
     rule: Rule
     warmup_steps: int
     scaler: torch.amp.GradScaler | None
+    flat: bool
 
     def may_have_residuals(self) -> bool:
         if self.policy.feedback is not None:
@@ -71,7 +72,8 @@ class Run:
         return group
 
     def new_bucket(self, group: dist.ProcessGroup, device: torch.device, call: Call) -> Bucket:
-        return Bucket(connect(group, device), self.settings.policy, self.progress.flat, call)
+        policy = self.settings.policy._replace(row_scales=self.progress.row_scales)
+        return Bucket(connect(group, device), policy, self.progress.flat, call)
 
     def end_step(self, label: str) -> None:
         progress = self.progress

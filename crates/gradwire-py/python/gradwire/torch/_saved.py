@@ -25,6 +25,7 @@ FORMAT = 2
 class Progress:
     seed: int
     flat: bool
+    row_scales: bool
     numbers_by_model: bool = True
     """Whether parameters are numbered by their order in the model, or as DDP presents them."""
     step: int = 0
@@ -42,7 +43,7 @@ class Progress:
 
 
 _COUNTS = ("bytes_between_hosts", "all_warmed", "residual_ranks")
-_SWITCHES = ("flat", "numbers_by_model")
+_SWITCHES = ("flat", "row_scales", "numbers_by_model")
 
 
 def write(progress: Progress) -> dict[str, Any]:
@@ -71,6 +72,7 @@ def read(saved: Mapping[str, Any], group: dist.ProcessGroup | None) -> Progress:
         progress = Progress(
             whole_number(saved["seed"], "seed"),
             flat=True,
+            row_scales=False,
             step=whole_number(saved["step"], "step"),
             bytes_sent=operator.index(saved["bytes_sent"]),
             bytes_saved=operator.index(saved["bytes_saved"]),

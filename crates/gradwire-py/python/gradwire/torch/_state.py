@@ -33,6 +33,8 @@ class State:
         seed: Picks the random signs of the `rot` codecs.
         levels: With `auto`, the ranks of a host sum their values without loss, and send one packed
             copy to the other hosts. With `flat`, every rank packs and sends its own.
+        row_scales: Whether the `rot` codecs scale each row of a matrix first, so that a weak row
+            does not take the noise of its neighbours, and a row of zeros stays zero.
     """
 
     def __init__(
@@ -48,6 +50,7 @@ class State:
         scaler: torch.amp.GradScaler | None = None,
         seed: int = 0,
         levels: str = "auto",
+        row_scales: bool = True,
     ) -> None:
         # What `new_group` gives to the ranks that it leaves out.
         outside: object = dist.GroupMember.NON_GROUP_MEMBER
@@ -60,19 +63,20 @@ class State:
             None if gather_codec is None else codec_name(gather_codec),
             whole_number(exact_below, "exact_below"),
             error_feedback,
+            row_scales,
         )
         # Refuses codecs that don't go together now, and not in the backward pass.
         Recipe(
             policy._replace(exact_below=0), "float64", [((1,), 0, None)], "all_reduce", False, False
         )
         warmup_steps = whole_number(warmup_steps, "warmup_steps")
-        self._settings = Settings(policy, process_group, Rule(rule), warmup_steps, scaler)
-        self._flat = _is_flat(levels)
-        self._run = Run(self._settings, _saved.Progress(whole_number(seed, "the seed"), self._flat))
+        flat = _is_flat(levels)
+        settings = Settings(policy, process_group, Rule(rule), warmup_steps, scaler, flat)
+        self._run = Run(settings, _saved.Progress(whole_number(seed, "the seed"), flat, row_scales))
 
     @property
     def codec(self) -> str:
-        return self._settings.policy.codec
+        return self._run.settings.policy.codec
 
     @property
     def levels(self) -> str:
@@ -82,7 +86,17 @@ class State:
 
     @levels.setter
     def levels(self, levels: str) -> None:
-        self._flat = self._run.progress.flat = _is_flat(levels)
+        self._run.progress.flat = _is_flat(levels)
+        self._run.forget_plans()
+
+    @property
+    def row_scales(self) -> bool:
+        """Like `levels`, this follows a loaded run that went without them, and can be set."""
+        return self._run.progress.row_scales
+
+    @row_scales.setter
+    def row_scales(self, row_scales: bool) -> None:
+        self._run.progress.row_scales = bool(row_scales)
         self._run.forget_plans()
 
     @property
@@ -129,25 +143,25 @@ class State:
         self._run.count_votes(wait=True)
         progress = self._run.closed()
         # A checkpoint loader fills in only the keys that it finds, so a new state has them too.
-        if self._settings.may_have_residuals() and dist.is_initialized():
+        if self._run.settings.may_have_residuals() and dist.is_initialized():
             residuals = {dist.get_rank(): {}, **progress.residuals}
             progress = dataclasses.replace(progress, residuals=residuals)
         return _saved.write(progress)
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Continues from `state_dict`; call it on every rank. If it raises, nothing changes."""
-        progress = _saved.read(saved, self._settings.group)
-        progress.flat |= self._flat
+        progress = _saved.read(saved, self._run.settings.group)
+        progress.flat |= self._run.settings.flat
+        progress.row_scales &= self._run.settings.policy.row_scales
         self._run = self._run.continued_from(progress)
 
     def __getstate__(self) -> dict[str, Any]:
         # DDP holds its hook's state, so copying or pickling a model comes here.
-        settings = self._settings
+        settings = self._run.settings
         if settings.group is dist.group.WORLD:
             settings = settings._replace(group=None)
         return {
             "settings": settings._asdict(),
-            "flat": self._flat,
             "keys": self._run.keys,
             "saved": self.state_dict(),
         }
@@ -155,10 +169,8 @@ class State:
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         if "_policy" in pickled:
             pickled = _upgraded(pickled)
-        self._settings, self._flat = Settings(**pickled["settings"]), pickled["flat"]
-        self._run = Run(
-            self._settings, _saved.read(pickled["saved"], self._settings.group), pickled["keys"]
-        )
+        settings = Settings(**pickled["settings"])
+        self._run = Run(settings, _saved.read(pickled["saved"], settings.group), pickled["keys"])
 
 
 def _upgraded(old: dict[str, Any]) -> dict[str, Any]:
@@ -168,8 +180,7 @@ def _upgraded(old: dict[str, Any]) -> dict[str, Any]:
     saved |= {"format": 1, "step": old["_step"] + (old["_open_bucket"] >= 0)}
     saved |= {"residuals": old["_kept"], "rank_and_ranks": old["_kept_by"]}
     return {
-        "settings": {**settings, "rule": Rule(old["_rule"])},
-        "flat": False,
+        "settings": {**settings, "rule": Rule(old["_rule"]), "flat": False},
         "keys": old["_keys"],
         "saved": saved,
     }
