@@ -8,7 +8,7 @@ use crate::lock::record::{CardRecord, Owner, Ticket};
 use crate::lock::{Lease, Place, Queue, Turn};
 use crate::machine::all_hidden;
 use crate::scene::Scene;
-use crate::{Error, Rejection, Result, Selection, Selector, Shortage, Wait, group};
+use crate::{Count, Error, Rejection, Result, Selection, Selector, Shortage, Wait, group};
 
 /// How often a waiter near the head of the queue looks at the locks.
 const POLL: Duration = Duration::from_millis(40);
@@ -131,10 +131,13 @@ impl Bid {
 
     /// Chooses and locks in one step, during which nobody else does.
     fn attempt(&mut self) -> Result<Outcome> {
-        // NVML can be slow, so links are learnt before others are made to wait.
-        let foreseen = self.look();
-        if (2..foreseen.suitable().len()).contains(&foreseen.wanted) {
-            self.scene.machine.learn_links(&foreseen.suitable());
+        // Links and free memory can be slow to learn, so that is done before others are made to wait.
+        let request = &self.scene.request;
+        if request.count != Count::Exactly(1) || request.needs.room() > 0 {
+            let foreseen = self.look();
+            if (2..foreseen.suitable().len()).contains(&foreseen.wanted) {
+                self.scene.machine.learn_links(&foreseen.suitable());
+            }
         }
         let folder = self.scene.folder.as_ref();
         let _turn = (folder.filter(|_| !self.scene.selector.unlocked)).and_then(Turn::take);
