@@ -35,7 +35,7 @@ pub(crate) fn best(
     group.into_iter().map(|(position, _)| position).collect()
 }
 
-/// Sums that differ only by their rounding count as equal.
+/// The first item with the highest worth. Sums that differ only by rounding count as equal.
 fn first_highest<T>(items: impl Iterator<Item = (T, f64)>) -> Option<(T, f64)> {
     items.reduce(|best, item| if item.1 > best.1 + 1e-9 { item } else { best })
 }

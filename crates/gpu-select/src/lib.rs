@@ -1,6 +1,7 @@
 #![doc = include_str!("../README.md")]
 
 mod acquire;
+mod candidate;
 mod error;
 #[cfg(any(test, feature = "fuzzing"))]
 #[doc(hidden)]
@@ -24,6 +25,7 @@ mod survey;
 mod text;
 mod visible;
 
+pub use candidate::Candidate;
 pub use error::{Error, ErrorKind, Result, Shortage};
 pub use gpu::Gpu;
 pub use id::GpuId;
@@ -33,4 +35,4 @@ pub use score::{Policy, Preference, Score, Term};
 pub use selection::{Export, Selection};
 pub use selector::{Count, Selector, Wait};
 pub use share::Share;
-pub use survey::{Candidate, Survey};
+pub use survey::Survey;

@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::Gpu;
 
-/// What an unknown figure earns: it neither wins nor loses a comparison by default.
+/// The merit of a figure that a card does not report, which is neither the best nor the worst.
 const NEUTRAL: f64 = 0.5;
 
 /// How GPUs are ranked.

@@ -83,7 +83,8 @@ fn matching_uuid<'a>(prefix: &str, gpu: &'a Gpu) -> Option<&'a str> {
         .find(|uuid| starts_with(uuid, prefix))
 }
 
-/// Only the first 32 digits count: not `GPU-` or `MIG-`, nor dashes, nor letter case.
+/// Compares as the driver does, by the first 32 digits alone:
+/// `GPU-` or `MIG-`, dashes and letter case are ignored.
 fn starts_with(uuid: &str, prefix: &str) -> bool {
     let digits = |text: &str| -> Vec<u8> {
         let digits = text.bytes().skip("GPU-".len()).filter(|&byte| byte != b'-');

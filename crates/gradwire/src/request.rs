@@ -111,7 +111,8 @@ impl DeviceRequest {
         let is_busy = |gpu: &Skipped| gpu.kind() == ErrorKind::Busy;
         let mut announced = false;
         loop {
-            // The queue would never come back to a GPU that is left out for being busy.
+            // A GPU that refused to open is excluded from the selection, so a wait in the queue
+            // would never try it again. While there is such a GPU, this loop does the waiting.
             let polls = skipped.iter().any(is_busy);
             let wait = if polls { Wait::Never } else { wait_left() };
             let selector = self.selector_without(skipped).wait(wait);

@@ -15,7 +15,8 @@ use super::range::{self, Range};
 use super::record;
 use crate::process::FileId;
 
-/// Whatever sits under the name, opening it follows no link, does not block and gains no terminal.
+/// Another user may have put anything under a name. With these flags, opening it follows no link,
+/// does not block on a pipe, and does not make a terminal this process's own.
 const CAUTIOUS: OFlags = OFlags::NOFOLLOW
     .union(OFlags::NONBLOCK)
     .union(OFlags::NOCTTY)
@@ -44,7 +45,7 @@ impl LockFile {
             Err(error) => return Err(error.into()),
         };
         let metadata = file.metadata()?;
-        // A second hard link could be to a file of ours that a record would overwrite.
+        // A hard link could lead to one of the user's own files, which a record would overwrite.
         if !metadata.is_file() || metadata.nlink() > 1 {
             return Err(not_plain());
         }
@@ -116,7 +117,7 @@ impl LockFile {
     }
 
     pub(super) fn read<T: DeserializeOwned>(&self) -> Option<T> {
-        // Some room to spare, for a record that has grown since the opening.
+        // The buffer is larger than the file was, since the record may have grown after the opening.
         let mut bytes =
             vec![0; self.metadata.len().saturating_add(4096).min(record::LIMIT) as usize];
         let mut read = || {

@@ -16,7 +16,7 @@ use crate::{Error, Result};
 /// `/run/lock` is closed to users on some systems, and logind empties `/dev/shm` at logout.
 const DEFAULT: &str = "/tmp/gpu-select";
 pub(super) const FOLDER_VARIABLE: &str = "GPU_SELECT_LOCK_DIR";
-/// How long to wait for a lock that is held for a millisecond unless its holder was stopped.
+/// How long to wait for a brief lock. Only a holder that was stopped keeps one for longer.
 const PATIENCE: Duration = Duration::from_secs(1);
 
 pub(crate) fn folder_path(explicit: Option<&Path>) -> PathBuf {
@@ -99,7 +99,7 @@ impl Folder {
         matches!(bytes.lock_mode(&self.handle), Ok(Some(_)))
     }
 
-    /// The names in it, up to a number that only a flood would reach.
+    /// The names in the folder. The number is limited, since anybody can fill it with files.
     pub(super) fn names(&self) -> Result<impl Iterator<Item = String>> {
         let entries = rustix::fs::Dir::read_from(&self.handle).map_err(|e| self.error(e.into()))?;
         let names = entries.map_while(Result::ok).take(1 << 16);

@@ -13,7 +13,7 @@ use crate::process::FileId;
 
 const SLOTS: usize = 4096;
 const HEARTBEAT: Duration = Duration::from_millis(500);
-/// A waiter that has been silent this long is passed over until it speaks again.
+/// A waiter that has not touched its file for this long is passed over until it does so again.
 const SILENCE: Duration = Duration::from_secs(3);
 
 fn slot_name(slot: usize) -> String {
@@ -96,8 +96,8 @@ impl Waiter {
     }
 }
 
-/// The arrival times and slots of waiters, in order. Nobody can get ahead of a waiter later on,
-/// so one scan serves many looks.
+/// The arrival times and slots of waiters, in order. A newcomer always goes behind those who
+/// wait, so a waiter need not scan the folder again to know who is ahead of it.
 #[derive(Debug, Default)]
 pub(crate) struct Queue(Vec<(u64, usize)>);
 
@@ -117,7 +117,7 @@ impl Queue {
         self.0.len()
     }
 
-    /// Those who still wait, each read afresh when the iterator gets to it. The others are forgotten.
+    /// Yields those who still wait, and reads each ticket anew. Waiters that have left are forgotten.
     pub(crate) fn waiters(&mut self, folder: &Folder) -> impl Iterator<Item = Waiter> {
         let mut next = 0;
         std::iter::from_fn(move || {

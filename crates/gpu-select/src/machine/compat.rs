@@ -46,7 +46,7 @@ pub(super) fn tenants(device: &Device<'_>) -> Result<Vec<Tenant>, NvmlError> {
             result => return result,
         }
     }
-    // A list that keeps outgrowing its buffer is not empty. No process has the id 0.
+    // A list that keeps outgrowing its buffer is not empty, so a made-up process stands for it.
     Ok(vec![Tenant {
         pid: 0,
         bytes: None,
@@ -83,7 +83,7 @@ fn list_processes(device: &Device<'_>) -> Result<Vec<Tenant>, NvmlError> {
         1024
     ];
     let mut count = processes.len() as u32;
-    // SAFETY: the handle is valid as above, and the call writes at most `count` entries.
+    // SAFETY: the handle is valid while `device` borrows NVML, and the call writes at most `count` entries.
     nvml_try(unsafe { query(device.handle(), &mut count, processes.as_mut_ptr()) })?;
     Ok(processes
         .iter()
@@ -99,7 +99,7 @@ fn list_processes(device: &Device<'_>) -> Result<Vec<Tenant>, NvmlError> {
 pub(super) fn mig_path(device: &Device<'_>) -> Option<String> {
     let id = |query: &unsafe extern "C" fn(nvmlDevice_t, *mut u32) -> nvmlReturn_t| {
         let mut id = 0;
-        // SAFETY: the handle is valid as above, and both queries write one integer.
+        // SAFETY: the handle is valid while `device` borrows NVML, and both queries write one integer.
         nvml_try(unsafe { query(device.handle(), &mut id) })
             .ok()
             .map(|()| id)

@@ -31,7 +31,7 @@ pub(crate) fn all_hidden() -> Error {
 
 #[derive(Debug)]
 pub(crate) struct Machine {
-    /// Without it, `gpus` comes from the driver: only the visible ones, in CUDA's order.
+    /// Without NVML, `gpus` comes from the driver, and so has only the visible cards, in CUDA's order.
     nvml: Option<Box<Nvml>>,
     gpus: Vec<Gpu>,
     links: HashMap<(usize, usize), f64>,
@@ -60,7 +60,7 @@ impl Machine {
             links: HashMap::new(),
         };
         if !is_partial && !machine.gpus.iter().any(Gpu::is_in_mig_mode) {
-            // Whether the driver still counts a card that has failed is not known.
+            // The driver may or may not count a failed card, so later cards have no certain index.
             let first_fault = machine
                 .gpus
                 .iter()

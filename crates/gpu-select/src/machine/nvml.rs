@@ -92,7 +92,7 @@ fn describe(nvml: &Nvml, card: &mut Gpu) -> Result<Vec<Gpu>, NvmlError> {
         Some(ComputeMode::ExclusiveProcess | ComputeMode::ExclusiveThread) => Condition::Exclusive,
     };
     if known(device.mig_mode())?.is_some_and(|mode| mode.current == 1) {
-        // The count is of slots, and any of them may be empty.
+        // NVML counts the slots for MIG instances, and any of those may be empty.
         let slots = 0..known(device.mig_device_count())?.unwrap_or(0);
         let instances = slots
             .filter_map(|slot| instance(&device, card, slot).ok())

@@ -80,7 +80,7 @@ impl Matrix {
     }
 }
 
-/// Not the file's own values: blocks of zeros take a short cut, and would flatter the codecs.
+/// Makes the values to time. The file's own may have blocks of zeros, which the codecs skip.
 fn noise<T: Element<Wide: From<f32>>>(len: usize) -> Result<Vec<T>> {
     let mut values = allocate::<T>(len)?;
     values.par_iter_mut().enumerate().for_each(|(at, value)| {

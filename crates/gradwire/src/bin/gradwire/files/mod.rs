@@ -62,7 +62,7 @@ pub(crate) struct TensorFile {
     pub(crate) format: Format,
     pub(crate) tensors: Tensors,
     pub(crate) metadata: Option<Metadata>,
-    /// Little-endian and row-major, whatever the file is.
+    /// The tensors' bytes, little-endian and row-major even if the file is not.
     data: Source,
     data_start: u64,
 }

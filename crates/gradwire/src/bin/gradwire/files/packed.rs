@@ -13,7 +13,7 @@ const VERSION: &str = "1";
 /// Marks a file in which `exact` has left tensors of 16 bits in their own type. Other files keep
 /// the first version, so that its readers still open them.
 const NARROW_VERSION: &str = "1.1";
-/// In the order in which the header's checksum covers their values.
+/// The keys of the metadata, in the order in which its checksum covers their values.
 const KEYS: [&str; 6] = [
     "gradwire.version",
     "gradwire.codec",
@@ -32,9 +32,9 @@ pub(crate) struct Manifest {
     pub(crate) source: Format,
     /// The input's tensors.
     pub(crate) tensors: Tensors,
-    /// Of each tensor's bytes in the packed file.
+    /// The checksum of each tensor's bytes in the packed file.
     pub(crate) checksums: BTreeMap<String, Checksum>,
-    /// The input's own, kept under one key so that it cannot collide with ours.
+    /// The input's metadata, which is stored under one key so that it cannot collide with ours.
     pub(crate) metadata: Option<Metadata>,
     version: &'static str,
 }
@@ -173,7 +173,7 @@ impl Manifest {
     }
 }
 
-/// Refuses a file that `pack` made. One that only has our keys in its metadata is as good as any.
+/// Refuses a file that `pack` made. A file that merely has some of our keys is accepted.
 pub(crate) fn refuse_packed(file: &TensorFile) -> Result<()> {
     ensure!(
         Manifest::read(file).is_err(),

@@ -67,7 +67,7 @@ impl<'de> de::Visitor<'de> for Entries {
     }
 }
 
-/// Unlike the library's, it is written in the same order each time.
+/// A header whose entries are written in a fixed order, which the library's are not.
 #[derive(Serialize)]
 struct Header<'a> {
     #[serde(rename = "__metadata__", skip_serializing_if = "Option::is_none")]

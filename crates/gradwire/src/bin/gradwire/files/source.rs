@@ -21,7 +21,7 @@ impl Source {
             path.as_os_str() != "-" || path.exists(),
             "standard input cannot be read in pieces; name a file"
         );
-        // Asked first, because opening a pipe blocks.
+        // The kind of file is checked before it is opened, because opening a pipe blocks.
         ensure!(fs::metadata(path)?.is_file(), "it is not a regular file");
         let file = File::open(path)?;
         let len = file.metadata()?.len();
@@ -65,7 +65,7 @@ impl Source {
     }
 }
 
-/// Zeros, or an error in place of the abort that `vec!` ends with.
+/// Allocates zeros. Without enough memory it returns an error, where `vec!` would abort.
 pub(crate) fn allocate<T: Pod>(len: usize) -> Result<Vec<T>> {
     let bytes = len.saturating_mul(size_of::<T>());
     bytemuck::try_zeroed_vec(len)

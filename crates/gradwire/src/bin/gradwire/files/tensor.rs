@@ -14,7 +14,7 @@ pub(crate) struct Tensor {
     dtype: Dtype,
     shape: Vec<usize>,
     len: usize,
-    /// From the start of the file's data.
+    /// Where its bytes begin, counted from the start of the file's data.
     pub(crate) offset: u64,
 }
 

@@ -13,7 +13,7 @@ use tempfile::{Builder, TempPath};
 
 use super::{Target, interrupt};
 
-/// What the umask is applied to.
+/// The permissions of a new file, before the umask is applied.
 const MODE: u32 = 0o666;
 const PREFIX: &str = ".gradwire-";
 
@@ -21,7 +21,8 @@ const PREFIX: &str = ".gradwire-";
 pub(crate) struct Draft {
     target: Target,
     file: File,
-    /// Where the file system allows, it has no name until the end, so that not even `kill -9` leaves it behind.
+    /// The draft's temporary name. Where the file system allows, it has none until the end, so that
+    /// not even `kill -9` leaves it behind.
     name: Option<TempPath>,
 }
 
@@ -62,7 +63,7 @@ impl Draft {
             .with_context(|| self.target.cannot_write())
     }
 
-    /// Does all that can fail for want of room, so that only a rename is left.
+    /// Gives the draft a temporary name. That can fail on a full disk, and the final rename cannot.
     fn stage(self) -> Result<Staged> {
         let link = |name: &Path| {
             let handle = handle_path(&self.file);
@@ -98,7 +99,7 @@ impl Staged {
         moved.with_context(|| self.target.cannot_write())
     }
 
-    /// Gives the old file a second name, to put it back from.
+    /// Gives the old file a second name, so that it can be restored if the other rename fails.
     fn keep_old(&self) -> Result<Option<TempPath>> {
         let path = &self.target.path;
         let keep = |name: &Path| match fs::hard_link(path, name) {
@@ -166,7 +167,7 @@ fn nameless(folder: &Path) -> io::Result<File> {
         .mode(MODE)
         .custom_flags(libc::O_TMPFILE)
         .open(folder)?;
-    // Without /proc it could never be given a name.
+    // A nameless file is linked into its folder through /proc, which must therefore be mounted.
     fs::metadata(handle_path(&file))?;
     Ok(file)
 }

@@ -17,7 +17,7 @@ pub(super) fn defer() {
     for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
         // SAFETY: the handler only stores to an atomic.
         unsafe {
-            // `nohup` has chosen to ignore it.
+            // A signal that the caller ignores, as `nohup` does, must stay ignored.
             if libc::signal(signal, note as extern "C" fn(c_int) as usize) == libc::SIG_IGN {
                 libc::signal(signal, libc::SIG_IGN);
             }

@@ -11,9 +11,9 @@ use tempfile::TempPath;
 #[derive(Debug)]
 pub(crate) struct Target {
     given: PathBuf,
-    /// Past all symbolic links, which stay as they are.
+    /// The path with its symbolic links resolved, so that a link stays and its target is replaced.
     pub(super) path: PathBuf,
-    /// Of the file that is there now.
+    /// The metadata of the file that was there at the start, if any.
     pub(super) old: Option<Metadata>,
 }
 

@@ -73,7 +73,7 @@ pub(super) struct Feedback<'a> {
     new: Output,
     tensors: Tensors,
     checksums: Checksums,
-    /// Of the current tensor: what was read, and what was written.
+    /// The hashes of the current tensor in the old residual and in the new one.
     hashers: (Hasher, Hasher),
 }
 
