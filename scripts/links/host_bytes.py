@@ -3,7 +3,7 @@
     cargo xtask shaped --rate 10gbit --hosts 4,4 --torch python scripts/links/host_bytes.py
 
 It fails unless they are within 5% of 2 (H - 1) / H packed gradients for H hosts, and of the count
-that the state keeps.
+that the state keeps. With --sharded it reads them under FSDP2 and HSDP instead, on two like hosts.
 """
 
 import argparse
@@ -14,10 +14,13 @@ import gradwire.torch
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 WIDTH, LAYERS, STEPS = 1024, 4, 3
 PACKED = LAYERS * WIDTH * 516
+MOST_BYTES_A_PARAMETER = {"FSDP2": 1.4, "HSDP": 0.55}
 
 
 def sent() -> int:
@@ -53,12 +56,33 @@ def measure(levels: str, device: str) -> tuple[float, float]:
     return measured / STEPS / PACKED, float(counted[host]) / STEPS / PACKED
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--gpu", action="store_true", help="use NCCL, with all ranks on GPU 0")
-    device = "cuda" if parser.parse_args().gpu else "cpu"
-    torch.set_num_threads(1)
-    dist.init_process_group("cpu:gloo,cuda:nccl" if device == "cuda" else "gloo")
+def meshes(device: str) -> dict[str, DeviceMesh]:
+    """For FSDP2 over all ranks, and for HSDP with one replica on each host."""
+    ranks, on_host = dist.get_world_size(), int(os.environ["LOCAL_WORLD_SIZE"])
+    replicas = init_device_mesh(
+        device, (ranks // on_host, on_host), mesh_dim_names=("replicate", "shard")
+    )
+    return {"FSDP2": init_device_mesh(device, (ranks,)), "HSDP": replicas}
+
+
+def check_sharded(device: str) -> None:
+    for layout, mesh in meshes(device).items():
+        model = nn.Sequential(*[nn.Linear(WIDTH, WIDTH, device=device) for _ in range(LAYERS)])
+        for part in [*model, model]:
+            fully_shard(part, mesh=mesh)
+        gradwire.torch.compress(model)
+        counts = []
+        for steps in 1, STEPS:
+            for _ in range(steps):
+                model(torch.randn(1, WIDTH, device=device)).sum().backward()
+            counts.append(sent())
+        each = (counts[1] - counts[0]) / STEPS / sum(p.numel() for p in model.parameters())
+        if os.environ["LOCAL_RANK"] == "0":
+            print(f"{device}, {layout}: {each:.3f} bytes for each parameter")
+        assert each <= MOST_BYTES_A_PARAMETER[layout]
+
+
+def check_replicated(device: str) -> None:
     host = torch.tensor(int(os.environ["GROUP_RANK"]))
     last = host.clone()
     dist.all_reduce(last, dist.ReduceOp.MAX)
@@ -73,6 +97,18 @@ def main() -> None:
         measured,
         counted,
     )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--gpu", action="store_true", help="use NCCL, with all ranks on GPU 0")
+    parser.add_argument("--sharded", action="store_true", help="check FSDP2 and HSDP, and not DDP")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    if options.gpu:
+        torch.zeros(1, device="cuda:0")
+    dist.init_process_group("cpu:gloo,cuda:nccl" if options.gpu else "gloo")
+    (check_sharded if options.sharded else check_replicated)("cuda" if options.gpu else "cpu")
     dist.destroy_process_group()
 
 

@@ -29,6 +29,7 @@ def test_a_sample_does_what_it_says(code):
         "gradwire": gradwire,
         "model": model,
         "ddp_model": DistributedDataParallel(model.to(DEVICE)),
+        "optimizer": torch.optim.AdamW(model.parameters()),
         "state": gradwire.torch.State(),
         "anchor": {name: noise(p.shape, dist.get_rank()) for name, p in model.named_parameters()},
         "whole": torch.ones(3 * 8192, device=DEVICE),
@@ -37,7 +38,7 @@ def test_a_sample_does_what_it_says(code):
         "step": 3,
     }
     exec(code, names)
-    if "register_comm_hook" in code:
+    if "register_comm_hook" in code or "compress(" in code:
         names["ddp_model"](torch.tensor([dist.get_rank()], device=DEVICE)).sum().backward()
         assert names["state"].bytes_sent > 0
         assert_same_on_all_ranks(model.head.weight.grad)

@@ -90,22 +90,24 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 pub(crate) fn check_hosts() -> Result<()> {
     let on_mpi = build_benchmark(&Tools::fetch(&[Group::TEST])?, "host_bytes", "dev")?;
     let on_gloo = ["--torch", "python", "scripts/links/host_bytes.py"].map(OsString::from);
-    for hosts in ["4,4", "2,2,2", "3,1"] {
-        for command in [&["--mpi".into(), on_mpi.clone()][..], &on_gloo] {
-            // Any user may make namespaces inside a user namespace, where it counts as root.
-            let is_root = fs::metadata("/proc/self")?.uid() == 0;
-            let mut shaped = Command::new(if is_root { "env" } else { "unshare" });
+    let shaped = |hosts, command: &[OsString]| {
+        // Any user may make namespaces inside a user namespace, where it counts as root.
+        let is_root = fs::metadata("/proc/self")?.uid() == 0;
+        let mut shaped = Command::new(if is_root { "env" } else { "unshare" });
+        shaped
+            .args((!is_root).then_some("--map-root-user"))
+            .arg(std::env::current_exe()?);
+        execute(
             shaped
-                .args((!is_root).then_some("--map-root-user"))
-                .arg(std::env::current_exe()?);
-            execute(
-                shaped
-                    .args(["shaped", "--rate=10gbit", "--hosts", hosts])
-                    .args(command),
-            )?;
-        }
+                .args(["shaped", "--rate=10gbit", "--hosts", hosts])
+                .args(command),
+        )
+    };
+    for hosts in ["4,4", "2,2,2", "3,1"] {
+        shaped(hosts, &["--mpi".into(), on_mpi.clone()])?;
+        shaped(hosts, &on_gloo)?;
     }
-    Ok(())
+    shaped("2,2", &[&on_gloo[..], &["--sharded".into()]].concat())
 }
 
 fn build_benchmark(tools: &Tools, name: &str, profile: &str) -> Result<OsString> {

@@ -47,7 +47,7 @@ impl Group {
 
     /// Names this rank's host, in place of [`Host::current`].
     #[must_use]
-    pub fn host(self, name: &str) -> Self {
+    pub fn on_host(self, name: &str) -> Self {
         let host = Host::named(name);
         Self { host, ..self }
     }

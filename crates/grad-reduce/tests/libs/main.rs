@@ -66,7 +66,11 @@ fn every_case_passes_on_uneven_and_shuffled_hosts() {
     on_ranks(&[4, 7], Threading::Multiple, |member| {
         let hosts = if member.ranks == 4 { "aaba" } else { "cabbaca" };
         let host = &hosts[member.rank..=member.rank];
-        let group = move || Group::mpi(&SimpleCommunicator::world()).unwrap().host(host);
+        let group = move || {
+            Group::mpi(&SimpleCommunicator::world())
+                .unwrap()
+                .on_host(host)
+        };
         member.engine = Engine::Groups(Box::new(group));
         cases::all(member);
         let error = cases::a_short_buffer_on_one_rank_is_an_error_on_all(member);

@@ -38,7 +38,7 @@ pub(crate) fn on_hosts<R: Send>(hosts: &str, work: impl Fn(&mut Member) -> R + S
     let mut groups: Vec<Vec<Group>> = (0..ranks).map(|_| Vec::new()).collect();
     for group in (0..100).flat_map(|_| Group::threads(ranks)) {
         let rank = group.rank();
-        groups[rank].push(group.host(&hosts[rank..=rank]));
+        groups[rank].push(group.on_host(&hosts[rank..=rank]));
     }
     std::thread::scope(|scope| {
         let start = |(rank, mut own): (usize, Vec<Group>)| {

@@ -74,7 +74,7 @@ impl Nccl {
 
     /// Names this rank's host, in place of [`Host::current`], for the reducers made from the result.
     #[must_use]
-    pub fn host(self, name: &str) -> Self {
+    pub fn on_host(self, name: &str) -> Self {
         let host = Host::named(name);
         Self { host, ..self }
     }

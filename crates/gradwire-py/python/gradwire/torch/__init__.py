@@ -1,11 +1,11 @@
 """Compressed gradients for PyTorch.
 
-state = gradwire.torch.State()
-ddp_model.register_comm_hook(state, gradwire.torch.hook)
+state = gradwire.torch.compress(model, optimizer)  # a DDP, FSDP2 or HSDP model
 """
 
 from .._packing import Packed, decode, encode
 from ._collectives import all_gather, all_reduce, reduce_scatter
+from ._compress import compress
 from ._hook import hook
 from ._state import State
 
@@ -14,6 +14,7 @@ __all__ = [
     "State",
     "all_gather",
     "all_reduce",
+    "compress",
     "decode",
     "encode",
     "hook",

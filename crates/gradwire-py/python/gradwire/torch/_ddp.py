@@ -29,17 +29,17 @@ class Wrappers:
         known = self.known.get(id(parameter))
         if known and known.world is dist.group.WORLD and (known.ddp is None or known.ddp()):
             return known
-        found = _wrappers_of(parameter)
+        found = wrappers_of(parameter)
         if not found and gc.get_freeze_count():
             # The collector does not report objects that the program has frozen.
             gc.unfreeze()
-            found = _wrappers_of(parameter)
+            found = wrappers_of(parameter)
             gc.freeze()
         if len(found) > 1:
             # An earlier DDP of the same model may be garbage that is not collected yet.
             del found
             gc.collect()
-            found = _wrappers_of(parameter)
+            found = wrappers_of(parameter)
         if needs_group and len({tuple(_ranks(ddp.process_group)) for ddp in found}) > 1:
             raise ValueError(
                 "a parameter is in several DistributedDataParallel models with different groups; "
@@ -56,7 +56,7 @@ class Wrappers:
         return wrapper
 
 
-def _wrappers_of(parameter: torch.Tensor) -> list[DistributedDataParallel]:
+def wrappers_of(parameter: torch.Tensor) -> list[DistributedDataParallel]:
     classes = [DistributedDataParallel]
     for known in classes:
         classes.extend(known.__subclasses__())
@@ -83,9 +83,9 @@ def _ranks(group: dist.ProcessGroup) -> list[int]:
 class Pass:
     """The buckets that the current backward pass has presented.
 
-    DDP marks the last bucket, but it may skip that one if its parameters went unused, and in the
-    first step of a static graph it numbers every bucket 0. So a pass has also ended when a
-    parameter comes again.
+    FSDP marks no last bucket. DDP does, but it may skip that one if its parameters went unused,
+    and in the first step of a static graph it numbers every bucket 0. So a pass has also ended
+    when a parameter comes again.
     """
 
     def __init__(self) -> None:

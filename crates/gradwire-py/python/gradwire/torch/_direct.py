@@ -31,8 +31,7 @@ def start(
     An asynchronous call of a known shape leaves the votes to be counted once they have arrived.
     """
     group, label = run.group(), _label(call, name, shape)
-    if run.current_pass.is_over():
-        run.end_pass()
+    run.end_pass_if_over()
     bucket = run.named_buckets.get(label)
     if bucket is None or (bucket.call, bucket.link.device) != (call, input.device):
         bucket = run.plain_buckets.get((call, input.device))

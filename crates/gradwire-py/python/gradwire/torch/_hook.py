@@ -1,5 +1,7 @@
 """DDP's communication hook."""
 
+from functools import partial
+
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import GradBucket
@@ -12,36 +14,27 @@ from ._link import finished
 from ._run import HOOK, Run
 from ._state import State, run_of
 
+PYTHON_REDUCER = (
+    "gradwire needs DDP's usual reducer, which sends buckets; "
+    "do not set torch._dynamo.config.optimize_ddp to 'python_reducer'"
+)
+
 
 # DDP inspects this signature: it wants the name `bucket`, and these annotations as objects.
 def hook(state: State, bucket: GradBucket) -> Future[torch.Tensor]:
     """Averages a bucket of gradients. Pass it to `DistributedDataParallel.register_comm_hook`."""
     if isinstance(bucket, tuple):
-        raise TypeError(
-            "the hook needs DDP's usual reducer, which sends buckets; "
-            "do not set torch._dynamo.config.optimize_ddp to 'python_reducer'"
-        )
+        raise TypeError(PYTHON_REDUCER)
     buffer, parameters = bucket.buffer(), bucket.parameters()
     run, ids = run_of(state, buffer), tuple(map(id, parameters))
     wrapper = run.wrappers.of(parameters[0], needs_group=run.settings.group is None)
     group = run.group(wrapper.subgroup)
-    if run.current_pass.is_repeated_by(ids):
-        run.end_pass()
-    run.current_pass.seen.update(ids)
-
+    run.enter_pass(ids)
     if buffer.is_sparse:
         future = _average_sparse(buffer, group)
     else:
-        identity = (buffer.dtype, buffer.device, *ids)
-        planned = run.hook_buckets.get(identity)
-        if planned is None or planned.link.group is not group:
-            planned = _plan(run, wrapper, group, parameters, buffer)
-            # DDP has rebuilt its buckets, and will not present these parameters' old ones again.
-            moved = set(ids)
-            run.hook_buckets = {
-                key: old for key, old in run.hook_buckets.items() if moved.isdisjoint(key)
-            }
-            run.hook_buckets[identity] = planned
+        plan = partial(_plan, run, wrapper, group, parameters, buffer)
+        planned = run.gradient_bucket((buffer.dtype, buffer.device), ids, group, plan)
         job = run.job(planned, HOOK, planned.link.next_turn(), buffer, buffer)
         future = planned.link.start(job) if job else finished(buffer)
     if bucket.is_last():
@@ -56,7 +49,6 @@ def _plan(
     parameters: list[torch.Tensor],
     buffer: torch.Tensor,
 ) -> Bucket:
-    """DDP gives all ranks the same buckets, so they meet a new one together and vote only then."""
     inspect(buffer, "a bucket of gradients")
     ddp = wrapper.ddp() if wrapper.ddp and run.progress.numbers_by_model else None
     # A parameter's number picks its random signs and names its residual, so it must be the same in
@@ -69,10 +61,7 @@ def _plan(
         Entry((*p.shape, *[2] * p.is_complex()), run.keys[p], rule.codec_of_parameter(p))
         for p in parameters
     )
-    bucket = run.new_bucket(group, buffer.device, Call("all_reduce", False, buffer.dtype, entries))
-    if bucket.link.ranks > 1:
-        run.prepare(bucket, HOOK, {f"parameter {entry.key}": entry.shape for entry in entries}, {})
-    return bucket
+    return run.new_bucket(group, buffer.device, Call("all_reduce", False, buffer.dtype, entries))
 
 
 def _average_sparse(gradient: torch.Tensor, group: dist.ProcessGroup) -> Future[torch.Tensor]:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from threading import Event
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -22,6 +22,12 @@ NO_LIMIT = 2**62
 _ALL_GATHER = (
     "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
 )
+
+
+def plain_all_gather(
+    output: torch.Tensor, input: torch.Tensor, group: dist.ProcessGroup, async_op: bool = False
+) -> Any:
+    return getattr(dist, _ALL_GATHER)(output, input, group, async_op)
 
 
 @dataclass(slots=True)
@@ -59,16 +65,12 @@ class Side:
             self.stream = _arrays.own_stream(device.index, "collectives")
             self.place = _arrays.gpu(device.index), self.stream.cuda_stream
 
-    def take(self, job: Job) -> torch.Stream:
-        """Puts the job after all that is on the current stream. The result is a `with` guard."""
+    def take_over(self) -> torch.Stream:
+        """Puts this stream after all that is on the current one. The result is a `with` guard."""
         # These calls go straight to C++; those of torch.cuda would double the hook's host time.
         own = self.stream
         guard = torch.Stream(own.stream_id, own.device_index, own.device_type)
         guard.wait_stream(torch.accelerator.current_stream(self.index))
-        # The allocator must not reuse the job's tensors while this stream works on them.
-        for tensor in job.tensors:
-            if tensor is not None:
-                tensor.record_stream(own)
         return guard
 
 
@@ -118,7 +120,7 @@ class InOrder:
                         )
                 continue
             name, sent, received = collective
-            call = dist.all_to_all_single if name == "all_to_all" else getattr(dist, _ALL_GATHER)
+            call = dist.all_to_all_single if name == "all_to_all" else plain_all_gather
             call(part(received), part(sent), group=group)
         # NCCL runs a batch's messages at once, so one chunk's crossing of the link overlaps the
         # other chunks' messages inside the host.
@@ -168,7 +170,7 @@ class Link:
         own = torch.frombuffer(bytearray(message), dtype=torch.uint8).pin_memory()
         with torch.cuda.stream(self.side.stream):
             gathered = torch.empty(self.ranks * len(message), dtype=torch.uint8, device=self.device)
-            getattr(dist, _ALL_GATHER)(gathered, own.to(self.device, non_blocking=True), self.group)
+            plain_all_gather(gathered, own.to(self.device, non_blocking=True), self.group)
             on_host = gathered.to("cpu", non_blocking=True)
             arrived = self.side.stream.record_event()
 
@@ -181,7 +183,7 @@ class Link:
     def _gather_on_host(self, message: bytes) -> Gathering:
         own = torch.frombuffer(bytearray(message), dtype=torch.uint8)
         gathered = own.new_empty(self.ranks * len(message))
-        work = getattr(dist, _ALL_GATHER)(gathered, own, self.group, async_op=True)
+        work = plain_all_gather(gathered, own, self.group, async_op=True)
 
         def wait() -> bytes:
             work.wait()
@@ -194,7 +196,11 @@ class Link:
         if self.side is None:
             self.run(job)
             return finished(job.result)
-        with self.side.take(job):
+        # The allocator must not reuse the job's tensors while the side stream works on them.
+        for tensor in job.tensors:
+            if tensor is not None:
+                tensor.record_stream(self.side.stream)
+        with self.side.take_over():
             job.work(self.side.place, self._mover_on_side)
             return finished(job.result)
 
@@ -204,6 +210,6 @@ class Link:
         if self.side is None:
             job.work(_arrays.host(), functools.partial(self.mover, job.turn))
             return
-        with self.side.take(job):
+        with self.side.take_over():
             job.work(self.side.place, self._mover_on_side)
         torch.cuda.current_stream(self.device).wait_stream(self.side.stream)

@@ -1,18 +1,21 @@
 """The user's choice of codecs for some parameters, and whether it has had any effect."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from .._gradwire import codec_name
+from ._optimizers import CAUTIOUS_CODEC
 
 GivenRule = Callable[[torch.Tensor], str | None] | Mapping[Any, str]
 
 
 class Rule:
-    def __init__(self, given: GivenRule | None) -> None:
+    def __init__(self, given: GivenRule | None, cautious: Sequence[torch.Tensor] = ()) -> None:
+        """`cautious` are the parameters that need more bits, unless the user has named a codec."""
+        self.cautious = dict.fromkeys(cautious, CAUTIOUS_CODEC)
         self.function = given if callable(given) else None
         self.codecs: dict[torch.Tensor, str] = {}
         if not callable(given):
@@ -33,7 +36,7 @@ class Rule:
         self.is_reported = not (self.function or self.codecs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Rule, (self.function or self.codecs,)
+        return Rule, (self.function or self.codecs, list(self.cautious))
 
     def may_name_cntk(self) -> bool:
         return self.function is not None or any(c.startswith("cntk") for c in self.codecs.values())
@@ -43,12 +46,12 @@ class Rule:
         if codec is not None:
             self.has_matched = True
             self.unmatched.pop(id(parameter), None)
-        return codec
+        return codec or self.cautious.get(parameter)
 
     def codec_of(self, tensor: torch.Tensor) -> str | None:
         """A parameter's gradient, or its `.detach()`, gets the parameter's codec."""
         if tensor not in self.codecs and (address := tensor.data_ptr()):
-            for parameter in self.codecs:
+            for parameter in (*self.codecs, *self.cautious):
                 gradient = parameter.grad if parameter.is_leaf else None
                 for own in (parameter, gradient):
                     is_dense = own is not None and own.layout == torch.strided

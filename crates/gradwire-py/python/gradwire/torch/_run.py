@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 from collections import deque
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ from ._rule import Rule
 from ._saved import Progress
 
 HOOK = "hook"
-"""The label of DDP's buckets. Those of direct calls all start with a collective's name."""
+"""The label of DDP's and FSDP's gradients. Direct calls have labels of their own."""
 
 
 class Settings(NamedTuple):
@@ -57,7 +57,7 @@ class Run:
         return run
 
     def forget_plans(self) -> None:
-        self.hook_buckets: dict[tuple[Hashable, ...], Bucket] = {}
+        self.hook_buckets: dict[tuple[Hashable, tuple[int, ...]], Bucket] = {}
         self.plain_buckets: dict[Hashable, Bucket] = {}
         """Those of direct calls without residuals. They cost little to make again."""
         self.named_buckets: dict[str, Bucket] = {}
@@ -71,9 +71,56 @@ class Run:
             raise ValueError("this rank is not in the state's process group")
         return group
 
-    def new_bucket(self, group: dist.ProcessGroup, device: torch.device, call: Call) -> Bucket:
+    def new_bucket(
+        self,
+        group: dist.ProcessGroup,
+        device: torch.device,
+        call: Call,
+        exact_below: int | None = None,
+    ) -> Bucket:
         policy = self.settings.policy._replace(row_scales=self.progress.row_scales)
+        if exact_below is not None:
+            policy = policy._replace(exact_below=min(exact_below, policy.exact_below))
         return Bucket(connect(group, device), policy, self.progress.flat, call)
+
+    def gradient_bucket(
+        self,
+        kind: Hashable,
+        ids: tuple[int, ...],
+        group: dist.ProcessGroup,
+        plan: Callable[[], Bucket],
+    ) -> Bucket:
+        """The bucket for the gradients of some parameters, which are known by their `ids`.
+
+        DDP and FSDP give all ranks the same buckets, so they vote only when they meet a new one.
+        """
+        bucket = self.hook_buckets.get((kind, ids))
+        if bucket is not None and bucket.link.group is group:
+            return bucket
+        bucket = plan()
+        if bucket.link.ranks > 1:
+            self.prepare(
+                bucket,
+                HOOK,
+                {f"parameter {entry.key}": entry.shape for entry in bucket.call.entries},
+                {},
+            )
+        # The residuals of these parameters have left the buckets that held them.
+        moved = set(ids)
+        self.hook_buckets = {
+            key: old for key, old in self.hook_buckets.items() if moved.isdisjoint(key[1])
+        }
+        self.hook_buckets[kind, ids] = bucket
+        return bucket
+
+    def enter_pass(self, ids: tuple[int, ...]) -> None:
+        if self.current_pass.is_repeated_by(ids):
+            self.end_pass()
+        self.current_pass.seen.update(ids)
+
+    def end_pass_if_over(self) -> None:
+        if self.current_pass.is_over():
+            self.end_pass()
 
     def end_step(self, label: str) -> None:
         progress = self.progress

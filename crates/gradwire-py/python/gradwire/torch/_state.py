@@ -11,8 +11,16 @@ from .._arrays import whole_number
 from .._gradwire import Recipe, codec_name
 from . import _saved
 from ._bucket import Policy
+from ._optimizers import Optimizers, cautious_parameters
 from ._rule import GivenRule, Rule
 from ._run import Run, Settings
+
+
+class _DefaultCodec(str):
+    """Tells the default from the same codec named by the user, which overrules an optimizer."""
+
+
+_DEFAULT_CODEC = _DefaultCodec("rot4")
 
 
 class State:
@@ -35,11 +43,13 @@ class State:
             copy to the other hosts. With `flat`, every rank packs and sends its own.
         row_scales: Whether the `rot` codecs scale each row of a matrix first, so that a weak row
             does not take the noise of its neighbours, and a row of zeros stays zero.
+        optimizer: One optimizer or a list. Unless `codec` is given, the parameters of any but Adam,
+            AdamW and SGD travel at 8 bits, since Muon and its kin amplify the noise of 4.
     """
 
     def __init__(
         self,
-        codec: str = "rot4",
+        codec: str = _DEFAULT_CODEC,
         process_group: dist.ProcessGroup | None = None,
         *,
         rule: GivenRule | None = None,
@@ -51,6 +61,7 @@ class State:
         seed: int = 0,
         levels: str = "auto",
         row_scales: bool = True,
+        optimizer: Optimizers | None = None,
     ) -> None:
         # What `new_group` gives to the ranks that it leaves out.
         outside: object = dist.GroupMember.NON_GROUP_MEMBER
@@ -71,7 +82,9 @@ class State:
         )
         warmup_steps = whole_number(warmup_steps, "warmup_steps")
         flat = _is_flat(levels)
-        settings = Settings(policy, process_group, Rule(rule), warmup_steps, scaler, flat)
+        cautious = [each for each in cautious_parameters(optimizer) if each.numel() >= exact_below]
+        cautious = cautious if isinstance(codec, _DefaultCodec) else []
+        settings = Settings(policy, process_group, Rule(rule, cautious), warmup_steps, scaler, flat)
         self._run = Run(settings, _saved.Progress(whole_number(seed, "the seed"), flat, row_scales))
 
     @property
@@ -141,6 +154,7 @@ class State:
         Without error feedback one rank's copy serves all. With it, each rank has its own residuals.
         """
         self._run.count_votes(wait=True)
+        self._run.end_pass_if_over()
         progress = self._run.closed()
         # A checkpoint loader fills in only the keys that it finds, so a new state has them too.
         if self._run.settings.may_have_residuals() and dist.is_initialized():
