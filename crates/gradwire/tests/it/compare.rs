@@ -32,7 +32,7 @@ fn the_samples_errors_are_those_that_pack_gives() {
         )
     };
     let rows = report["codecs"].as_array().unwrap();
-    assert_eq!(rows.len(), 11);
+    assert_eq!(rows.len(), 14);
     for row in rows {
         let figure = |key: &str| row[key].as_f64().unwrap();
         sandbox.run(&format!(

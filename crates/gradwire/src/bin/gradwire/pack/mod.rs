@@ -21,6 +21,7 @@ use feedback::ResidualPlan;
 use losses::Losses;
 
 #[derive(Debug, clap::Args)]
+#[command(after_help = "The codecs rot3, rot5 and rot6 exist too, for the sizes in between.")]
 pub(crate) struct Args {
     /// A safetensors or .npy file
     #[arg(value_name = "IN")]
