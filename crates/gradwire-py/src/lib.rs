@@ -4,6 +4,7 @@
 //! every version of both. It is private to the package, whose `_arrays.py` vouches for each address.
 
 mod error;
+mod gpu_select;
 mod layout;
 mod memory;
 mod place;
@@ -17,6 +18,8 @@ mod _gradwire {
     use pyo3::prelude::*;
 
     use crate::error::Result;
+    #[pymodule_export]
+    use crate::gpu_select::{GpuLocks, cancel_waiter, started_gpus, survey_gpus};
     #[pymodule_export]
     use crate::{
         layout::Layout, place::Processor, schedule::Recipe, schedule::Schedule, schedule::Vote,

@@ -6,8 +6,13 @@ from pathlib import Path
 import gradwire.torch
 
 
+def is_error(item):
+    """An exception's arguments and members are Python's own, and change with its version."""
+    return inspect.isclass(item) and issubclass(item, Exception)
+
+
 def describe(name, item):
-    if not callable(item):
+    if not callable(item) or is_error(item):
         return name
     parameters = inspect.signature(item).parameters.values()
     bare = [parameter.replace(annotation=parameter.empty) for parameter in parameters]
@@ -16,11 +21,13 @@ def describe(name, item):
 
 def test_the_names_and_arguments_are_those_on_record():
     lines = []
-    for module in [gradwire, gradwire.torch]:
+    for module in [gradwire, gradwire.gpu_select, gradwire.torch]:
         for name in module.__all__:
             path, item = f"{module.__name__}.{name}", getattr(module, name)
             lines.append(describe(path, item))
-            members = inspect.getmembers(item) if inspect.isclass(item) else []
+            members = (
+                inspect.getmembers(item) if inspect.isclass(item) and not is_error(item) else []
+            )
             lines += [describe(f"{path}.{n}", member) for n, member in members if n[0] != "_"]
     recorded = (Path(__file__).parent / "data/interface.txt").read_text().splitlines()
     assert [line for line in lines if line not in recorded] == []

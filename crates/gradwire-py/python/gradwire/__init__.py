@@ -1,11 +1,13 @@
 """Compressed gradients for slow networks.
 
 `encode` and `decode` pack NumPy arrays and PyTorch tensors. `gradwire.torch` has the hook for
-DistributedDataParallel and the collectives; only it imports PyTorch.
+DistributedDataParallel and the collectives; only it imports PyTorch. `gradwire.gpu_select`
+chooses and locks GPUs on a shared machine.
 """
 
+from . import gpu_select
 from ._gradwire import VERSION as _VERSION
 from ._packing import Packed, decode, encode
 
-__all__ = ["Packed", "decode", "encode"]
+__all__ = ["Packed", "decode", "encode", "gpu_select"]
 __version__ = _VERSION

@@ -1,7 +1,19 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeAlias, final
 
-__all__ = ["VERSION", "Layout", "Processor", "Recipe", "Schedule", "Vote", "codec_name"]
+__all__ = [
+    "VERSION",
+    "GpuLocks",
+    "Layout",
+    "Processor",
+    "Recipe",
+    "Schedule",
+    "Vote",
+    "cancel_waiter",
+    "codec_name",
+    "started_gpus",
+    "survey_gpus",
+]
 
 _Span: TypeAlias = tuple[int, int]
 _Place: TypeAlias = tuple[Processor, int]
@@ -69,3 +81,20 @@ class Schedule:
         self,
     ) -> list[_Ends | tuple[list[_Transfer], list[_Ends], list[_Ends]] | tuple[()]]: ...
     def code(self, steps: _Ends, place: _Place, when: _When, memory: Sequence[_Span]) -> None: ...
+
+@final
+class GpuLocks:
+    def __new__(
+        cls, request: object, by_index: bool, waiting: Callable[[str], None]
+    ) -> GpuLocks: ...
+    @property
+    def uuids(self) -> list[str]: ...
+    @property
+    def reason(self) -> str: ...
+    @property
+    def environment(self) -> list[tuple[str, str]]: ...
+    def release(self) -> None: ...
+
+def survey_gpus() -> str: ...
+def cancel_waiter(pid: int) -> None: ...
+def started_gpus() -> list[str] | None: ...
