@@ -27,7 +27,8 @@ def model() -> Any:
     plain = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0, "use_cache": False}
     config: dict[str, Any] = {**sizes, **plain, "bos_token_id": 0, "eos_token_id": 0}
     # A GPU's fused attention sums in an order of its own, so two runs would differ.
-    return GPT2LMHeadModel(GPT2Config(**config, attn_implementation="eager"))
+    config["attn_implementation"] = "eager"
+    return GPT2LMHeadModel(GPT2Config(**config))
 
 
 def samples() -> Any:

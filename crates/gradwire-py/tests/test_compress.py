@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from gradwire.torch import State, compress
+from gradwire.torch import State, _adapter, compress
 from ranks import BACKEND, DEVICE
 from support import (
     SHAPES,
@@ -235,6 +235,21 @@ def test_parameters_under_muon_get_more_bits_unless_a_codec_is_named(layout):
         result = result if layout == "ddp" else whole(result)
         assert_error(result[0], mean[0], *bounds)
         assert_error(result[2], mean[2], below=0.014, above=0.005)
+
+
+def test_an_adapter_finds_the_ddp_of_a_bare_model_again_and_a_rank_without_a_file_resumes(tmp_path):
+    probe = Probe(SHAPES).to(DEVICE)
+    ddp = DistributedDataParallel(probe)
+    state = _adapter.compress_wrapped(probe, None, {})
+    assert _adapter.compress_wrapped(probe, None, {}) is state
+    with pytest.warns(UserWarning, match="starts anew"):
+        _adapter.load_from(tmp_path, state)
+    backward(ddp, gradients(0))
+    if dist.get_rank() == 1:
+        _adapter.save_into(tmp_path, state)
+    resumed = State()
+    _adapter.load_from(tmp_path, resumed)
+    assert resumed.step == state.step == 1
 
 
 def test_what_cannot_be_served_is_refused_with_a_remedy():

@@ -3,7 +3,10 @@
 import inspect
 from pathlib import Path
 
+import gradwire.accelerate
+import gradwire.lightning
 import gradwire.torch
+import gradwire.transformers
 
 
 def is_error(item):
@@ -29,6 +32,9 @@ def test_the_names_and_arguments_are_those_on_record():
                 inspect.getmembers(item) if inspect.isclass(item) and not is_error(item) else []
             )
             lines += [describe(f"{path}.{n}", member) for n, member in members if n[0] != "_"]
+    # The adapters' other members are their frameworks' own.
+    for module in [gradwire.accelerate, gradwire.lightning, gradwire.transformers]:
+        lines += [describe(f"{module.__name__}.{n}", getattr(module, n)) for n in module.__all__]
     recorded = (Path(__file__).parent / "data/interface.txt").read_text().splitlines()
     assert [line for line in lines if line not in recorded] == []
     current = {line.partition("(")[0]: line for line in lines}

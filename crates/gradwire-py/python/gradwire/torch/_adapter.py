@@ -16,7 +16,11 @@ def compress_wrapped(model: torch.nn.Module, optimizer: Any, settings: dict[str,
     """A framework may hand out the bare model, so this first looks for the DDP around it."""
     parameter = next(model.parameters(), None)
     wrappers = [] if parameter is None else wrappers_of(parameter)
-    return compress(wrappers[0] if len(wrappers) == 1 else model, optimizer, **settings)
+    if len(wrappers) != 1:
+        return compress(model, optimizer, **settings)
+    # A trainer that is started again keeps its DDP, which takes only one hook.
+    hooked = [state for _, state in wrappers[0]._comm_hooks if isinstance(state, State)]
+    return hooked[0] if hooked else compress(wrappers[0], optimizer, **settings)
 
 
 def save_into(folder: str | Path, state: State) -> None:

@@ -30,16 +30,6 @@ class Wrappers:
         if known and known.world is dist.group.WORLD and (known.ddp is None or known.ddp()):
             return known
         found = wrappers_of(parameter)
-        if not found and gc.get_freeze_count():
-            # The collector does not report objects that the program has frozen.
-            gc.unfreeze()
-            found = wrappers_of(parameter)
-            gc.freeze()
-        if len(found) > 1:
-            # An earlier DDP of the same model may be garbage that is not collected yet.
-            del found
-            gc.collect()
-            found = wrappers_of(parameter)
         if needs_group and len({tuple(_ranks(ddp.process_group)) for ddp in found}) > 1:
             raise ValueError(
                 "a parameter is in several DistributedDataParallel models with different groups; "
@@ -57,6 +47,21 @@ class Wrappers:
 
 
 def wrappers_of(parameter: torch.Tensor) -> list[DistributedDataParallel]:
+    found = _tracked_wrappers_of(parameter)
+    if not found and gc.get_freeze_count():
+        # The collector does not report objects that the program has frozen.
+        gc.unfreeze()
+        found = _tracked_wrappers_of(parameter)
+        gc.freeze()
+    if len(found) > 1:
+        # An earlier DDP of the same model may be garbage that is not collected yet.
+        del found
+        gc.collect()
+        found = _tracked_wrappers_of(parameter)
+    return found
+
+
+def _tracked_wrappers_of(parameter: torch.Tensor) -> list[DistributedDataParallel]:
     classes = [DistributedDataParallel]
     for known in classes:
         classes.extend(known.__subclasses__())

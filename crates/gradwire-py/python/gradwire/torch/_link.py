@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from threading import Event
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -26,8 +26,9 @@ _ALL_GATHER = (
 
 def plain_all_gather(
     output: torch.Tensor, input: torch.Tensor, group: dist.ProcessGroup, async_op: bool = False
-) -> Any:
-    return getattr(dist, _ALL_GATHER)(output, input, group, async_op)
+) -> dist.Work | None:
+    work: dist.Work | None = getattr(dist, _ALL_GATHER)(output, input, group, async_op)
+    return work
 
 
 @dataclass(slots=True)
@@ -184,6 +185,7 @@ class Link:
         own = torch.frombuffer(bytearray(message), dtype=torch.uint8)
         gathered = own.new_empty(self.ranks * len(message))
         work = plain_all_gather(gathered, own, self.group, async_op=True)
+        assert work is not None
 
         def wait() -> bytes:
             work.wait()
