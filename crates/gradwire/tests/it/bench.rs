@@ -4,16 +4,20 @@ use serde_json::{Value, json};
 
 use crate::{keys, sandbox};
 
-const CODECS: [&str; 9] = [
-    "rot1",
-    "rot2",
-    "rot4",
-    "rot8",
-    "cntk1",
-    "cntk1-mean",
-    "cntk2",
-    "cntk4",
-    "cntk8",
+const CODECS: [(&str, Option<usize>); 13] = [
+    ("rot1", None),
+    ("rot2", None),
+    ("rot3", None),
+    ("rot4", None),
+    ("rot5", None),
+    ("rot6", None),
+    ("rot8", None),
+    ("rot4", Some(768)),
+    ("cntk1", Some(2048)),
+    ("cntk1-mean", Some(2048)),
+    ("cntk2", Some(2048)),
+    ("cntk4", Some(2048)),
+    ("cntk8", Some(2048)),
 ];
 const OPERATIONS: [&str; 4] = ["encode with residual", "encode", "decode", "decode and add"];
 const TITLES: [&str; 2] = ["2^16 values on 1 thread", "2^16 values on 2 threads"];
@@ -37,14 +41,14 @@ fn the_json_has_every_case() {
     for section in sections {
         assert_eq!(keys(section), "cases title");
         let mut cases = section["cases"].as_array().unwrap().iter();
-        for codec in CODECS {
+        for (codec, rows) in CODECS {
             for operation in OPERATIONS {
                 let case = cases.next().unwrap();
                 let expected = json!({
                     "codec": codec,
                     "type": "f32",
-                    "rows": codec.starts_with("cntk").then_some(2048),
-                    "values": 1 << 16,
+                    "rows": rows,
+                    "values": rows.map_or(1 << 16, |rows| (1 << 16) / rows * rows),
                     "operation": operation,
                     "milliseconds": case["milliseconds"].as_f64().unwrap(),
                     "share_of_ceiling": case["share_of_ceiling"].as_f64().unwrap(),
@@ -72,7 +76,7 @@ fn the_tables_have_every_case() {
         assert!(columns.skip(3).eq(OPERATIONS), "{table}");
         let rows = lines.map(|row| (row.split(' ').next().unwrap(), row.matches('%').count()));
         assert!(
-            rows.eq(CODECS.map(|codec| (codec, OPERATIONS.len()))),
+            rows.eq(CODECS.map(|(codec, _)| (codec, OPERATIONS.len()))),
             "{table}"
         );
     }

@@ -9,7 +9,17 @@ use rayon::prelude::*;
 
 use crate::files::allocate;
 
-pub(super) const ROTATED: [Codec; 4] = [Codec::Rot1, Codec::Rot2, Codec::Rot4, Codec::Rot8];
+/// Each width, and then the default with row scales, on rows of this many values.
+pub(super) const ROTATED: [(Codec, Option<usize>); 8] = [
+    (Codec::Rot1, None),
+    (Codec::Rot2, None),
+    (Codec::Rot3, None),
+    (Codec::Rot4, None),
+    (Codec::Rot5, None),
+    (Codec::Rot6, None),
+    (Codec::Rot8, None),
+    (Codec::Rot4, Some(768)),
+];
 pub(super) const CNTK: [Codec; 5] = [
     Codec::Cntk1,
     Codec::Cntk1Mean,
@@ -74,7 +84,7 @@ impl Time {
 pub(super) struct Measured {
     pub(super) codec: Codec,
     pub(super) element: ElementType,
-    /// `None` for a codec that ignores the shape.
+    /// The length of the last axis, or `None` for a case that ignores the shape.
     pub(super) rows: Option<usize>,
     pub(super) len: usize,
     /// In the order of [`Operation::ALL`].
@@ -110,7 +120,9 @@ pub(super) fn measure<R: Rig>(
     rows: Option<usize>,
 ) -> Result<Measured> {
     let shape = rows.map_or([1, len], |rows| [len / rows, rows]);
-    let layout = Layout::new::<R::Element>(codec, &shape)?;
+    let layout = Layout::builder::<R::Element>()
+        .tensor_by_rows(codec, &shape)?
+        .build();
     check(rig, codec, &layout)?;
     let times = Operation::ALL
         .iter()
@@ -130,7 +142,10 @@ pub(super) fn error_limit(codec: Codec) -> f32 {
     match codec.bits() {
         Some(1) => 0.85,
         Some(2) => 0.8,
+        Some(3) => 0.045,
         Some(4) => 0.04,
+        Some(5) => 0.004,
+        Some(6) => 0.001_2,
         _ => 0.000_2,
     }
 }

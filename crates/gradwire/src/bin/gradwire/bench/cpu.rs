@@ -31,7 +31,6 @@ pub(super) fn measure(cpu: &Cpu, len: usize) -> Result<Vec<Section>> {
             .num_threads(threads)
             .build()?;
         let shapes = ROTATED
-            .map(|codec| (codec, None))
             .into_iter()
             .chain(CNTK.map(|codec| (codec, Some(ROWS))));
         let cases = pool.install(|| {
@@ -116,6 +115,10 @@ impl Rig for CpuRig {
             Decode::new(layout),
             &mut packed[..layout.packed_len()],
         );
+        // Whole rows may not fill the buffers.
+        let len = layout.len();
+        let (values, decoded, residual) =
+            (&values[..len], &mut decoded[..len], &mut residual[..len]);
         Ok(match operation {
             Operation::EncodeWithResidual => {
                 cpu.encode(encode, values, Residual::InPlace(residual), packed)

@@ -91,7 +91,7 @@ impl<'a, T: Element<Wide = f32>> GpuRig<'a, T> {
         let len = self.values.len();
         ROTATED
             .iter()
-            .map(|&codec| case::measure(self, codec, len, None))
+            .map(|&(codec, rows)| case::measure(self, codec, len, rows))
             .collect()
     }
 
