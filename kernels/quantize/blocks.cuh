@@ -162,8 +162,7 @@ template <class T> INLINE void store_block(T* values, u32 len, Wide (&v)[HELD]) 
     }
 }
 
-template <bool CONSTANT_WIDTH>
-INLINE void decode_input(const u8* packed, u64 key, const Block& block, Tile& tile, Wide (&v)[HELD]) {
+INLINE void decode_input(const u8* packed, u64 key, const Block& block, Rows rows, Tile& tile, Wide (&v)[HELD]) {
     packed += block.packed_offset;
     if (block.exact()) {
         packed += lane_start() * sizeof(Word);
@@ -172,11 +171,16 @@ INLINE void decode_input(const u8* packed, u64 key, const Block& block, Tile& ti
         }
         return;
     }
-    const RowCodes row_codes(block.rows(), packed + packed_bytes(block.bits));
+    const u8* row_codes = packed + packed_bytes(block.bits);
+    const u32 first_code = lane() < rows.bytes ? __ldg(row_codes + lane()) : 0;
     float decoded[HELD], scale;
-    with_width<CONSTANT_WIDTH>(block.bits, [&](u32 bits) { scale = unpack(load_packed(packed, bits), bits, decoded); });
+    with_width<true>(block.bits, [&](u32 bits) {
+        Packed codes;
+        with_each_width(bits, [&](u32 bits) { codes = load_packed(packed, bits); });
+        scale = unpack(codes, bits, decoded);
+    });
     rotate_back(decoded, signs_of(key), tile);
-    apply_scale(decoded, scale, row_codes, tile);
+    apply_scale(decoded, scale, rows, row_codes, first_code, tile);
     UNROLL for (int i = 0; i < HELD; i++) v[i] = decoded[i];
 }
 
@@ -184,17 +188,18 @@ INLINE void decode_input(const u8* packed, u64 key, const Block& block, Tile& ti
 template <bool SEVERAL>
 INLINE void sum_inputs(const Inputs& inputs, Keys keys, const Block& block, Tile& tile, Wide (&sum)[HELD]) {
     u64 key = keys.of(block);
+    const Rows rows = block.rows();
     if constexpr (SEVERAL) {
         // Adding to minus zero changes no bit.
         UNROLL for (int i = 0; i < HELD; i++) sum[i] = -0.0;
         _Pragma("unroll 1") for (u32 input = 0; input < inputs.count; input++) {
             Wide term[HELD];
             if (input > 0) key = key_of(mix64(inputs.seed + input), block.index);
-            decode_input<false>(inputs.packed + input * inputs.stride, key, block, tile, term);
+            decode_input(inputs.packed + input * inputs.stride, key, block, rows, tile, term);
             UNROLL for (int i = 0; i < HELD; i++) sum[i] += term[i];
         }
     } else {
-        decode_input<true>(inputs.packed, key, block, tile, sum);
+        decode_input(inputs.packed, key, block, rows, tile, sum);
     }
     if (inputs.factor != 1) {
         UNROLL for (int i = 0; i < HELD; i++) sum[i] *= Wide(inputs.factor);
@@ -217,7 +222,8 @@ INLINE void encode_block(Wide (&v)[HELD], const Block& block, Residuals residual
         UNROLL for (int i = 0; i < HELD; i++) work[i] = v[i];
         const Rows rows = block.rows();
         u8* const row_codes = packed + packed_bytes(block.bits);
-        const Norm norm = rows.bytes > 0 ? scale_rows(work, rows, row_codes, tile) : scale_whole(work);
+        u32 first_code = 0;
+        const Norm norm = normalise(work, rows, row_codes, first_code, tile);
         const Signs signs = signs_of(keys.of(block));
         rotate(work, signs, tile);
         Packed codes = trivial(norm);
@@ -226,15 +232,14 @@ INLINE void encode_block(Wide (&v)[HELD], const Block& block, Residuals residual
         } else {
             with_width<!RESIDUAL>(block.bits, [&](u32 bits) {
                 codes = quantize(work, bits, block.gain_at_unit_norm, norm);
-                store_packed(codes, bits, packed, tile);
+                with_each_width(bits, [&](u32 bits) { store_packed(codes, bits, packed, tile); });
             });
         }
         if constexpr (RESIDUAL) {
-            // Each lane reads back only the row codes that it wrote.
-            const RowCodes written(block.rows(), row_codes);
             const float scale = unpack(codes, block.bits, work);
             rotate_back(work, signs, tile);
-            apply_scale(work, scale, written, tile);
+            // Each lane reads back only the row codes that it wrote.
+            apply_scale(work, scale, rows, row_codes, first_code, tile);
             UNROLL for (int i = 0; i < HELD; i++) v[i] = finite_or_zero(v[i] - work[i]);
         }
     }

@@ -1,12 +1,12 @@
 // The rotated codecs, with a block of 1,024 values in the registers of one warp. It follows
 // src/reference/rot.rs operation for operation, so both give the same bytes.
 //
-// Register 4 * row + k of a lane holds value 128 * row + 4 * lane + k: index bits 0, 1, 7, 8 and 9
+// Register 4 * line + k of a lane holds value 128 * line + 4 * lane + k: index bits 0, 1, 7, 8 and 9
 // pick the register. After a transpose, bits 2 to 6 do.
 #pragma once
 #include "common.cuh"
 
-constexpr u32 BLOCK = 1024, ROW = 128, ROWS = 8, HELD = BLOCK / WARP;
+constexpr u32 BLOCK = 1024, LINE = 128, LINES = 8, HELD = BLOCK / WARP;
 // Must match `WARPS` in src/gpu/call.rs.
 constexpr u32 WARPS = 4;
 
@@ -23,7 +23,7 @@ INLINE u32 lane() {
 // Register `i` holds value `lane_start() + held(i)` of the block. The constant is kept apart so that it
 // becomes part of an instruction, where the sum would take a register for each `i`.
 INLINE int lane_start() { return 4 * lane(); }
-INLINE constexpr int held(int i) { return i / 4 * ROW + i % 4; }
+INLINE constexpr int held(int i) { return i / 4 * LINE + i % 4; }
 
 // Whether register `i` holds one of the block's first `count` values.
 INLINE bool is_among(u32 count, int i) { return held(i) < int(count) - lane_start(); }
@@ -112,7 +112,7 @@ INLINE float sum_of_squares(const float (&v)[HELD]) {
     return total(sums);
 }
 
-// A lane's share of a packed block: the codes of its 4 columns, for rows 0 to 3 and 4 to 7.
+// A lane's share of a packed block: the codes of its 4 columns, for lines 0 to 3 and 4 to 7.
 struct Packed {
     float scale;
     u32 low[4], high[4];
@@ -183,15 +183,15 @@ INLINE float unpack(const Packed& packed, u32 bits, float (&v)[HELD]) {
     // A code is read where it lies, into a float whose exponent makes that bit worth 2 / 1,024.
     // It is moved up one place first, so that half a step can be subtracted in the same addition.
     const u32 top = (1 << bits) - 1;
-    UNROLL for (int row = 0; row < ROWS; row++) {
-        const u32 place = 1 + row % 2 * bits, base = (127 + 14 - place) << 23;
+    UNROLL for (int line = 0; line < LINES; line++) {
+        const u32 place = 1 + line % 2 * bits, base = (127 + 14 - place) << 23;
         const float centre = __uint_as_float(base | top << (place - 1));
         UNROLL for (int k = 0; k < 4; k++) {
-            const u32 word = (row < 4 ? packed.low : packed.high)[k];
-            const u32 pair = row % 4 < 2 ? word << 1 : word >> (2 * bits - 1);
+            const u32 word = (line < 4 ? packed.low : packed.high)[k];
+            const u32 pair = line % 4 < 2 ? word << 1 : word >> (2 * bits - 1);
             u32 level;
             asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(level) : "r"(pair), "r"(top << place), "r"(base));
-            v[4 * row + k] = __uint_as_float(level) - centre;
+            v[4 * line + k] = __uint_as_float(level) - centre;
         }
     }
     return packed.scale;
@@ -204,10 +204,23 @@ INLINE void rotate_back(float (&v)[HELD], Signs signs, Tile& tile) {
 }
 
 // Calls `work(bits)`. With CONSTANT, the default width gets a copy of it in which that is a constant.
-// All other widths share one copy, so that a new width adds no code.
+// All other widths share one copy.
 template <bool CONSTANT, class Work> INLINE void with_width(u32 bits, Work work) {
     if (CONSTANT && bits == 4) work(4);
     else work(bits);
+}
+
+// Calls `work` with the width as a constant, which takes a copy of it for each. Only the few
+// instructions that move a block's planes are worth that. `Format::new` lets no other width through.
+template <class Work> INLINE void with_each_width(u32 bits, Work work) {
+    if (bits < 4) {
+        if (bits == 2) work(2);
+        else if (bits == 1) work(1);
+        else work(3);
+    } else if (bits == 4) work(4);
+    else if (bits == 8) work(8);
+    else if (bits == 5) work(5);
+    else work(6);
 }
 
 // Bytes that a column has in a block's first plane, as in `Width::plane_bytes`. The second has the rest.
@@ -218,7 +231,8 @@ INLINE void write_plane(const u32 (&cell)[4], u32 bytes, u32* plane) {
     if (bytes == 4) {
         reinterpret_cast<uint4*>(plane)[lane()] = {cell[0], cell[1], cell[2], cell[3]};
     } else if (bytes == 2) {
-        reinterpret_cast<uint2*>(plane)[lane()] = {__byte_perm(cell[0], cell[1], 0x5410), __byte_perm(cell[2], cell[3], 0x5410)};
+        const uint2 pairs = {__byte_perm(cell[0], cell[1], 0x5410), __byte_perm(cell[2], cell[3], 0x5410)};
+        reinterpret_cast<uint2*>(plane)[lane()] = pairs;
     } else if (bytes == 1) {
         plane[lane()] = __byte_perm(__byte_perm(cell[0], cell[1], 0x40), __byte_perm(cell[2], cell[3], 0x40), 0x5410);
     }

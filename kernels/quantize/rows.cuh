@@ -1,5 +1,5 @@
 // Row scales, for a block in the registers of one warp. It follows src/reference/rows.rs, so both give
-// the same bytes. A row here is a row of the matrix, and a line is 128 values of the block: 4 in each lane.
+// the same bytes.
 #pragma once
 #include "rot.cuh"
 
@@ -41,7 +41,7 @@ template <class Work> INLINE void for_further_rows(Rows rows, Work work) {
 
 // The sum of squares of this lane's row, where rows are whole segments.
 INLINE float sum_by_segments(const float (&v)[HELD], Rows rows, Tile& tile) {
-    UNROLL for (int line = 0; line < ROWS; line++) {
+    UNROLL for (int line = 0; line < LINES; line++) {
         const float* x = v + 4 * line;
         tile.at[line][lane()] = fmaf(x[3], x[3], fmaf(x[2], x[2], fmaf(x[1], x[1], x[0] * x[0])));
     }
@@ -72,9 +72,9 @@ INLINE float sum_by_lines(const float (&v)[HELD], Rows rows, Tile& tile) {
         UNROLL for (int k = 0; k < 4; k++) open[k] = 0;
     };
     u32 end = rows.first_end;
-    UNROLL for (int line = 0; line < ROWS; line++) {
+    UNROLL for (int line = 0; line < LINES; line++) {
         const float* x = v + 4 * line;
-        if (end >= (line + 1) * ROW) {
+        if (end >= (line + 1) * LINE) {
             UNROLL for (int k = 0; k < 4; k++) open[k] = fmaf(x[k], x[k], open[k]);
             continue;
         }
@@ -85,7 +85,7 @@ INLINE float sum_by_lines(const float (&v)[HELD], Rows rows, Tile& tile) {
             }
             close_row();
             end += rows.len;
-        } while (end < (line + 1) * ROW);
+        } while (end < (line + 1) * LINE);
         UNROLL for (int k = 0; k < 4; k++) open[k] = left[k] * left[k];
     }
     close_row();
@@ -100,30 +100,29 @@ INLINE float times(float value, float factor) {
     return value;
 }
 
-// Multiplies each value by its row's number. The numbers of further rows must be in the tile.
+// Multiplies each value by its row's number, where rows are whole segments.
+INLINE void multiply_by_segments(float (&v)[HELD], Rows rows, float of_lane, Tile& tile) {
+    float* numbers = of_each_row(tile);
+    // The segments are put in the order that gives a lane its eight in two loads.
+    numbers[lane() % 4 * LINES + lane() / 4] = __shfl_sync(ALL_LANES, of_lane, rows.row_of(lane() * SEGMENT));
+    __syncwarp();
+    const Quad<float>* mine = reinterpret_cast<Quad<float>*>(numbers + lane() / 8 * LINES);
+    const Quad<float> of_line[2] = {mine[0], mine[1]};
+    __syncwarp();
+    UNROLL for (int i = 0; i < HELD; i++) v[i] = times(v[i], of_line[i / 16].at[i / 4 % 4]);
+}
+
+// The same for rows of any length. The numbers of further rows must be in the tile.
 INLINE void multiply_by_rows(float (&v)[HELD], Rows rows, float of_lane, Tile& tile) {
     float* numbers = of_each_row(tile);
-    if (rows.are_multiples_of(SEGMENT)) {
-        // The segments are put in the order that gives a lane its eight in two loads.
-        numbers[lane() % 4 * ROWS + lane() / 4] = __shfl_sync(ALL_LANES, of_lane, rows.row_of(lane() * SEGMENT));
-        __syncwarp();
-        const Quad<float>* mine = reinterpret_cast<Quad<float>*>(numbers + lane() / 8 * ROWS);
-        const Quad<float> of_line[2] = {mine[0], mine[1]};
-        __syncwarp();
-        UNROLL for (int i = 0; i < HELD; i++) v[i] = times(v[i], of_line[i / 16].at[i / 4 % 4]);
-        return;
-    }
     numbers[lane()] = of_lane;
     __syncwarp();
     if (rows.are_multiples_of(4)) {
-        float of_line[ROWS];
-        UNROLL for (int line = 0; line < ROWS; line++) of_line[line] = numbers[rows.row_of(lane_start(), line * ROW)];
-        __syncwarp();
-        UNROLL for (int i = 0; i < HELD; i++) v[i] = times(v[i], of_line[i / 4]);
+        UNROLL for (int i = 0; i < HELD; i++) v[i] = times(v[i], numbers[rows.row_of(lane_start(), held(i / 4 * 4))]);
     } else {
         UNROLL for (int i = 0; i < HELD; i++) v[i] = times(v[i], numbers[rows.row_of(lane_start(), held(i))]);
-        __syncwarp();
     }
+    __syncwarp();
 }
 
 constexpr int DOUBLING = 1 << 23;
@@ -141,60 +140,78 @@ INLINE float multiplier_of(u32 code) {
     return code == 0 ? 0 : fmaf(fmaf(-factor, guess, 1), guess, guess);
 }
 
-// Raises every row to the size of the strongest, and writes the rows' codes.
-INLINE Norm scale_rows(float (&v)[HELD], Rows rows, u8* codes, Tile& tile) {
+// Joins a number of each row into one for all lanes. With four rows or fewer, only the last step is needed.
+template <class T, class Join> INLINE T across_rows(T number, Rows rows, Join join) {
+    if (rows.bytes > 4) {
+        UNROLL for (int distance = WARP / 2; distance > 2; distance /= 2) {
+            number = join(number, __shfl_xor_sync(ALL_LANES, number, distance));
+        }
+    }
+    const auto of = [&](int row) { return __shfl_sync(ALL_LANES, number, row); };
+    return join(join(of(0), of(2)), join(of(1), of(3)));
+}
+
+// Raises every row to the size of the strongest, and writes the rows' codes. `first_code` is that of this lane's row.
+template <bool BY_SEGMENTS> INLINE Norm scale_rows(float (&v)[HELD], Rows rows, u8* codes, u32& first_code, Tile& tile) {
     Norm norm = {0, 1};
     float squares;
     int strongest;
     _Pragma("unroll 1") while (true) {
-        squares = rows.are_multiples_of(SEGMENT) ? sum_by_segments(v, rows, tile) : sum_by_lines(v, rows, tile);
+        squares = BY_SEGMENTS ? sum_by_segments(v, rows, tile) : sum_by_lines(v, rows, tile);
         strongest = level_of(squares, rows.values_of(lane()));
-        for_further_rows(rows, [&](u32 row) { strongest = max(strongest, level_of(of_each_row(tile)[row], rows.values_of(row))); });
-        UNROLL for (int distance = WARP / 2; distance > 0; distance /= 2) {
-            strongest = max(strongest, __shfl_xor_sync(ALL_LANES, strongest, distance));
+        if constexpr (!BY_SEGMENTS) {
+            for_further_rows(rows, [&](u32 row) {
+                strongest = max(strongest, level_of(of_each_row(tile)[row], rows.values_of(row)));
+            });
         }
+        strongest = across_rows(strongest, rows, [](int a, int b) { return max(a, b); });
         const bool tiny = strongest < -60 * DOUBLING, huge = strongest > 100 * DOUBLING;
         if (in_all_lanes(!(tiny || huge) || norm.restore != 1)) break;
         UNROLL for (int i = 0; i < HELD; i++) v[i] *= tiny ? 0x1p86f : 0x1p-80f;
         norm.restore = tiny ? 0x1p-86f : 0x1p80f;
         __syncwarp();
     }
-    const auto choose_multiplier = [&](u32 row, float squares) {
+    const auto choose_code = [&](u32 row, float squares) {
         const int values = rows.values_of(row);
         if (values <= 0) squares = 0;
         const u32 steps = (u32(strongest) - level_of(squares, values) + DOUBLING / 4) >> 22;
         const u32 code = squares == 0 || strongest > 116 * DOUBLING ? 0 : 255 - min(steps, 254u);
         if (row < rows.bytes) codes[row] = code;
-        const float multiplier = multiplier_of(code);
-        norm.squares = fmaf(squares * multiplier, multiplier, norm.squares);
-        return multiplier;
+        norm.squares = fmaf(squares * multiplier_of(code), multiplier_of(code), norm.squares);
+        return code;
     };
-    const float multiplier = choose_multiplier(lane(), squares);
-    for_further_rows(rows, [&](u32 row) { of_each_row(tile)[row] = choose_multiplier(row, of_each_row(tile)[row]); });
-    norm.squares = across_lanes(norm.squares);
-    multiply_by_rows(v, rows, multiplier, tile);
+    first_code = choose_code(lane(), squares);
+    if constexpr (BY_SEGMENTS) {
+        multiply_by_segments(v, rows, multiplier_of(first_code), tile);
+    } else {
+        for_further_rows(rows, [&](u32 row) {
+            of_each_row(tile)[row] = multiplier_of(choose_code(row, of_each_row(tile)[row]));
+        });
+        multiply_by_rows(v, rows, multiplier_of(first_code), tile);
+    }
+    norm.squares = across_rows(norm.squares, rows, [](float a, float b) { return a + b; });
     return norm;
 }
 
-// A block's row codes. Each lane asks for its first one early, so that it arrives during the rotation.
-struct RowCodes {
-    Rows rows;
-    const u8* codes;
-    u32 first;
-
-    INLINE RowCodes(Rows rows, const u8* codes) : rows(rows), codes(codes), first(lane() < rows.bytes ? codes[lane()] : 0) {}
-};
+// Brings a block into range, and its rows to one size if it has row scales.
+INLINE Norm normalise(float (&v)[HELD], Rows rows, u8* codes, u32& first_code, Tile& tile) {
+    if (rows.bytes == 0) return scale_whole(v);
+    if (rows.are_multiples_of(SEGMENT)) return scale_rows<true>(v, rows, codes, first_code, tile);
+    return scale_rows<false>(v, rows, codes, first_code, tile);
+}
 
 // Multiplies a block that was rotated back by its scale, and by its rows' factors if it has any.
-INLINE void apply_scale(float (&v)[HELD], float scale, RowCodes row_codes, Tile& tile) {
-    const Rows rows = row_codes.rows;
+// The caller gives `first_code`, that of this lane's row, so that it can arrive during the rotation.
+INLINE void apply_scale(float (&v)[HELD], float scale, Rows rows, const u8* codes, u32 first_code, Tile& tile) {
     if (rows.bytes == 0) {
         UNROLL for (int i = 0; i < HELD; i++) v[i] = times(v[i], scale);
+    } else if (rows.are_multiples_of(SEGMENT)) {
+        multiply_by_segments(v, rows, scale * factor_of(first_code), tile);
     } else {
         for_further_rows(rows, [&](u32 row) {
-            of_each_row(tile)[row] = scale * factor_of(row < rows.bytes ? row_codes.codes[row] : 0);
+            of_each_row(tile)[row] = scale * factor_of(row < rows.bytes ? codes[row] : 0);
         });
-        multiply_by_rows(v, rows, scale * factor_of(row_codes.first), tile);
+        multiply_by_rows(v, rows, scale * factor_of(first_code), tile);
     }
     if (in_all_lanes(fabsf(scale) > 0x1p114f && finite(scale))) {
         UNROLL for (int i = 0; i < HELD; i++) v[i] = fminf(fmaxf(v[i], -3.40282347e38f), 3.40282347e38f);

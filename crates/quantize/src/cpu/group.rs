@@ -3,7 +3,7 @@
 use super::lanes::{LANES, Lanes};
 use crate::codec::BLOCK;
 
-/// Eight vectors: 16 columns of every row, or one whole row.
+/// Eight vectors: 16 columns of every line, or one whole line.
 pub(super) type Group<L> = [<L as Lanes>::Vector; 8];
 
 /// Repeats a statement with an index from 0 to 7, so that a group stays in registers.

@@ -1,16 +1,16 @@
 //! Moves a rotated block's codes between their packed planes and a word for each column.
 
 use crate::codec::{Codec, Family, Width};
-use crate::reference::rot::ROW;
+use crate::reference::rot::LINE;
 
 /// A word for each column, in each of the two planes.
-pub(super) type Cells = [[u32; ROW]; 2];
+pub(super) type Cells = [[u32; LINE]; 2];
 
 /// Stores the low bytes of each cell, as many as its plane has.
 #[inline(always)]
 pub(super) fn write(width: Width, cells: &Cells, mut codes: &mut [u8]) {
     for (cells, bytes) in cells.iter().zip(width.plane_bytes()) {
-        let (plane, rest) = codes.split_at_mut(ROW * bytes);
+        let (plane, rest) = codes.split_at_mut(LINE * bytes);
         if bytes == 4 {
             plane.copy_from_slice(bytemuck::cast_slice(cells));
         } else if bytes == 2 {
@@ -30,7 +30,7 @@ pub(super) fn write(width: Width, cells: &Cells, mut codes: &mut [u8]) {
 #[inline(always)]
 pub(super) fn read(width: Width, mut codes: &[u8], cells: &mut Cells) {
     for (cells, bytes) in cells.iter_mut().zip(width.plane_bytes()) {
-        let (plane, rest) = codes.split_at(ROW * bytes);
+        let (plane, rest) = codes.split_at(LINE * bytes);
         if bytes == 4 {
             bytemuck::cast_slice_mut(cells).copy_from_slice(plane);
         } else if bytes == 2 {

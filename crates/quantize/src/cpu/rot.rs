@@ -1,7 +1,7 @@
 //! The rotated codecs on vectors, a block at a time.
 //!
-//! A transform takes two kinds of pass. One goes down the 8 rows, 16 columns at a time, and covers
-//! index bits 0, 1, 7, 8 and 9. The other goes along a row, and covers bits 2 to 6 of both rounds.
+//! A transform takes two kinds of pass. One goes down the 8 lines, 16 columns at a time, and covers
+//! index bits 0, 1, 7, 8 and 9. The other goes along a line, and covers bits 2 to 6 of both rounds.
 
 use super::group::{Group, each, load, prescaled, store, total};
 use super::lanes::{Kernel, LANES, Lanes};
@@ -9,7 +9,7 @@ use super::memory::Ahead;
 use super::planes::{self, Cells};
 use super::rows::{self, Factors};
 use crate::codec::{BLOCK, Width};
-use crate::reference::rot::{self, MIX32, Norm, ROW, SAFE_SCALE, WHOLE, WORD_STEP};
+use crate::reference::rot::{self, LINE, MIX32, Norm, SAFE_SCALE, WHOLE, WORD_STEP};
 use crate::rows::Rows;
 
 #[repr(align(64))]
@@ -88,15 +88,15 @@ fn sum_and_difference<L: Lanes>(l: L, a: L::Vector, b: L::Vector) -> (L::Vector,
 
 /// The end of one round, the signs of the next, and its start.
 #[inline(always)]
-fn along_rows<L: Lanes>(l: L, block: &mut [f32; BLOCK], key: u32, ahead: &mut Ahead) {
-    for (row, words) in signs_of(l, key).iter().enumerate() {
-        let mut group = load(l, block, row * ROW, LANES);
+fn along_lines<L: Lanes>(l: L, block: &mut [f32; BLOCK], key: u32, ahead: &mut Ahead) {
+    for (line, words) in signs_of(l, key).iter().enumerate() {
+        let mut group = load(l, block, line * LINE, LANES);
         ahead.fetch::<2>();
         hadamard32::<L, 4, 8>(l, &mut group);
         flip_signs(l, &mut group, words, [IN_QUAD, QUAD]);
         ahead.fetch::<2>();
         hadamard32::<L, 4, 8>(l, &mut group);
-        store(l, block, row * ROW, LANES, &group);
+        store(l, block, line * LINE, LANES, &group);
     }
 }
 
@@ -113,7 +113,7 @@ fn begin<L: Lanes>(
 ) -> f32 {
     let (mut squares, signs) = ([l.splat(0_u32); 8], signs_of(l, key));
     for (strip, squares) in squares.iter_mut().enumerate() {
-        let mut group = load(l, values, strip * LANES, ROW);
+        let mut group = load(l, values, strip * LANES, LINE);
         ahead.fetch::<2>();
         if let Some(factors) = factors {
             let factors = factors.of_strip(l, strip);
@@ -123,7 +123,7 @@ fn begin<L: Lanes>(
         }
         flip_signs(l, &mut group, &signs[strip], [QUAD, IN_QUAD]);
         hadamard32::<L, 1, 2>(l, &mut group);
-        store(l, block, strip * LANES, ROW, &group);
+        store(l, block, strip * LANES, LINE, &group);
     }
     total(l, squares)
 }
@@ -180,8 +180,8 @@ impl Kernel for EncodeBlock<'_> {
             codes.fill(0);
             return header.copy_from_slice(&scale.to_le_bytes());
         }
-        along_rows(l, block, keys[1], &mut ahead);
-        let mut cells: Cells = [[0; ROW]; 2];
+        along_lines(l, block, keys[1], &mut ahead);
+        let mut cells: Cells = [[0; LINE]; 2];
         let dot = finish(
             l,
             block,
@@ -209,7 +209,7 @@ fn finish<L: Lanes>(
     let (bits, overlap) = (width.bits(), planes::overlap(width));
     let mut dots = [zero; 8];
     for (strip, dot) in dots.iter_mut().enumerate() {
-        let mut group = load(l, block, strip * LANES, ROW);
+        let mut group = load(l, block, strip * LANES, LINE);
         ahead.fetch::<2>();
         hadamard32::<L, 1, 2>(l, &mut group);
         let mut halves = [zero; 2];
@@ -276,13 +276,13 @@ fn decode<L: Lanes>(l: L, job: DecodeBlock<'_>) {
     if let Some(rows) = rows {
         rows::scales(l, scale, rows, &packed[width.block_bytes()..], factors);
     }
-    let mut cells: Cells = [[0; ROW]; 2];
+    let mut cells: Cells = [[0; LINE]; 2];
     planes::read(width, codes, &mut cells);
     let (bits, overlap) = (width.bits(), planes::overlap(width));
     // The last place of this float is worth one step, which is 2 / 1,024.
     let base = WHOLE / 512.0;
     let (mask, centre) = ((1_u32 << bits) - 1, rot::top(width) / 1024.0);
-    for strip in 0..ROW / LANES {
+    for strip in 0..LINE / LANES {
         let low = l.load(&cells[0], strip * LANES);
         let mut high = l.shift_left(l.load(&cells[1], strip * LANES), l.splat(overlap));
         if overlap > 0 {
@@ -295,11 +295,11 @@ fn decode<L: Lanes>(l: L, job: DecodeBlock<'_>) {
             group[v] = l.sub(l.sub(l.xor(code, l.splat(base)), l.splat(base)), l.splat(centre));
         });
         hadamard32::<L, 1, 2>(l, &mut group);
-        store(l, block, strip * LANES, ROW, &group);
+        store(l, block, strip * LANES, LINE, &group);
     }
-    along_rows(l, block, keys[1], &mut ahead);
+    along_lines(l, block, keys[1], &mut ahead);
     for (strip, words) in signs_of(l, keys[0]).iter().enumerate() {
-        let mut group = load(l, block, strip * LANES, ROW);
+        let mut group = load(l, block, strip * LANES, LINE);
         ahead.fetch::<2>();
         hadamard32::<L, 1, 2>(l, &mut group);
         flip_signs(l, &mut group, words, [QUAD, IN_QUAD]);
@@ -308,7 +308,7 @@ fn decode<L: Lanes>(l: L, job: DecodeBlock<'_>) {
             None => [l.splat(scale); 8],
         };
         each!(v => group[v] = l.mul_add(group[v], scales[v], l.splat(0_u32)));
-        store(l, block, strip * LANES, ROW, &group);
+        store(l, block, strip * LANES, LINE, &group);
     }
     if scale.is_finite() && scale.abs() > SAFE_SCALE {
         block

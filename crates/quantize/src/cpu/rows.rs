@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::group::{Group, add_pairs, each, load, prescaled, total};
 use super::lanes::{LANES, Lanes};
 use crate::codec::BLOCK;
-use crate::reference::rot::{Norm, ROW as LINE};
+use crate::reference::rot::{LINE, Norm};
 use crate::reference::rows;
 use crate::rows::{Rows, SEGMENT, SEGMENTS};
 

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::codec::Family;
+use crate::codec::{Family, Width};
 use crate::layout::Part;
 use crate::reference::rot::{gain_at_unit_norm, mix64};
 use crate::{Codec, Decode};
@@ -78,7 +78,7 @@ pub(super) struct Entry {
     pub(super) format: Format,
 }
 
-/// How a tensor's blocks are packed. The kernels have no table of widths of their own.
+/// How a tensor's blocks are packed.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Format {
@@ -95,7 +95,16 @@ pub(super) struct Format {
 impl Format {
     pub(super) fn new(part: &Part) -> Self {
         let gain = match part.codec.family() {
-            Family::Rot(width) => gain_at_unit_norm(width),
+            // These are the cases of `with_each_width` in rot.cuh, which a new width needs too.
+            Family::Rot(
+                width @ (Width::One
+                | Width::Two
+                | Width::Three
+                | Width::Four
+                | Width::Five
+                | Width::Six
+                | Width::Eight),
+            ) => gain_at_unit_norm(width),
             Family::Cntk { .. } | Family::Exact => None,
         };
         Self {

@@ -1,12 +1,12 @@
 //! The rotated codecs, for one block (after DRIVE and EDEN; Vargaftik and others, 2021 and 2022).
 //!
-//! A block is 8 rows of 128 values. The order of the butterflies and of the sums below is the one
+//! A block is 8 lines of 128 values. The order of the butterflies and of the sums below is the one
 //! that a warp and a 16-lane vector can both follow, so every path encodes to the same bytes.
 
 use crate::codec::{BLOCK, Width};
 use crate::rows::Rows;
 
-pub(crate) const ROW: usize = 128;
+pub(crate) const LINE: usize = 128;
 
 /// Steps between the words of a round's signs.
 pub(crate) const WORD_STEP: u32 = 0x9e37_79b9;
@@ -71,10 +71,10 @@ fn hadamard(block: &mut [f32; BLOCK], order: [usize; 10]) {
 pub(super) fn dot(a: &[f32; BLOCK], b: &[f32; BLOCK]) -> f32 {
     let down = |i: usize| {
         (i..BLOCK)
-            .step_by(ROW)
+            .step_by(LINE)
             .fold(0.0, |sum, i| a[i].mul_add(b[i], sum))
     };
-    let mut sums: [f32; ROW] = std::array::from_fn(down);
+    let mut sums: [f32; LINE] = std::array::from_fn(down);
     for distance in [1, 2, 64, 32, 16, 8, 4] {
         sums = std::array::from_fn(|i| sums[i] + sums[i ^ distance]);
     }
@@ -158,12 +158,12 @@ pub(crate) fn trivial_scale(squares: f32) -> Option<f32> {
 
 /// The bit of the packed block that holds a bit of code `i`.
 fn position(width: Width, i: usize, bit: usize) -> usize {
-    let (column, bit) = (i % ROW, i / ROW * width.bits() + bit);
+    let (column, bit) = (i % LINE, i / LINE * width.bits() + bit);
     let [low, high] = width.plane_bytes().map(|bytes| 8 * bytes);
     if bit < low {
         32 + column * low + bit
     } else {
-        32 + ROW * low + column * high + (bit - low)
+        32 + LINE * low + column * high + (bit - low)
     }
 }
 
