@@ -112,12 +112,13 @@ def test_every_reduce_type_and_divide_factor_of_fsdp_is_honoured(layout, dtype):
                 each.set_gradient_divide_factor(factor)
             each.set_force_sum_reduction_for_comms(forces_sum)
         # Inside an HSDP shard group the sum is PyTorch's own. Gloo has none with a factor, and
-        # PyTorch 2.11 on NCCL gives zeros for some factors in bf16.
-        is_pytorchs_own = layout == "hsdp" and factor and not forces_sum
-        if is_pytorchs_own and (
-            BACKEND == "gloo" or not flat(whole(backward(plain, gradients(0)))).any()
-        ):
-            continue
+        # PyTorch 2.11 on NCCL garbles the factor in bf16.
+        if layout == "hsdp" and factor and not forces_sum:
+            if BACKEND == "gloo":
+                continue
+            uncompressed = flat(whole(backward(plain, gradients(0))))
+            if (uncompressed - expected).norm() > 0.1 * expected.norm():
+                continue
         compress(model, codec="rot8")
         assert_error(flat(whole(backward(model, gradients(0)))), expected, below=3e-4)
 

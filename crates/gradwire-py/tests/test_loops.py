@@ -106,7 +106,8 @@ def test_a_later_call_does_not_wait_for_an_earlier_one_that_is_held_up():
 
 
 def test_a_disagreement_in_a_call_that_did_not_wait_is_still_reported():
-    state, square, wide = State(), noise((96, 96), 0), noise((48, 192), 0)
+    # The two pack to one size. Messages of different sizes would end an NCCL group.
+    state, square, wide = State(row_scales=False), noise((96, 96), 0), noise((48, 192), 0)
     for tensor in square, wide:
         all_reduce(tensor, state)
     with pytest.raises(

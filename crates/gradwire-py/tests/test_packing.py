@@ -76,7 +76,7 @@ def test_bad_arguments_raise_and_name_the_cause():
         (ValueError, "not on meta", lambda: encode(tensor.to("meta"))),
         (ValueError, "freed", lambda: encode(freed)),
         (ValueError, "not aligned", lambda: encode(unaligned)),
-        (ValueError, "unknown codec", lambda: encode(array, "rot3")),
+        (ValueError, "unknown codec", lambda: encode(array, "rot7")),
         (ValueError, "seed", lambda: encode(array, seed=-1)),
         (ValueError, "share memory", lambda: encode(array, residual=array)),
         (ValueError, "read-only", lambda: encode(array, residual=frozen)),

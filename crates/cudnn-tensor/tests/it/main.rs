@@ -10,7 +10,7 @@ fn assert_layout(layout: cudnn_tensor::Result<Layout>, dims: &[usize], strides: 
 }
 
 #[test]
-fn t1_column_major_is_reversed_behind_a_batch() {
+fn column_major_is_reversed_behind_a_batch() {
     assert_layout(
         Layout::column_major(&[5, 4, 3], &[1, 5, 20]),
         &[1, 3, 4, 5],
@@ -23,7 +23,7 @@ fn t1_column_major_is_reversed_behind_a_batch() {
 }
 
 #[test]
-fn t2_low_ranks_are_padded_to_four() {
+fn low_ranks_are_padded_to_four() {
     assert_layout(Layout::column_major(&[], &[]), &[1; 4], &[1; 4]);
     assert_layout(
         Layout::column_major(&[7], &[1]),
@@ -45,7 +45,7 @@ fn t2_low_ranks_are_padded_to_four() {
 }
 
 #[test]
-fn t3_the_batch_changes_at_every_rank() {
+fn the_batch_changes_at_every_rank() {
     for rank in 6..=8 {
         let one = Layout::column_major_packed(&vec![2; rank - 1]).unwrap();
         let five = one.with_batch(5).unwrap();
@@ -62,7 +62,7 @@ fn t3_the_batch_changes_at_every_rank() {
 }
 
 #[test]
-fn t4_the_batch_stride_covers_a_permuted_padded_or_overlapping_sample() {
+fn the_batch_stride_covers_a_permuted_padded_or_overlapping_sample() {
     assert_layout(
         Layout::column_major(&[5, 4, 3], &[12, 3, 1]),
         &[1, 3, 4, 5],
@@ -81,7 +81,7 @@ fn t4_the_batch_stride_covers_a_permuted_padded_or_overlapping_sample() {
 }
 
 #[test]
-fn t5_strides_of_unit_axes_are_normalised() {
+fn strides_of_unit_axes_are_normalised() {
     for ignored in [0, 1, 9, usize::MAX] {
         assert_layout(
             Layout::column_major(&[9, 1], &[1, ignored]),
@@ -96,7 +96,7 @@ fn t5_strides_of_unit_axes_are_normalised() {
 }
 
 #[test]
-fn t6_an_empty_batch_and_a_large_span_are_told_apart() {
+fn an_empty_batch_and_a_large_span_are_told_apart() {
     let half = Layout::nchw([1, 1 << 10, 1 << 10, 1 << 10]).unwrap();
     assert_eq!(half.with_batch(0), Err(Error::EmptyBatch));
     assert_eq!(Layout::nhwc([0, 1, 1, 1]), Err(Error::EmptyBatch));

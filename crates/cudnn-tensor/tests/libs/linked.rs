@@ -67,7 +67,7 @@ fn cudnn_sys_reads_our_descriptor() {
 
 #[test]
 #[ignore = "needs cuDNN, cargo and the registry"]
-fn d14_it_compiles_beside_dynamic_linking_and_another_cuda_version() {
+fn the_crate_compiles_beside_dynamic_linking_and_another_cuda_version() {
     let dependencies = r#"
         cudnn-tensor = { path = CRATE, default-features = false }
         cudarc = { version = "0.19", default-features = false, features = ["dynamic-linking", "cuda-13000", "cudnn"] }"#;

@@ -7,7 +7,7 @@ use cudnn_tensor::{BackendDescriptor, BackendOptions, Descriptor, Error, Layout}
 
 #[test]
 #[ignore = "needs cuDNN"]
-fn t3_descriptors_change_their_batch_at_every_rank() {
+fn descriptors_change_their_batch_at_every_rank() {
     for rank in 4..=8 {
         let layout = Layout::column_major_packed(&vec![2; rank - 1]).unwrap();
         let mut classic = Descriptor::<f32>::new(&layout).unwrap();
@@ -25,7 +25,7 @@ fn t3_descriptors_change_their_batch_at_every_rank() {
 
 #[test]
 #[ignore = "needs cuDNN"]
-fn t6_only_the_backend_descriptor_spans_2_to_the_31() {
+fn only_the_backend_descriptor_spans_2_to_the_31() {
     let half = Layout::nchw([1, 1 << 10, 1 << 10, 1 << 10]).unwrap();
     let mut classic = Descriptor::<f32>::new(&half).unwrap();
     assert!(matches!(

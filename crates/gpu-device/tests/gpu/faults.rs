@@ -21,7 +21,7 @@ fn launch_illegal_access(device: &Device) {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn d8_a_forked_child_gets_an_error_that_names_the_fork() {
+fn a_forked_child_gets_an_error_that_names_the_fork() {
     alone(|| {
         let device = open();
         let stream = device.stream().unwrap();
@@ -40,7 +40,7 @@ fn d8_a_forked_child_gets_an_error_that_names_the_fork() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn d8_so_does_a_child_whose_parent_used_cuda_through_another_library() {
+fn the_fork_is_named_if_the_parent_used_cuda_through_another_library() {
     alone(|| {
         let _theirs = CudaContext::new(0).unwrap();
         assert!(holds_after_fork(|| matches!(
@@ -52,7 +52,7 @@ fn d8_so_does_a_child_whose_parent_used_cuda_through_another_library() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn d9_handles_in_thread_locals_are_dropped_quietly_at_exit() {
+fn handles_in_thread_locals_are_dropped_quietly_at_exit() {
     let output = output_of(
         |_| (),
         || {
@@ -79,7 +79,7 @@ fn d9_handles_in_thread_locals_are_dropped_quietly_at_exit() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn d12_an_illegal_access_stays_the_cause_and_fails_the_health_check_unsanitized() {
+fn an_illegal_access_stays_the_cause_and_fails_the_health_check_unsanitized() {
     alone(|| {
         let device = open();
         let (stream, cublas) = (device.stream().unwrap(), device.cublas().unwrap());

@@ -7,7 +7,7 @@ const MIB: usize = 1 << 20;
 
 #[test]
 #[ignore = "needs a GPU"]
-fn d10_memory_is_not_reused_until_every_stream_has_finished_with_it() {
+fn memory_is_not_reused_until_every_stream_has_finished_with_it() {
     alone(|| {
         let device = open();
         let (allocator, home) = (device.allocator(), device.stream().unwrap());
@@ -71,7 +71,7 @@ fn a_buffer_orders_writes_and_reads_across_streams() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn d11_cached_memory_makes_way_under_the_cap() {
+fn cached_memory_makes_way_under_the_cap() {
     let device = Device::options().memory_cap(1 << 30).open(0).unwrap();
     let (allocator, stream) = (device.allocator(), device.stream().unwrap());
     drop(allocator.zeroed::<u8>(&stream, 512 * MIB).unwrap());
@@ -104,7 +104,7 @@ fn d11_cached_memory_makes_way_under_the_cap() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn d11_a_real_shortage_reports_asked_free_and_cached() {
+fn a_real_shortage_reports_asked_free_and_cached() {
     let device = open();
     let (allocator, stream) = (device.allocator(), device.stream().unwrap());
     drop(allocator.zeroed::<u8>(&stream, 64 * MIB).unwrap());

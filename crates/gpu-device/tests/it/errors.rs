@@ -26,7 +26,7 @@ fn an_ordinary_error_names_its_operation_and_spares_the_context() {
 }
 
 #[test]
-fn d8_a_forked_child_gets_an_error_that_names_the_fork() {
+fn a_forked_child_gets_an_error_that_names_the_fork() {
     isolated(fake_driver("well"), || {
         let device = Device::open(0).unwrap();
         let stream = device.stream().unwrap();
@@ -48,7 +48,7 @@ fn d8_a_forked_child_gets_an_error_that_names_the_fork() {
 }
 
 #[test]
-fn d8_so_does_a_child_whose_parent_used_cuda_through_another_library() {
+fn the_fork_is_named_if_the_parent_used_cuda_through_another_library() {
     isolated(fake_driver("uninitialised"), || {
         gpu_device::Library::Driver.load().unwrap();
         assert!(holds_after_fork(|| Device::open(0)
@@ -66,7 +66,7 @@ fn a_driver_that_cannot_start_is_not_taken_for_a_fork() {
 }
 
 #[test]
-fn d12_later_errors_keep_the_first_cause() {
+fn later_errors_keep_the_first_cause() {
     isolated(fake_driver("faults"), || {
         let [device, same, other] = [0, 0, 2].map(|index| Device::open(index).unwrap());
         let first = device.check_health().unwrap_err();

@@ -155,7 +155,7 @@ fn a_missing_library_says_where_it_was_sought_and_what_to_install() {
 }
 
 #[test]
-fn d13_a_driver_that_lacks_a_symbol_is_a_typed_error() {
+fn a_driver_that_lacks_a_symbol_is_a_typed_error() {
     let prepare = |command: &mut Command| {
         let folder = scratch("old");
         shared_library(DRIVER, &folder, "libcuda.so.1", "old");
@@ -178,7 +178,7 @@ fn expose_stub(name: &str, command: &mut Command) {
 }
 
 #[test]
-fn d13_the_stub_alone_is_a_typed_error() {
+fn the_stub_alone_is_a_typed_error() {
     isolated(
         |command| expose_stub("stub", command.env_clear()),
         || {
@@ -188,7 +188,7 @@ fn d13_the_stub_alone_is_a_typed_error() {
 }
 
 #[test]
-fn d13_the_stub_does_not_hide_a_driver() {
+fn the_stub_does_not_hide_a_driver() {
     let prepare = |command: &mut Command| {
         fake_driver("well")(command);
         expose_stub("stub and driver", command);

@@ -70,7 +70,7 @@ fn refused_requests_leave_no_trace() {
 }
 
 #[test]
-fn d11_a_shortage_does_not_leave_the_pool_holding_the_gpu() {
+fn a_shortage_does_not_leave_the_pool_holding_the_gpu() {
     isolated(fake_driver("fragmented"), || {
         let device = Device::open(0).unwrap();
         let cached_after_asking = |bytes| match device

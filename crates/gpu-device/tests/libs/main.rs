@@ -55,7 +55,7 @@ const CHECK_HEALTH: &str = r#"fn main() {
 
 #[test]
 #[ignore = "needs cargo and the registry"]
-fn d14_a_program_may_link_cudarc_dynamically_for_another_cuda_version() {
+fn a_program_may_link_cudarc_dynamically_for_another_cuda_version() {
     let dependencies = r#"
         gpu-device = { path = CRATE, default-features = false }
         cudarc = { version = "0.19", default-features = false, features = ["dynamic-linking", "cuda-13020"] }"#;
@@ -67,7 +67,7 @@ fn d14_a_program_may_link_cudarc_dynamically_for_another_cuda_version() {
 
 #[test]
 #[ignore = "needs cargo and the registry"]
-fn d14_the_default_features_give_way_to_dynamic_linking() {
+fn the_default_features_give_way_to_dynamic_linking() {
     let dependencies = r#"
         gpu-device = { path = CRATE }
         cudarc = { version = "0.19", default-features = false, features = ["dynamic-linking"] }"#;

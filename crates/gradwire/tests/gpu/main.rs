@@ -121,7 +121,7 @@ fn unsanitized_compare_finds_the_same_errors_on_both_devices() {
         .parse()
         .unwrap();
     let [gpu, cpu] = [&report, &on_cpu].map(|report| report["codecs"].as_array().unwrap());
-    assert_eq!((gpu.len(), cpu.len()), (11, 11));
+    assert_eq!((gpu.len(), cpu.len()), (14, 14));
     for (gpu, cpu) in gpu.iter().zip(cpu) {
         let [found, expected] = [gpu, cpu].map(|row| row["error"].as_f64().unwrap());
         assert!((found - expected).abs() <= 0.01 * expected, "{gpu} {cpu}");

@@ -98,7 +98,7 @@ mod tests {
     }
 
     #[test]
-    fn d1_newer_ptx_gets_both_versions_and_the_remedy() {
+    fn newer_ptx_gets_both_versions_and_the_remedy() {
         let input = Input::ptx(".version 9.0 .target sm_75").named("new.ptx");
         let log =
             "ptxas new.ptx, line 1; fatal   : Unsupported .version 9.0; current version is '8.2'";
@@ -110,7 +110,7 @@ mod tests {
     }
 
     #[test]
-    fn d1_code_for_another_card_gets_both_architectures() {
+    fn code_for_another_card_gets_both_architectures() {
         let inputs = [
             (
                 Input::bytes(
@@ -137,7 +137,7 @@ mod tests {
     }
 
     #[test]
-    fn d2_a_fault_in_suitable_ptx_is_not_blamed_on_versions() {
+    fn a_fault_in_suitable_ptx_is_not_blamed_on_versions() {
         let input = Input::ptx(".version 8.0 .target sm_70 .entry {");
         let error = explain(&input, CUresult::CUDA_ERROR_INVALID_PTX, "syntax error");
         assert!(matches!(error, Error::Link { .. }), "{error}");

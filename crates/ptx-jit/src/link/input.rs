@@ -206,7 +206,7 @@ mod tests {
     }
 
     #[test]
-    fn d3_length_never_decides_between_text_and_path() {
+    fn length_never_decides_between_text_and_path() {
         let text = format!("{:200}", ".version 8.0 .target sm_70");
         assert_eq!(Input::ptx(&text).text().unwrap(), text);
 

@@ -201,7 +201,7 @@ fn launches_on_two_streams_are_ordered_by_their_slices_unsanitized() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn d4_a_refused_launch_does_not_run_and_threads_share_a_kernel() {
+fn a_refused_launch_does_not_run_and_threads_share_a_kernel() {
     let (stream, module) = kernels();
     let count = module.kernel("count").unwrap();
     let foreign = CudaContext::new_non_primary(0, 0).unwrap().default_stream();

@@ -147,7 +147,7 @@ fn options_reach_the_compiler() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn d1_ptx_newer_than_the_driver() {
+fn ptx_newer_than_the_driver_is_refused() {
     let error = link_error(Input::ptx(&CALLEE.replace("7.0", "9.9")));
     println!("{error}");
     let Error::PtxTooNew {
@@ -164,7 +164,7 @@ fn d1_ptx_newer_than_the_driver() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn d1_a_cubin_for_another_card() {
+fn a_cubin_for_another_card_is_refused() {
     let stream = stream();
     let context = stream.context();
     let gpu = Arch::of(context).unwrap();
@@ -194,7 +194,7 @@ fn d1_a_cubin_for_another_card() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn d2_a_syntax_error_and_an_unresolved_symbol_are_in_the_error() {
+fn a_syntax_error_and_an_unresolved_symbol_are_in_the_error() {
     let syntax =
         link_error(Input::ptx(&CALLEE.replace("ret;", "ret ret ret;")).named("callee.ptx"))
             .to_string();
@@ -211,7 +211,7 @@ fn d2_a_syntax_error_and_an_unresolved_symbol_are_in_the_error() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn d2_a_long_log_is_whole() {
+fn a_long_log_is_whole() {
     for lines in [100, 3000] {
         let error = link_error(Input::ptx(&faulty(lines)));
         let log = error.log().unwrap();
@@ -270,7 +270,7 @@ fn fail_bare(ptx: &str, frees_the_linker: bool) {
 /// The driver itself keeps some memory after a failed link, so the measure is what is added to that.
 #[test]
 #[ignore = "needs a GPU"]
-fn d2_failed_links_leak_nothing_of_ours_unsanitized() {
+fn failed_links_leak_nothing_of_ours_unsanitized() {
     let resident_kb = || {
         let status = fs::read_to_string("/proc/self/status").unwrap();
         let line = status

@@ -159,7 +159,7 @@ fn occupancy_fills_the_gpu_within_the_launch_bounds() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn d4_a_cubin_is_checked_through_the_driver() {
+fn a_cubin_is_checked_through_the_driver() {
     let stream = stream();
     let linked = Linker::new()
         .input(Input::ptx(KERNELS))

@@ -33,7 +33,7 @@ fn refusal(kernel: &str, args: &[Arg<'_>]) -> String {
 }
 
 #[test]
-fn d4_an_f64_for_a_float_names_the_parameter() {
+fn an_f64_for_a_float_names_the_parameter() {
     let message = refusal("scale", &args![0_u64, 2.0, 3_u32]);
     assert_eq!(
         message,
@@ -42,7 +42,7 @@ fn d4_an_f64_for_a_float_names_the_parameter() {
 }
 
 #[test]
-fn d4_one_argument_too_few_names_the_missing_one() {
+fn one_argument_too_few_names_the_missing_one() {
     let message = refusal("scale", &args![0_u64, 2.0_f32]);
     assert_eq!(
         message,
@@ -55,7 +55,7 @@ fn d4_one_argument_too_few_names_the_missing_one() {
 }
 
 #[test]
-fn d4_kinds_and_sizes_must_both_match() {
+fn kinds_and_sizes_must_both_match() {
     let wrong = [
         (
             args![0_u64, 2, 3_u32],

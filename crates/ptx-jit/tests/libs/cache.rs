@@ -49,7 +49,7 @@ fn a_hit_gives_all_that_the_compiler_gave() {
 
 #[test]
 #[ignore = "needs NVRTC"]
-fn d7_an_option_a_target_or_the_compiler_changing_is_a_miss() {
+fn an_option_a_target_or_the_compiler_changing_is_a_miss() {
     let folder = tempdir().unwrap();
     let base = || Program::new(storing(1));
     let variants = [
@@ -80,7 +80,7 @@ fn d7_an_option_a_target_or_the_compiler_changing_is_a_miss() {
 
 #[test]
 #[ignore = "needs NVRTC"]
-fn d6_a_damaged_entry_is_compiled_again_and_replaced() {
+fn a_damaged_entry_is_compiled_again_and_replaced() {
     let folder = tempdir().unwrap();
     let compiler = nvrtc(12).with_cache(Cache::new(folder.path()));
     compile(&compiler, 111);
@@ -162,7 +162,7 @@ fn finish(child: Child) {
 
 #[test]
 #[ignore = "needs NVRTC"]
-fn d5_eight_processes_leave_one_sound_entry() {
+fn eight_processes_leave_one_sound_entry() {
     let folder = tempdir().unwrap();
     [(); 8]
         .map(|()| start("PTX_JIT_CACHE_DIR", folder.path()))
@@ -174,7 +174,7 @@ fn d5_eight_processes_leave_one_sound_entry() {
 
 #[test]
 #[ignore = "needs NVRTC"]
-fn d6_a_missing_or_read_only_home_compiles_anyway() {
+fn a_missing_or_read_only_home_compiles_anyway() {
     let root = tempdir().unwrap();
     let home = |name| root.path().join(name);
     finish(start("HOME", home("missing")));

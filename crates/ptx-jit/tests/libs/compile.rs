@@ -103,7 +103,7 @@ fn a_warning_comes_with_a_success_and_the_right_line() {
 
 #[test]
 #[ignore = "needs NVRTC"]
-fn d2_a_log_over_8_kb_is_whole() {
+fn a_log_over_8_kb_is_whole() {
     let name = |index| format!("missing_{}_{index}", "x".repeat(150));
     let body: String = (0..80)
         .map(|index| format!("{}();\n", name(index)))

@@ -56,7 +56,7 @@ impl Project {
 
 #[test]
 #[ignore = "needs NVRTC"]
-fn d7_a_header_changing_is_a_miss_however_it_is_reached() {
+fn a_header_changing_is_a_miss_however_it_is_reached() {
     let project = Project::new();
     project.write(
         "first/sub/outer.h",
@@ -95,7 +95,7 @@ fn d7_a_header_changing_is_a_miss_however_it_is_reached() {
 
 #[test]
 #[ignore = "needs NVRTC"]
-fn d7_a_header_that_a_macro_names_is_followed() {
+fn a_header_that_a_macro_names_is_followed() {
     let project = Project::new();
     let outside = format!("\"{}\"", project.write("outside.h", "").display());
     project.assert_follows(
@@ -110,7 +110,7 @@ fn d7_a_header_that_a_macro_names_is_followed() {
 
 #[test]
 #[ignore = "needs NVRTC"]
-fn d7_a_header_appearing_is_a_miss() {
+fn a_header_appearing_is_a_miss() {
     let project = Project::new();
     let program = project.program("#include <a.h>");
     project.assert_follows(&program, "second/a.h");
@@ -126,7 +126,7 @@ fn d7_a_header_appearing_is_a_miss() {
 
 #[test]
 #[ignore = "needs NVRTC"]
-fn d7_a_header_in_memory_changing_is_a_miss() {
+fn a_header_in_memory_changing_is_a_miss() {
     let project = Project::new();
     let program = |value| {
         project
@@ -153,7 +153,7 @@ fn a_header_that_is_not_read_does_not_count() {
 
 #[test]
 #[ignore = "needs NVRTC"]
-fn d7_a_remembered_header_changing_is_a_miss_though_its_date_is_set_back() {
+fn a_remembered_header_changing_is_a_miss_though_its_date_is_set_back() {
     let project = Project::new();
     let header = project.write("first/a.h", "#define VALUE 111\n");
     let date = header.metadata().unwrap().modified().unwrap();
