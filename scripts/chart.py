@@ -38,11 +38,10 @@ def main() -> None:
     left, right = figure.subplots(1, 2)
     _, *peers = table("benchmarks.md", "| job | gradwire |")
     draw(left, "Coding 1 GiB of f32 on an H100", [(a, b, c, d, e) for a, b, c, d, e in peers])
-    header, *links = table("grad-reduce.md", "| link | MPI_Allreduce |")
-    ours = header.index("rot4")
-    shown = [link for link in links if link[0] in ("1 Gbit/s", "3 Gbit/s", "10 Gbit/s")]
-    races = [(link[0], "rot4", link[ours], header[1], link[1]) for link in shown]
-    draw(right, "All-reduce of 64 MiB on two CPU ranks", races)
+    header, *links = table("pytorch.md", "| link | no communication |")
+    ours, peer = header.index("rot4"), header.index("bf16 hook")
+    races = [(link[0], "rot4", link[ours], header[peer], link[peer]) for link in links]
+    draw(right, "A DDP step of GPT-2 on two hosts", races)
     figure.savefig(DOCS / "headline.png", dpi=110)
 
 

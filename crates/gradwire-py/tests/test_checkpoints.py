@@ -135,3 +135,20 @@ def test_a_direct_call_after_a_pass_whose_last_bucket_was_skipped_resumes_bit_fo
     for each, values in zip((state, resumed), results, strict=True):
         all_reduce(values, each)
     assert torch.equal(*results) and state.step == resumed.step == 2
+
+
+def test_a_distributed_checkpoint_of_fewer_ranks_loads_in_part_with_one_warning(tmp_path):
+    pair = subgroup(0, 1)
+    if dist.get_rank() < 2:
+        state = State("cntk4", pair)
+        all_reduce(noise(9000, dist.get_rank()), state, name="x")
+        dcp.save({"hook": state}, checkpoint_id=tmp_path, process_group=pair)
+    dist.barrier()
+    resumed, values = State("cntk4"), noise(9000, 0)
+    with pytest.warns(UserWarning, match="start at zero") as caught:
+        planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
+        dcp.load({"hook": resumed}, checkpoint_id=tmp_path, planner=planner)
+        all_reduce(values, resumed, name="x")
+    assert sum("start at zero" in str(each.message) for each in caught) == 1
+    assert resumed.step == 2
+    assert_error(values, noise(9000, 0), below=0.15)
