@@ -23,8 +23,8 @@ class Layer(nn.Module):
         )
         heads = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.mix(heads.transpose(1, 2).flatten(2))
-        fed: torch.Tensor = self.feed(x)
-        return x + fed
+        output: torch.Tensor = x + self.feed(x)
+        return output
 
 
 class Gpt2(nn.Module):
