@@ -12,8 +12,9 @@ mod tools;
 mod workspace;
 
 use std::ffi::OsString;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
+use std::sync::LazyLock;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
@@ -43,7 +44,13 @@ enum Task {
     },
 }
 
+/// This program's file. It is looked up at the start, because a task may make Cargo replace the
+/// file, and Linux then reports the running one as deleted.
+static THIS_PROGRAM: LazyLock<PathBuf> =
+    LazyLock::new(|| std::env::current_exe().expect("/proc is mounted"));
+
 fn main() -> ExitCode {
+    LazyLock::force(&THIS_PROGRAM);
     match dispatch(Task::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {

@@ -96,7 +96,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
             Command::new("strip")
                 .arg("-o")
                 .arg(folder.join("bin/xtask"))
-                .arg(std::env::current_exe()?),
+                .arg(&*crate::THIS_PROGRAM),
         )?;
     }
     let chosen = |name: &String| python::PACKAGE.ends_with(&format!("/{name}"));

@@ -96,7 +96,7 @@ pub(crate) fn check_hosts() -> Result<()> {
         let mut shaped = Command::new(if is_root { "env" } else { "unshare" });
         shaped
             .args((!is_root).then_some("--map-root-user"))
-            .arg(std::env::current_exe()?);
+            .arg(&*crate::THIS_PROGRAM);
         execute(
             shaped
                 .args(["shaped", "--rate=10gbit", "--hosts", hosts])
