@@ -99,10 +99,10 @@ INLINE void load_scaled(const Tile& tile, u32 at, double factor, Four& v) {
 }
 
 // A word of the tile, and the rows whose codes it holds.
-struct Place {
+struct TileWord {
     u32 column, word;
 
-    INLINE Place(const Tile& tile, const Tiling& tiling, u32 index)
+    INLINE TileWord(const Tile& tile, const Tiling& tiling, u32 index)
         : column(tiling.words_reciprocal ? __umulhi(index, tiling.words_reciprocal) : index),
           word(index - column * tile.words) {}
 
@@ -148,7 +148,7 @@ INLINE void decode_words(const Matrix& matrix, const Tiling& tiling, const Tile&
     const auto fetch = [&](u32 base) {
         UNROLL for (int i = 0; i < AHEAD; i++) {
             const u32 index = base + i * blockDim.x;
-            if (index < count) next[i] = load_word(packed + Place(tile, tiling, index).byte(tile));
+            if (index < count) next[i] = load_word(packed + TileWord(tile, tiling, index).byte(tile));
         }
     };
     fetch(threadIdx.x);
@@ -162,9 +162,9 @@ INLINE void decode_words(const Matrix& matrix, const Tiling& tiling, const Tile&
         fetch(base + AHEAD * blockDim.x);
         UNROLL for (int i = 0; i < AHEAD; i++) {
             if (base + i * blockDim.x >= count) break;
-            const Place place(tile, tiling, base + i * blockDim.x);
-            const Levels levels = tile.levels[place.column];
-            place.each_row<BITS>(tile, matrix.bits, [&](Wide& slot, u32 bit) {
+            const TileWord position(tile, tiling, base + i * blockDim.x);
+            const Levels levels = tile.levels[position.column];
+            position.each_row<BITS>(tile, matrix.bits, [&](Wide& slot, u32 bit) {
                 const Wide value = levels.value<WIDTH>(words[i] >> bit & top);
                 slot = ADD ? slot + value : value;
             });
@@ -218,15 +218,15 @@ template <Width WIDTH, int BITS>
 INLINE void encode_words(const Matrix& matrix, const Tiling& tiling, const Tile& tile, u8* packed) {
     const Word top = top_code(matrix);
     _Pragma("unroll 1") for (u32 index = threadIdx.x; index < tile.columns * tile.words; index += blockDim.x) {
-        const Place place(tile, tiling, index);
-        const Levels levels = tile.levels[place.column];
+        const TileWord position(tile, tiling, index);
+        const Levels levels = tile.levels[position.column];
         Word word = 0;
-        place.each_row<BITS>(tile, matrix.bits, [&](Wide& slot, u32 bit) {
+        position.each_row<BITS>(tile, matrix.bits, [&](Wide& slot, u32 bit) {
             const Word code = levels.code<WIDTH>(slot, top);
             word |= code << bit;
             slot = finite_or_zero(slot - levels.value<WIDTH>(code));
         });
-        store_word(packed + place.byte(tile), word);
+        store_word(packed + position.byte(tile), word);
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use crate::judge::Verdict;
 use crate::lock::record::{CardRecord, Owner, Ticket};
-use crate::lock::{Lease, Place, Queue, Turn};
+use crate::lock::{Lease, Queue, QueueSlot, Turn};
 use crate::machine::all_hidden;
 use crate::scene::Scene;
 use crate::{Count, Error, Rejection, Result, Selection, Selector, Shortage, Wait, group};
@@ -86,7 +86,7 @@ enum Outcome {
 struct Bid {
     scene: Scene,
     ticket: Ticket,
-    place: Option<Place>,
+    place: Option<QueueSlot>,
     queue: Queue,
 }
 
@@ -251,7 +251,7 @@ impl Bid {
         }
         match &mut self.place {
             Some(place) => place.renew(folder, &self.ticket, changed)?,
-            None => self.place = Some(Place::join(folder, &self.ticket)?),
+            None => self.place = Some(QueueSlot::join(folder, &self.ticket)?),
         }
         Ok(())
     }

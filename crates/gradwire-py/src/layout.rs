@@ -4,7 +4,7 @@ use gradwire::quantize::{self, Decode, DeviceResidual, Element, ElementType, Enc
 use pyo3::prelude::*;
 
 use crate::error::Result;
-use crate::memory::{Span, check_apart, element_type, typed};
+use crate::memory::{Extent, check_apart, element_type, typed};
 use crate::place::{On, Place};
 
 /// The codec, type and shape of one array.
@@ -33,9 +33,9 @@ impl Layout {
         py: Python<'_>,
         place: Place,
         seed: u64,
-        values: Span,
-        residual: Option<Span>,
-        packed: Span,
+        values: Extent,
+        residual: Option<Extent>,
+        packed: Extent,
     ) -> Result<()> {
         let (on, how) = (place.on(), Encode::new(&self.layout).seed(seed));
         py.detach(|| typed!(self.element, encode(on, how, values, residual, packed)))
@@ -46,8 +46,8 @@ impl Layout {
         py: Python<'_>,
         place: Place,
         seed: u64,
-        packed: Span,
-        values: Span,
+        packed: Extent,
+        values: Extent,
     ) -> Result<()> {
         let (on, how) = (place.on(), Decode::new(&self.layout).seed(seed));
         py.detach(|| typed!(self.element, decode(on, how, packed, values)))
@@ -57,21 +57,21 @@ impl Layout {
 fn encode<T: Element>(
     on: On<'_>,
     how: Encode<'_>,
-    values: Span,
-    residual: Option<Span>,
-    packed: Span,
+    values: Extent,
+    residual: Option<Extent>,
+    packed: Extent,
 ) -> Result<()> {
     check_apart(values, packed, residual)?;
-    // SAFETY: Python vouches for the spans, which are apart and hold plain numbers.
+    // SAFETY: Python vouches for the extents, which are apart and hold plain numbers.
     unsafe {
         match on {
             On::Cpu(cpu) => {
-                let residual = residual.map(|span| span.write()).transpose()?;
+                let residual = residual.map(|extent| extent.write()).transpose()?;
                 let residual = residual.map_or(Residual::None, Residual::InPlace);
                 cpu.encode::<T>(how, values.read()?, residual, packed.write()?)?;
             }
             On::Gpu(gpu, stream) => {
-                let mut residual = residual.map(|span| span.on(&stream)).transpose()?;
+                let mut residual = residual.map(|extent| extent.on(&stream)).transpose()?;
                 let residual = match &mut residual {
                     Some(residual) => DeviceResidual::InPlace(residual),
                     None => DeviceResidual::None,
@@ -84,9 +84,9 @@ fn encode<T: Element>(
     Ok(())
 }
 
-fn decode<T: Element>(on: On<'_>, how: Decode<'_>, packed: Span, values: Span) -> Result<()> {
+fn decode<T: Element>(on: On<'_>, how: Decode<'_>, packed: Extent, values: Extent) -> Result<()> {
     check_apart(packed, values, None)?;
-    // SAFETY: Python vouches for the spans, which are apart and hold plain numbers.
+    // SAFETY: Python vouches for the extents, which are apart and hold plain numbers.
     unsafe {
         match on {
             On::Cpu(cpu) => cpu.decode::<T>(how, packed.read()?, values.write()?)?,

@@ -15,9 +15,9 @@ use crate::error::{Error, Result};
 /// Python promises that the memory is on the call's device, that it is writable if the call writes
 /// it, and that it stays allocated and otherwise unused until the call's work is done.
 #[derive(Clone, Copy, FromPyObject)]
-pub(crate) struct Span(usize, usize);
+pub(crate) struct Extent(usize, usize);
 
-impl Span {
+impl Extent {
     pub(crate) fn raw(self) -> RawBytes {
         RawBytes::new(self.0 as u64, self.1)
     }
@@ -67,8 +67,8 @@ impl Span {
 }
 
 /// Refuses arguments that share memory.
-pub(crate) fn check_apart(first: Span, second: Span, third: Option<Span>) -> Result<()> {
-    let overlap = |Span(a, a_len), Span(b, b_len)| {
+pub(crate) fn check_apart(first: Extent, second: Extent, third: Option<Extent>) -> Result<()> {
+    let overlap = |Extent(a, a_len), Extent(b, b_len)| {
         a.max(b) < usize::saturating_add(a, a_len).min(usize::saturating_add(b, b_len))
     };
     if overlap(first, second) || third.is_some_and(|s| overlap(s, first) || overlap(s, second)) {

@@ -9,7 +9,7 @@ use gradwire::grad_reduce::{Levels, Op, Policy, Round, Tensor};
 use pyo3::prelude::*;
 
 use crate::error::{Error, Result};
-use crate::memory::{Span, element_type, typed};
+use crate::memory::{Extent, element_type, typed};
 use crate::place::Place;
 
 /// A tensor's shape, its key, and its own codec if it has one.
@@ -185,17 +185,17 @@ impl Schedule {
         steps: Ends,
         place: Place,
         when: When,
-        memory: [Span; 5],
+        memory: [Extent; 5],
     ) -> Result<()> {
         let (processor, round) = (place.processor(), Round::new(when.0, when.1));
-        let [input, output, sender, owner, scratch] = memory.map(Span::raw);
+        let [input, output, sender, owner, scratch] = memory.map(Extent::raw);
         let mut buffers = Buffers::default();
         (buffers.input, buffers.output) = (input, output);
         (buffers.residuals, buffers.scratch) = ([sender, owner], scratch);
         py.detach(|| {
             for step in self.0.steps().iter().take(steps.1).skip(steps.0) {
                 if let Step::Code(coding) = step {
-                    // SAFETY: Python vouches for the spans. The residuals and the scratch are
+                    // SAFETY: Python vouches for the extents. The residuals and the scratch are
                     // tensors of the package's own, so they overlap nothing else.
                     unsafe { self.0.code(coding, &processor, round, &buffers) }?;
                 }

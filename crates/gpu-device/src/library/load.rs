@@ -1,4 +1,4 @@
-//! Trying each place in turn.
+//! Trying each location in turn.
 
 use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use libloading::os::unix::{Library as Handle, RTLD_LAZY};
 
-use super::search::{self, Place};
+use super::search::{self, Location};
 use super::{Library, LoadedLibrary, alias};
 use crate::{Error, Result};
 
@@ -44,21 +44,21 @@ pub(super) fn find(library: Library) -> Result<LoadedLibrary> {
         // The driver's ABI has never changed, and the stub is installed under this name only.
         files.push(&bare);
     }
-    // The driver is loaded for this only after all other places have failed.
+    // The driver is loaded for this only after all other locations have failed.
     let beside_driver = std::iter::once_with(|| {
         let driver = (library == Library::Nvml).then(|| Library::Driver.load().ok())??;
         let file = driver.path().canonicalize().ok()?;
-        Some(Place::Folder(file.parent()?.into()))
+        Some(Location::Folder(file.parent()?.into()))
     });
-    for place in search::places(library)
+    for location in search::locations(library)
         .into_iter()
         .chain(beside_driver.flatten())
     {
         for &file in &files {
-            let path = match &place {
-                Place::System => PathBuf::from(file),
-                Place::Folder(folder) if folder.join(file).exists() => folder.join(file),
-                Place::Folder(_) => continue,
+            let path = match &location {
+                Location::System => PathBuf::from(file),
+                Location::Folder(folder) if folder.join(file).exists() => folder.join(file),
+                Location::Folder(_) => continue,
             };
             let needs_13 = (*file == newer && newer != older)
                 || path.parent().is_some_and(|lib| lib.ends_with("cu13/lib"));
@@ -70,11 +70,11 @@ pub(super) fn find(library: Library) -> Result<LoadedLibrary> {
                 return Ok(loaded);
             }
         }
-        // A copy of NVML in a later place may well be of another driver's version.
+        // A copy of NVML in a later location may well be of another driver's version.
         let is_over = library == Library::Nvml && !attempts.rejected.is_empty();
-        searched.push(match place {
-            Place::Folder(folder) => folder.display().to_string(),
-            Place::System => format!("the system's search path (for {older})"),
+        searched.push(match location {
+            Location::Folder(folder) => folder.display().to_string(),
+            Location::System => format!("the system's search path (for {older})"),
         });
         if is_over {
             break;

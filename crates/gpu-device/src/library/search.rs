@@ -8,14 +8,14 @@ use super::Library;
 pub(super) const SETTING: &str = "GPU_DEVICE_LIBRARY_PATH";
 
 #[derive(Debug, PartialEq)]
-pub(super) enum Place {
+pub(super) enum Location {
     Folder(PathBuf),
     /// Wherever the dynamic linker finds a bare name.
     System,
 }
 
-/// The places to try, best first.
-pub(super) fn places(library: Library) -> Vec<Place> {
+/// The locations to try, best first.
+pub(super) fn locations(library: Library) -> Vec<Location> {
     let mut before = path_list(SETTING);
     let mut after = Vec::new();
     if library.comes_with_driver() {
@@ -44,14 +44,14 @@ pub(super) fn places(library: Library) -> Vec<Place> {
         }
     }
 
-    let mut places = Vec::new();
-    let [before, after] = [before, after].map(|folders| folders.into_iter().map(Place::Folder));
-    for place in before.chain([Place::System]).chain(after) {
-        if !places.contains(&place) {
-            places.push(place);
+    let mut locations = Vec::new();
+    let [before, after] = [before, after].map(|folders| folders.into_iter().map(Location::Folder));
+    for location in before.chain([Location::System]).chain(after) {
+        if !locations.contains(&location) {
+            locations.push(location);
         }
     }
-    places
+    locations
 }
 
 /// An empty entry is left out: it would mean the current folder, where anyone's file may lie.

@@ -38,25 +38,25 @@ pub struct Profiler {
 #[derive(Debug, Default)]
 struct Ledger {
     /// Scopes that have ended on the host, but perhaps not yet on the GPU.
-    pending: VecDeque<Span>,
-    spare: Vec<Span>,
+    pending: VecDeque<Timing>,
+    spare: Vec<Timing>,
     totals: BTreeMap<&'static str, (u64, Duration)>,
 }
 
 #[derive(Debug)]
-struct Span {
+struct Timing {
     name: &'static str,
     start: CudaEvent,
     end: CudaEvent,
 }
 
 impl Ledger {
-    /// Adds a finished span to the totals, and keeps its events for reuse.
-    fn settle(&mut self, span: Span, milliseconds: f32) {
-        let (calls, time) = self.totals.entry(span.name).or_default();
+    /// Adds a finished timing to the totals, and keeps its events for reuse.
+    fn settle(&mut self, timing: Timing, milliseconds: f32) {
+        let (calls, time) = self.totals.entry(timing.name).or_default();
         *calls += 1;
         *time += Duration::try_from_secs_f64(f64::from(milliseconds) / 1e3).unwrap_or_default();
-        self.spare.push(span);
+        self.spare.push(timing);
     }
 }
 
@@ -98,31 +98,34 @@ impl Profiler {
                 self.context
                     .new_event(Some(CUevent_flags::CU_EVENT_DEFAULT))
             };
-            let span = match spare {
-                Some(spare) => Span { name, ..spare },
-                None => Span {
+            let timing = match spare {
+                Some(spare) => Timing { name, ..spare },
+                None => Timing {
                     name,
                     start: event()?,
                     end: event()?,
                 },
             };
-            span.start.record(stream)?;
+            timing.start.record(stream)?;
             Ok(Box::new(Running {
                 profiler: self,
                 stream,
-                span,
+                timing,
             }))
         };
         self.logged(name, started())
     }
 
-    fn end(&self, span: Span, stream: &CudaStream) -> Result<(), DriverError> {
-        span.end.record(stream)?;
+    fn end(&self, timing: Timing, stream: &CudaStream) -> Result<(), DriverError> {
+        timing.end.record(stream)?;
         let mut ledger = self.ledger();
-        ledger.pending.push_back(span);
-        while let Some(span) = ledger.pending.pop_front_if(|span| span.end.is_complete()) {
-            let milliseconds = span.start.elapsed_ms(&span.end)?;
-            ledger.settle(span, milliseconds);
+        ledger.pending.push_back(timing);
+        while let Some(timing) = ledger
+            .pending
+            .pop_front_if(|timing| timing.end.is_complete())
+        {
+            let milliseconds = timing.start.elapsed_ms(&timing.end)?;
+            ledger.settle(timing, milliseconds);
         }
         Ok(())
     }
@@ -144,12 +147,12 @@ impl Profiler {
         driver::refuse_fork(OPERATION)?;
         // The lock is not held while waiting, or other threads' scopes would stall.
         let pending = std::mem::take(&mut self.ledger().pending);
-        for span in pending {
-            let milliseconds = span
+        for timing in pending {
+            let milliseconds = timing
                 .start
-                .elapsed_ms(&span.end)
+                .elapsed_ms(&timing.end)
                 .during(OPERATION, &self.context)?;
-            self.ledger().settle(span, milliseconds);
+            self.ledger().settle(timing, milliseconds);
         }
         let entry = |(&name, &(calls, time))| ProfileEntry { name, calls, time };
         let mut entries: Vec<_> = self.ledger().totals.iter().map(entry).collect();
@@ -181,7 +184,7 @@ pub struct Scope<'a>(Option<Box<Running<'a>>>);
 struct Running<'a> {
     profiler: &'a Profiler,
     stream: &'a CudaStream,
-    span: Span,
+    timing: Timing,
 }
 
 impl Running<'_> {
@@ -190,10 +193,10 @@ impl Running<'_> {
         let Self {
             profiler,
             stream,
-            span,
+            timing,
         } = self;
         if !driver::is_forked() {
-            profiler.logged(span.name, profiler.end(span, stream));
+            profiler.logged(timing.name, profiler.end(timing, stream));
         }
     }
 }

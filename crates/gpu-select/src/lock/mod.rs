@@ -23,6 +23,6 @@ pub(crate) use claim::{Claim, claims};
 pub(crate) use folder::{Folder, folder_path};
 pub(crate) use lease::{Lease, enclosing_jobs};
 pub use queue::Waiter;
-pub(crate) use queue::{Place, Queue};
+pub(crate) use queue::{Queue, QueueSlot};
 pub use record::Holder;
 pub(crate) use turn::Turn;

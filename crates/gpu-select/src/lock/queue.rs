@@ -137,13 +137,13 @@ impl Queue {
 
 /// This process's place in the queue, which it leaves on drop or death.
 #[derive(Debug)]
-pub(crate) struct Place {
+pub(crate) struct QueueSlot {
     file: LockFile,
     name: String,
     last_beat: Instant,
 }
 
-impl Place {
+impl QueueSlot {
     pub(crate) fn join(folder: &Folder, ticket: &Ticket) -> Result<Self> {
         for name in (0..SLOTS).map(slot_name) {
             let failed = |cause| folder.file_error(&name, cause);

@@ -17,10 +17,10 @@ FLOATS = ("float16", "bfloat16", "float32", "float64")
 Place = tuple[Processor, int]
 
 
-class Memory(NamedTuple):
+class CheckedArray(NamedTuple):
     """A dense array that has been checked."""
 
-    span: tuple[int, int]
+    extent: tuple[int, int]
     dtype: str
     shape: tuple[int, ...]
     device: str
@@ -28,7 +28,7 @@ class Memory(NamedTuple):
 
 def inspect(
     array: Any, role: str, dtypes: Sequence[str] = FLOATS, *, write: bool = False
-) -> Memory:
+) -> CheckedArray:
     """Describes `array`, or raises an error that calls it `role`."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(array, torch.Tensor):
@@ -42,15 +42,15 @@ def inspect(
     return memory
 
 
-def _inspect_array(array: Any, role: str, write: bool) -> Memory:
+def _inspect_array(array: Any, role: str, write: bool) -> CheckedArray:
     if not array.flags.c_contiguous:
         raise ValueError(f"{role} must be C-contiguous; pass numpy.ascontiguousarray of it")
     if write and not array.flags.writeable:
         raise ValueError(f"{role} is read-only")
-    return Memory((array.ctypes.data, array.nbytes), str(array.dtype), array.shape, "cpu")
+    return CheckedArray((array.ctypes.data, array.nbytes), str(array.dtype), array.shape, "cpu")
 
 
-def _inspect_tensor(torch: Any, tensor: Any, role: str) -> Memory:
+def _inspect_tensor(torch: Any, tensor: Any, role: str) -> CheckedArray:
     if tensor.device.type not in ("cpu", "cuda"):
         raise ValueError(f"{role} must be on the CPU or a CUDA GPU, not on {tensor.device}")
     if tensor.layout != torch.strided or tensor.is_nested:
@@ -64,10 +64,12 @@ def _inspect_tensor(torch: Any, tensor: Any, role: str) -> Memory:
     end = tensor.storage_offset() * tensor.element_size() + tensor.nbytes
     if tensor.nbytes and end > tensor.untyped_storage().nbytes():
         raise ValueError(f"the storage of {role} has been freed or shrunk")
-    return Memory(span(tensor), dtype_name(tensor.dtype), tuple(tensor.shape), str(tensor.device))
+    return CheckedArray(
+        extent(tensor), dtype_name(tensor.dtype), tuple(tensor.shape), str(tensor.device)
+    )
 
 
-def span(tensor: Any) -> tuple[int, int]:
+def extent(tensor: Any) -> tuple[int, int]:
     """The address and size of a tensor that is known to be dense."""
     return tensor.data_ptr(), tensor.nbytes
 
@@ -81,7 +83,7 @@ def wide(dtype: str) -> str:
     return "float64" if dtype == "float64" else "float32"
 
 
-def check_same_device(first: Memory, second: Memory, roles: str) -> None:
+def check_same_device(first: CheckedArray, second: CheckedArray, roles: str) -> None:
     if first.device != second.device:
         raise ValueError(f"{roles} must be on one device, not {first.device} and {second.device}")
 

@@ -15,7 +15,7 @@ __all__ = [
     "survey_gpus",
 ]
 
-_Span: TypeAlias = tuple[int, int]
+_Extent: TypeAlias = tuple[int, int]
 _Place: TypeAlias = tuple[Processor, int]
 _When: TypeAlias = tuple[int, int]
 _Ends: TypeAlias = tuple[int, int]
@@ -39,9 +39,9 @@ class Layout:
     @property
     def packed_bytes(self) -> int: ...
     def encode(
-        self, place: _Place, seed: int, values: _Span, residual: _Span | None, packed: _Span
+        self, place: _Place, seed: int, values: _Extent, residual: _Extent | None, packed: _Extent
     ) -> None: ...
-    def decode(self, place: _Place, seed: int, packed: _Span, values: _Span) -> None: ...
+    def decode(self, place: _Place, seed: int, packed: _Extent, values: _Extent) -> None: ...
 
 @final
 class Recipe:
@@ -80,7 +80,7 @@ class Schedule:
     def steps(
         self,
     ) -> list[_Ends | tuple[list[_Transfer], list[_Ends], list[_Ends]] | tuple[()]]: ...
-    def code(self, steps: _Ends, place: _Place, when: _When, memory: Sequence[_Span]) -> None: ...
+    def code(self, steps: _Ends, place: _Place, when: _When, memory: Sequence[_Extent]) -> None: ...
 
 @final
 class GpuLocks:

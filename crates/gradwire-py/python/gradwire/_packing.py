@@ -41,11 +41,11 @@ def encode(
         kept = _arrays.inspect(residual, "the residual", [_arrays.wide(source.dtype)], write=True)
         _arrays.check_same_device(source, kept, "the input and the residual")
         _check_shape(kept, source.shape, "the residual")
-        feedback = kept.span
+        feedback = kept.extent
     data = _arrays.empty(values, [layout.packed_bytes], "uint8")
     target = _arrays.inspect(data, "the packed data", ["uint8"])
     with _arrays.running_on(source.device) as place:
-        layout.encode(place, seed, source.span, feedback, target.span)
+        layout.encode(place, seed, source.extent, feedback, target.extent)
     return Packed(data, codec_name(codec), source.shape, source.dtype, seed)
 
 
@@ -61,9 +61,9 @@ def decode(packed: Packed[Any], *, out: Any = None) -> Any:
     seed = _arrays.whole_number(packed.seed, "the seed")
     shape = tuple(_arrays.whole_number(axis, "an axis") for axis in packed.shape)
     layout = Layout(packed.codec, packed.dtype, shape)
-    if source.span[1] != layout.packed_bytes:
+    if source.extent[1] != layout.packed_bytes:
         raise ValueError(
-            f"the packed data has {source.span[1]} bytes, "
+            f"the packed data has {source.extent[1]} bytes, "
             f"but {packed.codec} packs shape {shape} into {layout.packed_bytes}"
         )
     if out is None:
@@ -72,10 +72,10 @@ def decode(packed: Packed[Any], *, out: Any = None) -> Any:
     _arrays.check_same_device(source, target, "the packed data and the output")
     _check_shape(target, shape, "the output")
     with _arrays.running_on(source.device) as place:
-        layout.decode(place, seed, source.span, target.span)
+        layout.decode(place, seed, source.extent, target.extent)
     return out
 
 
-def _check_shape(memory: _arrays.Memory, shape: tuple[int, ...], role: str) -> None:
+def _check_shape(memory: _arrays.CheckedArray, shape: tuple[int, ...], role: str) -> None:
     if memory.shape != shape:
         raise ValueError(f"{role} must have shape {shape}, not {memory.shape}")

@@ -63,12 +63,12 @@ impl<'a> Arg<'a> {
 
     /// Device memory that the kernel reads. The launch is ordered after its last write.
     pub fn device<T: 'a, D: DevicePtr<T>>(memory: &'a D) -> Self {
-        Self::pointer(Value::Read(Memory::<T, D>::wrap_ref(memory)))
+        Self::pointer(Value::Read(Typed::<T, D>::wrap_ref(memory)))
     }
 
     /// Device memory that the kernel writes. The launch is ordered after its last use.
     pub fn device_mut<T: 'a, D: DevicePtrMut<T>>(memory: &'a mut D) -> Self {
-        Self::pointer(Value::Write(Memory::<T, D>::wrap_mut(memory)))
+        Self::pointer(Value::Write(Typed::<T, D>::wrap_mut(memory)))
     }
 
     /// A host slice that is uploaded before the launch.
@@ -156,18 +156,18 @@ pub(super) trait Writable {
 
 /// Names the element type, so that one implementation serves every `DevicePtr<T>`.
 #[repr(transparent)]
-struct Memory<T, D>(D, PhantomData<T>);
+struct Typed<T, D>(D, PhantomData<T>);
 
 // SAFETY: it is `repr(transparent)` over `D`, and its other field is an empty marker.
-unsafe impl<T, D> TransparentWrapper<D> for Memory<T, D> {}
+unsafe impl<T, D> TransparentWrapper<D> for Typed<T, D> {}
 
-impl<T, D: DevicePtr<T>> Readable for Memory<T, D> {
+impl<T, D: DevicePtr<T>> Readable for Typed<T, D> {
     fn address<'a>(&'a self, stream: &'a CudaStream) -> (u64, SyncOnDrop<'a>) {
         self.0.device_ptr(stream)
     }
 }
 
-impl<T, D: DevicePtrMut<T>> Writable for Memory<T, D> {
+impl<T, D: DevicePtrMut<T>> Writable for Typed<T, D> {
     fn address<'a>(&'a mut self, stream: &'a CudaStream) -> (u64, SyncOnDrop<'a>) {
         self.0.device_ptr_mut(stream)
     }

@@ -2,7 +2,7 @@
 
 mod arg;
 mod check;
-mod staged;
+mod device_copy;
 
 use std::ffi::c_void;
 
@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 pub use self::arg::Arg;
 use self::arg::Value;
 pub use self::check::Mismatch;
-use self::staged::Staged;
+use self::device_copy::DeviceCopy;
 use crate::context::make_current;
 use crate::{Error, Kernel, LaunchConfig, Result};
 
@@ -71,7 +71,7 @@ impl Kernel {
         let mut values: Inline<*mut c_void> = SmallVec::new();
         // When dropped, these record the launch as the last use of their memory.
         let mut uses: Inline<SyncOnDrop<'_>> = SmallVec::new();
-        let mut staged = Vec::new();
+        let mut copies = Vec::new();
         for (arg, word) in args.iter_mut().zip(&mut words) {
             let mut track = |(address, usage)| {
                 uses.push(usage);
@@ -86,10 +86,10 @@ impl Kernel {
                 Value::Read(memory) => track(memory.address(stream)),
                 Value::Write(memory) => track(memory.address(stream)),
                 Value::Host(host) => {
-                    let copy =
-                        Staged::upload(stream, host).during("upload a host argument", context)?;
+                    let copy = DeviceCopy::upload(stream, host)
+                        .during("upload a host argument", context)?;
                     let address = copy.address();
-                    staged.push(copy);
+                    copies.push(copy);
                     address
                 }
             };
@@ -122,8 +122,8 @@ impl Kernel {
         }
         .during(self.operation(), context)?;
 
-        if !staged.is_empty() {
-            let finished = staged.iter_mut().try_for_each(Staged::download);
+        if !copies.is_empty() {
+            let finished = copies.iter_mut().try_for_each(DeviceCopy::download);
             finished
                 .and_then(|()| stream.synchronize())
                 .during(self.operation(), context)?;

@@ -87,10 +87,7 @@ impl Call<'_> {
         self.aligned(packed, how.layout.packed_len(), true, |packed| {
             // With a residual, memory is the limit, and a run only takes warps out of flight.
             let run = if residuals.is_some() { 1 } else { ENCODE_RUN };
-            let (table, _entries) = self
-                .gpu
-                .memory
-                .table(self.stream, how.layout, values, run)?;
+            let (table, _entries) = self.gpu.cache.table(self.stream, how.layout, values, run)?;
             let name = if residuals.is_some() {
                 "encode_blocks_residual"
             } else {
@@ -119,7 +116,7 @@ impl Call<'_> {
                 let inputs = Inputs::new(how, packed);
                 let (table, _entries) =
                     self.gpu
-                        .memory
+                        .cache
                         .table(self.stream, how.layout, values, DECODE_RUN)?;
                 let name = if how.inputs > 1 || how.accumulate {
                     "sum_blocks"
@@ -156,11 +153,11 @@ impl Call<'_> {
                     };
                     let (old, _old_entries) =
                         self.gpu
-                            .memory
+                            .cache
                             .table(self.stream, from.layout, nowhere, DECODE_RUN)?;
                     let (new, _new_entries) =
                         self.gpu
-                            .memory
+                            .cache
                             .table(self.stream, to.layout, nowhere, DECODE_RUN)?;
                     let name = if residuals.is_some() {
                         "recode_blocks_residual"
@@ -226,7 +223,7 @@ impl Call<'_> {
             _ => &[SQUARES],
         };
         self.gpu
-            .memory
+            .cache
             .with_scratch(self.stream, blocks * TALL_SUMS_BYTES, |partial| {
                 measures.iter().try_for_each(|&measure| {
                     let args = args![
@@ -298,7 +295,7 @@ impl Call<'_> {
             // cost more than keeping their sum.
             return self
                 .gpu
-                .memory
+                .cache
                 .with_scratch(self.stream, from.len * from.word_bytes, |sum| {
                     self.decode_matrix(from, inputs, sum)?;
                     self.encode_matrix(to, sum, residuals, packed)
@@ -368,7 +365,7 @@ impl Call<'_> {
             unsafe { memcpy_dtod_async(to, from, len, self.stream.cu_stream()) }
                 .during("align a packed buffer", &self.gpu.context)
         };
-        self.gpu.memory.with_scratch(self.stream, len, |scratch| {
+        self.gpu.cache.with_scratch(self.stream, len, |scratch| {
             copy(scratch, packed)?;
             work(scratch)?;
             Ok(if written {

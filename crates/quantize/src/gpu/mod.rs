@@ -1,8 +1,8 @@
 //! The codecs on a CUDA GPU.
 
 mod arguments;
+mod cache;
 mod call;
-mod memory;
 mod modules;
 mod plan;
 
@@ -50,7 +50,7 @@ struct Shared {
     /// The most shared memory that a thread block may have.
     shared_limit: usize,
     modules: modules::Modules,
-    memory: memory::Memory,
+    cache: cache::Cache,
 }
 
 impl fmt::Debug for Gpu {
@@ -81,7 +81,7 @@ impl Gpu {
             context: context.clone(),
             shared_limit: limit as usize,
             modules: modules::Modules::new(major),
-            memory: memory::Memory::default(),
+            cache: cache::Cache::default(),
         })))
     }
 

@@ -181,7 +181,7 @@ def _sums(op: Op) -> bool:
     raise ValueError(f"op must be 'mean', 'sum', ReduceOp.AVG or ReduceOp.SUM, not {op!r}")
 
 
-def _inspect(tensor: Any, role: str, dtype: str | None = None) -> _arrays.Memory:
+def _inspect(tensor: Any, role: str, dtype: str | None = None) -> _arrays.CheckedArray:
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{role} must be a torch.Tensor, not {type(tensor).__name__}")
     return _arrays.inspect(tensor, role, [dtype] if dtype else _arrays.FLOATS)

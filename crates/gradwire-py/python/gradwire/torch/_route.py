@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from .._arrays import Place, span
+from .._arrays import Place, extent
 from .._gradwire import Schedule
 
 Ends = tuple[int, int]
@@ -64,7 +64,7 @@ class Route:
     ) -> None:
         """`tensors` are the input, the output, the sender's residual and the owner's."""
         mover = mover_of(self.scratch_bytes)
-        memory = [(0, 0) if each is None else span(each) for each in (*tensors, mover.scratch)]
+        memory = [(0, 0) if each is None else extent(each) for each in (*tensors, mover.scratch)]
         for step in self.steps:
             if step is None:
                 mover.finish()

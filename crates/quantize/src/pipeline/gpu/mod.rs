@@ -1,7 +1,7 @@
 //! The pipeline on a GPU: an assign, a compute and a fetch stream, ordered by events.
 
 mod flight;
-mod memory;
+mod lent;
 mod pool;
 mod stages;
 
@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 pub(super) use flight::Flight;
 use gpu_device::{Allocator, CudaContext, CudaStream, During};
-use memory::Memory;
+use lent::LentBuffer;
 use pool::Pool;
 use stages::{Access, Stages};
 
@@ -135,8 +135,8 @@ impl Pipeline<Gpu> {
 
 impl Engine for Gpu {
     type Queue = Queue;
-    type Ref<'a, T: 'static> = Memory<'a, T>;
-    type Mut<'a, T: 'static> = Memory<'a, T>;
+    type Ref<'a, T: 'static> = LentBuffer<'a, T>;
+    type Mut<'a, T: 'static> = LentBuffer<'a, T>;
 
     fn start_encode<T, V, R, P>(
         queue: &Queue,

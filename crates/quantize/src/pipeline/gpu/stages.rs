@@ -8,7 +8,7 @@ use gpu_device::cudarc::driver::result;
 use gpu_device::{CudaEvent, CudaStream, During, ForeignSlice, PinnedBuffer};
 
 use super::flight::{Flight, Loan, State, bind};
-use super::{Memory, Queue, check_context};
+use super::{LentBuffer, Queue, check_context};
 use crate::{DeviceResidual, Layout, Result};
 
 /// What the kernels do with a buffer.
@@ -85,7 +85,7 @@ impl<'q> Stages<'q> {
     pub(super) fn place<'a, T: Pod>(
         &mut self,
         what: &'static str,
-        memory: Memory<'a, T>,
+        memory: LentBuffer<'a, T>,
         len: usize,
         access: Access,
     ) -> Result<Placed<'a, T>> {
@@ -93,21 +93,21 @@ impl<'q> Stages<'q> {
         // A buffer's own stream is made to wait for its earlier uses, and the kernels for that
         // stream. The guard would record this use, which is needless while the call owns the buffer.
         let (address, fetch_into) = match memory {
-            Memory::Read(buffer) => {
+            LentBuffer::Read(buffer) => {
                 let (address, guard) = buffer.device_ptr(buffer.stream());
                 mem::forget(guard);
                 self.follow(buffer.stream())?;
                 (address, None)
             }
-            Memory::Written(buffer) => {
+            LentBuffer::Written(buffer) => {
                 let home = buffer.stream().clone();
                 let (address, guard) = buffer.device_ptr_mut(&home);
                 mem::forget(guard);
                 self.follow(&home)?;
                 (address, None)
             }
-            Memory::Pinned(_) if len == 0 => (0, None),
-            Memory::Pinned(host) => {
+            LentBuffer::Pinned(_) if len == 0 => (0, None),
+            LentBuffer::Pinned(host) => {
                 let address = self.stage(host, len, access)?;
                 (address, (access != Access::Read).then_some(host))
             }
@@ -120,7 +120,7 @@ impl<'q> Stages<'q> {
 
     pub(super) fn place_residuals<'a, F: Pod>(
         &mut self,
-        (old, new): (Option<Memory<'a, F>>, Option<Memory<'a, F>>),
+        (old, new): (Option<LentBuffer<'a, F>>, Option<LentBuffer<'a, F>>),
         len: usize,
     ) -> Result<Residuals<'a, F>> {
         let access = if old.is_some() {
@@ -137,7 +137,7 @@ impl<'q> Stages<'q> {
 
     pub(super) fn place_packed<'a>(
         &mut self,
-        memory: Memory<'a, u8>,
+        memory: LentBuffer<'a, u8>,
         layout: &Layout,
     ) -> Result<Placed<'a, u8>> {
         let written: usize = layout.parts().iter().map(|part| part.bytes().len()).sum();

@@ -64,7 +64,7 @@ impl Draft {
     }
 
     /// Gives the draft a temporary name. That can fail on a full disk, and the final rename cannot.
-    fn stage(self) -> Result<Staged> {
+    fn into_named(self) -> Result<NamedDraft> {
         let link = |name: &Path| {
             let handle = handle_path(&self.file);
             Ok(rustix::fs::linkat(
@@ -78,19 +78,19 @@ impl Draft {
         let name = self
             .name
             .map_or_else(|| temporary_name(&self.target, link), Ok);
-        Ok(Staged {
+        Ok(NamedDraft {
             name: name.with_context(|| self.target.cannot_write())?,
             target: self.target,
         })
     }
 }
 
-struct Staged {
+struct NamedDraft {
     target: Target,
     name: TempPath,
 }
 
-impl Staged {
+impl NamedDraft {
     fn replace(self) -> Result<()> {
         let moved = self
             .name
@@ -123,8 +123,8 @@ pub(crate) fn commit(output: Draft, residual: Option<Draft>) -> Result<()> {
     output.sync()?;
     residual.iter().try_for_each(Draft::sync)?;
     interrupt::check()?;
-    let output = output.stage()?;
-    let Some(residual) = residual.map(Draft::stage).transpose()? else {
+    let output = output.into_named()?;
+    let Some(residual) = residual.map(Draft::into_named).transpose()? else {
         return output.replace();
     };
     // Of two runs that began from one residual, the later would drop the other's update.

@@ -15,13 +15,13 @@ use crate::{Gpu, Result};
 
 /// A buffer that is lent to a call.
 #[expect(missing_debug_implementations, reason = "users cannot name it")]
-pub enum Memory<'a, T> {
+pub enum LentBuffer<'a, T> {
     Read(&'a dyn DevicePtr<T>),
     Written(&'a mut dyn DevicePtrMut<T>),
     Pinned(&'a mut PinnedBuffer<T>),
 }
 
-impl<T> Memory<'_, T> {
+impl<T> LentBuffer<'_, T> {
     pub(super) fn context(&self) -> &CudaContext {
         match self {
             Self::Read(buffer) => buffer.stream().context(),
@@ -51,14 +51,14 @@ macro_rules! device_buffers {
         }
 
         impl<T: Pod + Send + Sync> Input<Gpu, T> for $buffer<T> {
-            fn lend(&mut self) -> Memory<'_, T> {
-                Memory::Read(self)
+            fn lend(&mut self) -> LentBuffer<'_, T> {
+                LentBuffer::Read(self)
             }
         }
 
         impl<T: Pod + Send + Sync> Output<Gpu, T> for $buffer<T> {
-            fn lend_mut(&mut self) -> Memory<'_, T> {
-                Memory::Written(self)
+            fn lend_mut(&mut self) -> LentBuffer<'_, T> {
+                LentBuffer::Written(self)
             }
         }
 
@@ -78,8 +78,8 @@ macro_rules! device_buffers {
         }
 
         impl<T: Pod + Send + Sync> Input<Gpu, T> for Arc<$buffer<T>> {
-            fn lend(&mut self) -> Memory<'_, T> {
-                Memory::Read(&**self)
+            fn lend(&mut self) -> LentBuffer<'_, T> {
+                LentBuffer::Read(&**self)
             }
         }
     )+};
@@ -96,13 +96,13 @@ impl<T: Pod + Send + Sync> Buffer for PinnedBuffer<T> {
 }
 
 impl<T: Pod + Send + Sync> Input<Gpu, T> for PinnedBuffer<T> {
-    fn lend(&mut self) -> Memory<'_, T> {
-        Memory::Pinned(self)
+    fn lend(&mut self) -> LentBuffer<'_, T> {
+        LentBuffer::Pinned(self)
     }
 }
 
 impl<T: Pod + Send + Sync> Output<Gpu, T> for PinnedBuffer<T> {
-    fn lend_mut(&mut self) -> Memory<'_, T> {
-        Memory::Pinned(self)
+    fn lend_mut(&mut self) -> LentBuffer<'_, T> {
+        LentBuffer::Pinned(self)
     }
 }

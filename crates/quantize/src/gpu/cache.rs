@@ -1,6 +1,6 @@
 //! Device memory that calls keep for the next one: tables of tensors, and scratch.
 //!
-//! Each piece is allocated, used and freed on one stream, whose order alone keeps its uses apart.
+//! Each allocation is made, used and freed on one stream, whose order alone keeps its uses apart.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
@@ -51,12 +51,12 @@ struct KeptTable {
 }
 
 #[derive(Default)]
-pub(super) struct Memory {
+pub(super) struct Cache {
     tables: Mutex<Vec<KeptTable>>,
     scratch: Mutex<Vec<Allocation>>,
 }
 
-impl Memory {
+impl Cache {
     /// The table of a layout's rotated and exact tensors, and what must live until its launch.
     pub(super) fn table(
         &self,

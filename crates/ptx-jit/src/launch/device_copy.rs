@@ -4,14 +4,14 @@ use gpu_device::cudarc::driver::{CudaStream, DriverError, result};
 
 use super::arg::Host;
 
-pub(super) struct Staged<'a> {
+pub(super) struct DeviceCopy<'a> {
     stream: &'a CudaStream,
     /// Null for an empty slice.
     address: u64,
     destination: Option<&'a mut [u8]>,
 }
 
-impl<'a> Staged<'a> {
+impl<'a> DeviceCopy<'a> {
     /// The stream's context must be current.
     pub(super) fn upload(
         stream: &'a CudaStream,
@@ -22,32 +22,32 @@ impl<'a> Staged<'a> {
             Host::InOut(bytes) => (bytes, true),
             Host::Out(bytes) => (bytes, false),
         };
-        let mut staged = Self {
+        let mut copy = Self {
             stream,
             address: 0,
             destination: None,
         };
         if bytes.is_empty() {
-            return Ok(staged);
+            return Ok(copy);
         }
         // SAFETY: the allocation is as long as `bytes`, which stay borrowed until `drop` has
         // waited for the stream.
         unsafe {
-            staged.address = if stream.context().has_async_alloc() {
+            copy.address = if stream.context().has_async_alloc() {
                 result::malloc_async(stream.cu_stream(), bytes.len())?
             } else {
                 result::malloc_sync(bytes.len())?
             };
             if is_read {
-                result::memcpy_htod_async(staged.address, bytes, stream.cu_stream())?;
+                result::memcpy_htod_async(copy.address, bytes, stream.cu_stream())?;
             } else {
-                result::memset_d8_async(staged.address, 0, bytes.len(), stream.cu_stream())?;
+                result::memset_d8_async(copy.address, 0, bytes.len(), stream.cu_stream())?;
             }
         }
         if let Host::Out(bytes) | Host::InOut(bytes) = host {
-            staged.destination = Some(bytes);
+            copy.destination = Some(bytes);
         }
-        Ok(staged)
+        Ok(copy)
     }
 
     pub(super) fn address(&self) -> u64 {
@@ -63,7 +63,7 @@ impl<'a> Staged<'a> {
     }
 }
 
-impl Drop for Staged<'_> {
+impl Drop for DeviceCopy<'_> {
     fn drop(&mut self) {
         if self.address == 0 {
             return;
