@@ -1,7 +1,7 @@
 """Prints the tables of the quality study, and draws its loss curves.
 
 pip install matplotlib
-python scripts/quality_report.py target/quality
+python scripts/training/quality_report.py target/training
 """
 
 import json
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-PLOT = Path(__file__).resolve().parent.parent / "docs/pytorch-loss.png"
+PLOT = Path(__file__).resolve().parents[2] / "docs/pytorch-loss.png"
 TITLES = {"text": "Transformer, AdamW", "digits": "Convolutional net, momentum SGD"}
 STYLES = {
     "exact": "k-",

@@ -1,8 +1,9 @@
 """Trains real models under DDP on four ranks, with each way of sending gradients.
 
-    python scripts/quality_data.py target/quality
-    python scripts/quality.py target/quality --groups 4
-    python scripts/quality_report.py target/quality
+    pip install tokenizers scikit-learn
+    python scripts/training/corpus.py target/training/small.npz
+    python scripts/training/quality.py target/training --groups 4
+    python scripts/training/quality_report.py target/training
 
 Each run leaves a JSON file in the folder, and is skipped if that is there. The ranks talk through
 gloo, so they can share one GPU. With one seed, all schemes get the same weights and batches.
@@ -20,10 +21,10 @@ from pathlib import Path
 from typing import Any
 
 import gradwire.torch
-import numpy as np
 import torch
 import torch._dynamo  # DDP needs it; imported here, it is loaded once for all ranks.
 import torch.distributed as dist
+from language_model import rate_factor
 from quality_tasks import TASKS, Digits, Text
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.multiprocessing.spawn import start_processes
@@ -86,10 +87,7 @@ def train(task: Text | Digits, scheme: str, seed: int, steps: int) -> dict[str, 
     model = DistributedDataParallel(module, bucket_cap_mb=100)
     share_sent = attach(model, scheme, seed, steps)
     optimizer = task.optimizer(model)
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer,
-        lambda step: min(16 * (step + 1) / steps, 0.55 + 0.45 * math.cos(math.pi * step / steps)),
-    )
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: rate_factor(step, steps))
     curve = {}
     for step, pick in enumerate(picks, 1):
         optimizer.zero_grad()
@@ -109,8 +107,8 @@ def work(process: int, options: argparse.Namespace, scratch: str, deadline: floa
     torch.set_num_threads(1)
     torch.set_float32_matmul_precision("high" if options.device == "cuda" else "highest")
     dist.init_process_group("gloo", f"file://{scratch}/{group}", rank=rank, world_size=RANKS)
-    data = np.load(options.folder / "data.npz")
-    tasks = {name: TASKS[name](data, torch.device(options.device)) for name in options.tasks}
+    device = torch.device(options.device)
+    tasks = {name: TASKS[name](options.folder, device) for name in options.tasks}
     for name, seed, scheme in itertools.product(tasks, options.seeds, options.schemes):
         path = options.folder / f"{name}-{scheme}-{seed}.json"
         wanted = rank == 0 and time.monotonic() < deadline and not path.exists()

@@ -1,0 +1,68 @@
+"""Makes the text that the studies train on, from the Python source on this machine.
+
+    pip install tokenizers
+    python scripts/training/corpus.py target/training/small.npz
+
+The text is Python's standard library (PSF licence), and with `--megabytes` the installed packages
+after it. Every twentieth file is held out.
+"""
+
+import argparse
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+MOST_FILES_FOR_THE_VOCABULARY = 2000
+
+
+def windows(path: Path, context: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The training and validation tokens, in rows of `context + 1`. Validation has 512 rows."""
+    with np.load(path) as data:
+        training, held_out = (
+            torch.from_numpy(data[name]).to(device).long().unfold(0, context + 1, context)
+            for name in ("training_tokens", "validation_tokens")
+        )
+    return training, held_out[:: max(len(held_out) // 512, 1)][:512]
+
+
+def texts(megabytes: float | None) -> Iterator[str]:
+    library = Path(sysconfig.get_path("stdlib"))
+    paths = [path for path in sorted(library.rglob("*.py")) if "site-packages" not in path.parts]
+    if megabytes is not None:
+        paths += sorted(Path(sysconfig.get_path("purelib")).rglob("*.py"))
+    length = 0
+    for path in paths:
+        yield (text := path.read_text("utf-8", "replace"))
+        length += len(text)
+        if megabytes is not None and length > megabytes * 1e6:
+            return
+
+
+def main() -> None:
+    from tokenizers import ByteLevelBPETokenizer
+
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("file", type=Path)
+    parser.add_argument("--vocabulary", type=int, default=8192)
+    parser.add_argument("--megabytes", type=float, help="by default, the standard library")
+    options = parser.parse_args()
+    files = list(texts(options.megabytes))
+    training = [text for index, text in enumerate(files) if index % 20]
+    tokenizer = ByteLevelBPETokenizer()
+    sample = training[:: -(-len(training) // MOST_FILES_FOR_THE_VOCABULARY)]
+    tokenizer.train_from_iterator(sample, vocab_size=options.vocabulary, show_progress=False)
+    tokens = [
+        np.concatenate([np.array(file.ids, "int16") for file in tokenizer.encode_batch(part)])
+        for part in (training, files[::20])
+    ]
+    options.file.parent.mkdir(parents=True, exist_ok=True)
+    np.savez(options.file, training_tokens=tokens[0], validation_tokens=tokens[1])
+    print(f"{len(tokens[0]):,} training and {len(tokens[1]):,} validation tokens")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+"""A transformer that predicts the next token, in three sizes, and its optimizers."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+class Size(NamedTuple):
+    vocabulary: int
+    context: int
+    width: int
+    heads: int
+    layers: int
+
+
+SIZES = {
+    "tiny": Size(512, 64, 96, 3, 2),  # 0.33 million parameters, for a CPU
+    "small": Size(8192, 128, 192, 6, 4),  # 5.0 million
+    "large": Size(8192, 512, 768, 12, 12),  # 98 million
+}
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.mix_in = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.mix_out = nn.Linear(width, width)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        query, key, value = self.mix_in(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        x = x + self.mix_out(mixed.transpose(1, 2).flatten(2))
+        result: Tensor = x + self.mlp(x)
+        return result
+
+
+class Transformer(nn.Module):
+    """Takes tokens and the tokens that follow them, and returns the loss."""
+
+    def __init__(self, size: Size = SIZES["small"]) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(size.vocabulary, size.width)
+        self.positions = nn.Parameter(0.02 * torch.randn(size.context, size.width))
+        blocks = (Block(size.width, size.heads) for _ in range(size.layers))
+        self.blocks = nn.Sequential(*blocks, nn.LayerNorm(size.width))
+        self.head = nn.Linear(size.width, size.vocabulary, bias=False)
+        nn.init.normal_(self.tokens.weight, std=0.02)
+
+    def forward(self, tokens: Tensor, following: Tensor) -> Tensor:
+        logits = self.head(self.blocks(self.tokens(tokens) + self.positions))
+        return functional.cross_entropy(logits.flatten(0, 1), following.flatten())
+
+
+def optimizers(model: Transformer, kind: str, rate: float) -> list[torch.optim.Optimizer]:
+    """`adamw`, or `muon` for the blocks' matrices beside AdamW for the rest, at one rate."""
+    matrices = [each for each in model.blocks.parameters() if each.dim() == 2 and kind == "muon"]
+    others = [each for each in model.parameters() if all(each is not m for m in matrices)]
+    adamw = torch.optim.AdamW(others, rate, betas=(0.9, 0.95), fused=True)
+    if not matrices:
+        return [adamw]
+    return [torch.optim.Muon(matrices, rate, adjust_lr_fn="match_rms_adamw"), adamw]
+
+
+def rate_factor(step: int, steps: int) -> float:
+    """A warm-up over the first sixteenth of the steps, and a cosine down to a tenth."""
+    return min(16 * (step + 1) / steps, 0.55 + 0.45 * math.cos(math.pi * step / steps))
