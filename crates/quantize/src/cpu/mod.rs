@@ -1,6 +1,7 @@
 //! The codecs on vector instructions and threads.
 
 mod cntk;
+mod compiled;
 mod decode;
 mod encode;
 mod group;
@@ -14,6 +15,7 @@ mod tasks;
 
 use std::sync::Arc;
 
+use compiled::Compiled;
 pub use lanes::InstructionSet;
 use lanes::Simd;
 use memory::Shared;
@@ -195,16 +197,13 @@ impl Cpu {
     ) -> Result<()> {
         from.check::<F>(inputs.len())?;
         from.check_recode(to)?;
-        self.encode_from::<F>(
-            to,
-            &Sum {
-                simd: self.simd,
-                how: from,
-                packed: inputs,
-            },
-            residual,
-            packed,
-        )
+        let sum = Sum {
+            simd: self.simd,
+            how: from,
+            packed: inputs,
+        };
+        let source = (Compiled::<F>::get().as_source)(&sum);
+        self.encode_from::<F>(to, source, residual, packed)
     }
 
     fn encode_from<T: Element>(
@@ -216,7 +215,7 @@ impl Cpu {
     ) -> Result<()> {
         how.check::<T>(residual.lens(), packed.len())?;
         self.run(how.layout, |tasks| {
-            encode::encode((self.simd, tasks), how, source, residual, packed)
+            (Compiled::<T>::get().encode)((self.simd, tasks), how, source, residual, packed)
         });
         Ok(())
     }
@@ -229,7 +228,7 @@ impl Cpu {
     ) -> Result<()> {
         how.check::<T>(packed.len())?;
         self.run(how.layout, |tasks| {
-            decode::decode(
+            (Compiled::<T>::get().decode)(
                 tasks,
                 &Sum {
                     simd: self.simd,
