@@ -44,7 +44,8 @@ impl<T: Element> Descriptor<T> {
     ///
     /// Those of [`Layout::check_classic`], which leave the descriptor as it was.
     pub fn set(&mut self, layout: &Layout) -> Result<()> {
-        // No size exceeds the span, so this covers both narrowings.
+        // The check bounds the strides and the span. No axis is longer than the span, so both the
+        // sizes and the strides fit an `i32`.
         layout.check_classic()?;
         let narrow = |values: &[usize]| -> [i32; Layout::MAX_RANK] {
             std::array::from_fn(|axis| values.get(axis).map_or(1, |&value| value as i32))

@@ -13,7 +13,7 @@ use crate::{Element, Error, Result};
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Layout {
     rank: usize,
-    /// Both are 1 past the rank.
+    /// In both arrays, the entries past the rank are 1.
     dims: [usize; Self::MAX_RANK],
     strides: [usize; Self::MAX_RANK],
 }
@@ -261,7 +261,9 @@ impl Layout {
             Order::RowMajor => (None, Some(1)),
             Order::ChannelsLast => (Some(1), None),
         };
-        // `pitch` keeps the padding after the last row, and `span` covers axes that overlap.
+        // A new stride is the larger of two measures of the axes inside it. `pitch` includes the
+        // padding after their last row. `span` reaches their last element, which is further if they
+        // overlap.
         let (mut pitch, mut span) = (1usize, 1usize);
         for axis in before.into_iter().chain(space).chain(after).chain([0]) {
             let size = self.dims[axis];

@@ -42,7 +42,8 @@ impl Version {
         self.cuda
     }
 
-    /// 9.11 dropped the cards before Turing, which CUDA 13 never had.
+    /// Refuses a GPU that this build of cuDNN cannot run on. Cards before Turing need a version
+    /// before 9.11 that was built for CUDA 12.
     pub(crate) fn check_capability(self, capability: Capability) -> Result<()> {
         let recent = self.number >= 91100 || self.cuda.major() >= 13;
         let needed = if recent {

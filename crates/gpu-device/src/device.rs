@@ -166,7 +166,8 @@ impl Device {
     }
 
     fn generator(&self) -> Result<Arc<OwnedHandle>> {
-        // A large odd step keeps one rank's threads off the seeds of ranks seeded 1, 2, 3...
+        // The step between the seeds of one device's threads. It is large, so that they do not meet
+        // the seeds of other ranks, which are often 1, 2, 3 and so on.
         const STEP: u64 = 0x9E37_79B9_7F4A_7C15;
         self.handle(&self.0.curand, |stream| {
             let earlier = self.0.generators_made.fetch_add(1, Ordering::Relaxed);

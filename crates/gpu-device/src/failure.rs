@@ -97,7 +97,8 @@ fn fates() -> MutexGuard<'static, BTreeMap<Key, Fate>> {
     FATES.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// The ordinal keeps a closed context's fate from another GPU's that gets the same address.
+/// Identifies a context by its GPU's ordinal and its address. The address alone would not do: after
+/// a lost context is closed, another GPU's context may get the same one.
 type Key = (usize, usize);
 
 fn key(context: &CudaContext) -> Key {
@@ -144,8 +145,9 @@ fn in_context(error: DriverError, operation: &str, context: &CudaContext) -> Err
 /// Maps the error of a call that needs no context.
 #[cold]
 pub(crate) fn without_context(error: DriverError, operation: &str) -> Error {
-    // This is all that the driver says if the parent used CUDA through some other library. A driver
-    // that was loaded in this very process says it for other reasons.
+    // If the parent used CUDA through another library, this crate has not seen the fork, and "not
+    // initialized" is the only sign of it. A driver that this very process loaded cannot have been
+    // inherited, so there the error has another cause.
     let disowned = error.0 == CUresult::CUDA_ERROR_NOT_INITIALIZED
         && Library::Driver
             .load()

@@ -12,7 +12,8 @@ const PTX: &str = concat!(include_str!("../ptx/health.ptx"), "\0");
 const OLDEST_CARD: Capability = Capability::new(7, 0);
 const OLDEST_DRIVER: CudaVersion = CudaVersion::new(12, 0);
 
-/// One block to a row, which is more blocks than any GPU has multiprocessors.
+/// The kernel has one thread block for each row. No GPU has this many multiprocessors, so each gets
+/// work.
 const ROWS: usize = 256;
 const DEPTH: usize = 32;
 const COLUMNS: usize = 64;
@@ -53,7 +54,8 @@ impl Device {
     }
 }
 
-/// Eighths of small integers, whose sums of products are exact in any order, fused or not.
+/// Makes a matrix of small multiples of 1/8. Sums of their products are exact in f32, in any order
+/// and with or without fused multiply-add, so the GPU's result must equal the CPU's.
 fn matrix(len: usize, step: usize) -> Vec<f32> {
     (0..len)
         .map(|at| ((at * step % 251) as f32 - 125.0) / 8.0)

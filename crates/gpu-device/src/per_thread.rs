@@ -42,7 +42,8 @@ impl<T> Slots<T> {
 
 impl<T> Vacate for Slots<T> {
     fn vacate(&self, thread: usize) {
-        // Collected so that the value, whose drop may wait for the GPU, outlives the lock.
+        // The value is moved out, and dropped only after the lock is released, because its drop may
+        // wait for the GPU.
         let _value: Vec<_> = self
             .lock()
             .extract_if(.., |slot| slot.0 == thread)

@@ -161,9 +161,11 @@ impl<T: Pod> PinnedBuffer<T> {
         stream.wait(&self.last_use).during(operation, context)?;
         let copied = copy(self.start.as_ptr());
         if let Err(error) = self.last_use.record(stream) {
-            // No event follows the copy, so it must end here.
+            // Without an event, later uses of the buffer could not wait for the copy. So this call
+            // does.
             drain(stream).during(operation, context)?;
-            // An event cannot follow a stream of another context. Any other failure is real.
+            // Recording is expected to fail on a stream of another context than the event's. On a
+            // stream of the same context, the failure is an error.
             if context == self.context() {
                 return Err(error).during(operation, context);
             }

@@ -12,17 +12,22 @@ use crate::{Count, Error, Rejection, Result, Selection, Selector, Shortage, Wait
 
 /// How often a waiter near the head of the queue looks at the locks.
 const POLL: Duration = Duration::from_millis(40);
-/// A waiter looks less often for each this many who are ahead, so that a long queue stays cheap.
+/// A waiter's pause grows by [`POLL`] for every so many waiters ahead of it, so that a long queue
+/// costs little CPU time.
 const WAITERS_A_POLL: usize = 8;
-/// The longest pause between looks, in which the waiter shows no sign of life.
+/// The longest pause between looks. A waiter does not touch its file during a pause, so this must
+/// stay well below the time after which others take it for stopped.
 const SLOWEST_POLL: Duration = Duration::from_millis(400);
 /// How often a waiter asks NVML about a card that is too full or busy.
 const REQUERY: Duration = Duration::from_secs(1);
-/// How long the memory and load of a job may outlast its lock. A waiter keeps its claim meanwhile.
+/// How long a finished job's memory and load may still show on its card. For that long, a waiter
+/// keeps the card reserved although the card looks too full or busy.
 const DRAIN: Duration = Duration::from_secs(3);
-/// An attempt chooses again when a rival who went without a turn has taken its card or share.
+/// How often one attempt may choose again. It has to when a rival that chose without holding the
+/// turn has taken the card or share first.
 const MOST_ROUNDS: usize = 64;
-/// Exceeds any difference of scores, so that jobs spread over the cards before they stack.
+/// What each sharer takes off a card's score. It exceeds any difference between scores, so jobs
+/// spread over all cards before two share one.
 const COST_OF_A_SHARER: f64 = 2.0;
 
 /// Returns `None` if `keep_waiting` ends the wait.
@@ -131,7 +136,8 @@ impl Bid {
 
     /// Chooses and locks in one step, during which nobody else does.
     fn attempt(&mut self) -> Result<Outcome> {
-        // Links and free memory can be slow to learn, so that is done before others are made to wait.
+        // Finding out the cards' links and free memory can be slow. It is done before taking the
+        // turn, since all other requests wait while this one holds it.
         let request = &self.scene.request;
         if request.count != Count::Exactly(1) || request.needs.room() > 0 {
             let foreseen = self.look();
@@ -176,7 +182,9 @@ impl Bid {
             let cards = (chosen.iter()).map(|&at| (machine.gpus()[at].uuid(), &*states[at].claims));
             match Lease::take(folder, cards, self.record(verdict, &chosen)) {
                 Ok(None) => return Ok(None),
-                // The job holds these cards anyway. The record would only steer its other selections.
+                // The enclosing job holds these cards already, so the selection is safe without a
+                // lock of its own. Its record would only have kept the job's other selections off
+                // them.
                 Err(error) if inherited && self.ticket.bytes.is_none() => {
                     tracing::warn!("other selections in this job may take the same GPUs: {error}");
                 }
@@ -205,7 +213,8 @@ impl Bid {
         let is_promising = verdict.is_met();
         let scene = &mut self.scene;
         for at in (scene.request).decided_by_use(scene.machine.gpus(), &scene.states) {
-            // The memory of a job that has just ended is watched closely, and then less and less.
+            // A finished job's memory is usually freed soon after its lock. So NVML is asked often
+            // just after a release, and then at growing intervals up to `REQUERY`.
             let history = &scene.histories[at];
             let since_release = history.released.map_or(Duration::MAX, |then| began - then);
             let is_due = began - history.queried >= REQUERY.min(since_release / 4);

@@ -125,7 +125,8 @@ impl Scene {
         self.histories[at].sought_memory = false;
     }
 
-    /// A process counts towards its job's share of the card, and again towards its share of the job.
+    /// Finds how much memory each share of a card uses. Shares on the host and shares inside each
+    /// enclosing job are measured separately, since a process counts towards one of each.
     fn measure_shares(&mut self, at: usize) {
         let jobs = self.request.jobs.iter().map(|token| Some(token.as_str()));
         for job in jobs.chain([None]) {

@@ -128,7 +128,8 @@ impl Selection {
         command.envs(self.environment(export)?);
         if let Some(lease) = &mut self.lease {
             let descriptors = lease.prepare_job(&mut command)?;
-            // The child may select before this call returns, and must find its token then.
+            // The records are written before the child starts. It may make a selection of its own
+            // at once, and must then find its job's token in them.
             lease.write_records()?;
             // SAFETY: the closure only calls `fcntl`, which is allowed between fork and exec.
             unsafe { command.pre_exec(move || keep_across_exec(&descriptors)) };

@@ -65,8 +65,9 @@ pub(crate) fn room(gpu: &Gpu, shares: &[Share], allowance: Option<u64>) -> Optio
     Some(by_use.min(by_size.unwrap_or(by_use)))
 }
 
-/// Fills in the use of each of `shares`, which are rivals on `gpu`. A use that stays unknown counts
-/// as nothing, so that the share's memory may count twice but is never given away.
+/// Fills in how much of `gpu`'s memory each of `shares` uses. A use that stays unknown counts as
+/// zero. That share's memory may then be counted twice, as allocated and as reserved, but it is
+/// never given to another job.
 pub(crate) fn measure_use(gpu: &Gpu, shares: &mut [&mut Claim]) {
     shares.iter_mut().for_each(|share| share.used_bytes = None);
     let sizes = gpu.tenants.iter().map(|tenant| tenant.bytes);
@@ -118,7 +119,8 @@ fn holder_is_in_sight(share: &Claim) -> bool {
     })
 }
 
-/// Fills one holder's shares in turn. The last takes whatever exceeds them all.
+/// Spreads the `bytes` that one holder uses over its shares, filling each up to its reservation.
+/// Whatever is left over counts towards the last.
 fn charge(shares: &mut [&mut Claim], owned: &[usize], mut bytes: u64) {
     for at in owned {
         let share = &mut shares[*at];

@@ -10,13 +10,16 @@ use crate::{Error, Fingerprint, Policy, Result, Round, Tensor};
 /// Values in a block of the rotated codecs, and in a column of a reshaped tensor.
 const BLOCK: usize = 1024;
 
-/// Shorter columns spend too much on their bounds, and longer ones cannot be striped evenly.
+/// The column lengths that CNTK's codecs keep as they are. A shorter column spends too many of its
+/// bytes on its two bounds. Stripes are cut between columns, so longer ones make them uneven.
 const COLUMN_LENS: Range<usize> = 64..16_385;
 
-/// A row's scale takes a byte, which shorter rows would not repay.
+/// The shortest row that gets a scale of its own. The scale takes a byte, which is too much for
+/// fewer values.
 const SHORTEST_SCALED_ROW: usize = 4;
 
-/// Raised whenever the same bucket would put other bytes on the wire.
+/// Part of the fingerprint that ranks compare. Raise it in any change that makes the same bucket
+/// put other bytes on the wire, so that mixed builds refuse each other.
 const WIRE_VERSION: u64 = 1;
 
 #[derive(Debug)]
@@ -37,7 +40,8 @@ pub(crate) struct Bucket {
     pub(crate) hashes: [u64; 3],
     /// A layout builder for this type of values, with no tensors yet.
     pub(crate) empty: LayoutBuilder,
-    /// The bytes of both stages that come before each tensor, and their total.
+    /// For each tensor, the packed bytes of both stages that come before it. The last entry is the
+    /// total.
     bytes_before: Vec<u128>,
 }
 
@@ -108,14 +112,16 @@ impl Bucket {
         self.zones.iter().any(|&(_, feedback)| feedback)
     }
 
-    /// `cuts` is a hash of whatever decides how the bucket is cut into pieces.
+    /// Summarises what the ranks must agree on. `cuts` is a hash of whatever decides how the bucket
+    /// is cut into pieces.
     pub(crate) fn fingerprint(&self, cuts: u64, round: Round) -> Fingerprint {
         let [element, shapes, codecs] = self.hashes;
         let (len, Round { seed, step }) = (self.len() as u64, round);
         Fingerprint([WIRE_VERSION, len, element, shapes, codecs, cuts, seed, step])
     }
 
-    /// Piece `index` of `count`, which are whole blocks and columns and pack to about equal sizes.
+    /// Cuts the bucket into `count` pieces, and returns the values of piece `index`. Pieces are
+    /// whole blocks and columns, and pack to about equal sizes.
     pub(crate) fn piece(&self, index: usize, count: usize) -> Range<usize> {
         self.cut(index, count)..self.cut(index + 1, count)
     }

@@ -3,7 +3,8 @@
 use crate::error::check_len;
 use crate::{Error, Result};
 
-/// What each word stands for, and whether its value means anything to a person.
+/// For each word of a fingerprint, its name in errors, and whether its value is worth printing,
+/// which a hash is not.
 const FIELDS: [(&str, bool); 8] = [
     ("the version of the wire format", true),
     ("the number of values", true),

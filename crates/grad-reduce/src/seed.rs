@@ -27,12 +27,14 @@ impl Round {
         self.step
     }
 
-    /// Consecutive over ranks, as a decode of several inputs wants.
+    /// The seed with which sender `rank` encodes. The senders' seeds are consecutive, because a
+    /// decode of several inputs takes input `i` to have the first seed plus `i`.
     pub(crate) fn scatter_seed(self, rank: usize) -> u64 {
         hash([self.seed, self.step, 0]).wrapping_add(rank as u64)
     }
 
-    /// Owners share it: their blocks differ, and each block's signs depend on its number.
+    /// The seed with which owners encode the mean. One seed serves all owners, because they encode
+    /// different blocks, and a block's signs also depend on its number.
     pub(crate) fn gather_seed(self) -> u64 {
         hash([self.seed, self.step, 1])
     }

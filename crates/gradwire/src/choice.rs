@@ -68,7 +68,8 @@ impl FromStr for DeviceChoice {
             "gpu" | "cuda" | "yes" => Self::Gpu,
             "wait" => Self::Wait,
             _ => match text.parse() {
-                // A bare number is CUDA's here, as in any program that computes.
+                // gpu-select takes a bare number as `nvidia-smi`'s. Here it is CUDA's index, as in
+                // PyTorch.
                 Ok(GpuId::SmiIndex(index) | GpuId::CudaIndex(index)) => Self::Index(index),
                 Ok(GpuId::Uuid(uuid)) => Self::Uuid(uuid),
                 _ => return Err(Error::UnknownDevice { text: text.into() }),

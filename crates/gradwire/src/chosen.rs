@@ -13,7 +13,8 @@ use crate::Skipped;
 #[derive(Debug)]
 #[must_use = "dropping it releases the GPU's lock"]
 pub struct ChosenDevice {
-    /// The context goes before the lock, so that the next holder can open an exclusive GPU.
+    /// The device is dropped before the selection, so the context is closed before the lock is
+    /// released. Otherwise the next holder could not open a GPU in exclusive mode.
     gpu: Option<(Device, Selection)>,
     reason: String,
     skipped: Vec<Skipped>,

@@ -82,7 +82,8 @@ impl Module {
                 entry.signature = Some(signature);
             }
         }
-        // The driver reads the headers in place, and `include_bytes!` aligns nothing.
+        // The cubin is copied into aligned memory. The driver reads its headers in place, and the
+        // caller's bytes may have any alignment, as those of `include_bytes!` do.
         let mut image = vec![0_u64; cubin.len().div_ceil(size_of::<u64>())];
         bytemuck::cast_slice_mut(&mut image)[..cubin.len()].copy_from_slice(cubin);
 

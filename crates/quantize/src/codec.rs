@@ -115,8 +115,9 @@ impl Width {
         }
     }
 
-    /// The 8 codes of a block's column make one integer. Its low bytes go to the block's first
-    /// plane and the rest to the second, so that vectors can load both. These are the two counts.
+    /// How many bytes of each column lie in a block's first plane, and how many in its second. The
+    /// 8 codes of a column make one integer, which is split into two parts of sizes that vectors
+    /// can load. Its low bytes go to the first plane.
     #[inline(always)]
     pub(crate) const fn plane_bytes(self) -> [usize; 2] {
         match self {

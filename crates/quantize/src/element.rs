@@ -115,7 +115,8 @@ impl Convert for f16 {
     }
 }
 
-/// Clamps finite values only, so that an overflow elsewhere stays visible.
+/// Clamps a finite value to `limit`. An infinity or a NaN passes through, so that an overflow in
+/// the caller's own arithmetic stays visible.
 #[inline(always)]
 fn saturate(value: f32, limit: f32) -> f32 {
     let beyond = (value.abs() > limit) & (value.abs() < f32::INFINITY);
@@ -172,7 +173,8 @@ pub trait Float:
         + Shl<usize, Output = Self::Word>
         + Shr<usize, Output = Self::Word>;
     const ZERO: Self;
-    /// From here up, the low bits of a value's pattern count whole numbers.
+    /// The power of two from which floats are 1 apart. Adding it to a small number rounds that to
+    /// a whole one, which can then be read from the low bits of the sum.
     const WHOLE: Self;
 
     fn of(value: f64) -> Self;

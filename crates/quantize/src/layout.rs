@@ -232,7 +232,8 @@ impl Layout {
 #[derive(Clone, Debug)]
 pub struct LayoutBuilder(Parts);
 
-/// Far past any memory, and low enough that a part's arithmetic cannot overflow.
+/// The most values in a layout. No memory holds so many, and sizes computed from it cannot
+/// overflow.
 const MOST_VALUES: usize = isize::MAX as usize / 32;
 
 impl LayoutBuilder {

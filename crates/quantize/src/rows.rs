@@ -27,7 +27,8 @@ impl Rows {
         if values <= len || len.is_multiple_of(BLOCK) {
             return None;
         }
-        // A block starts at a multiple of the greatest common divisor, counted from its row's start.
+        // A block's offset within its first row is a multiple of gcd(len, 1024). So the largest
+        // offset is `len` less that divisor.
         let most_skipped = len - (1 << len.trailing_zeros());
         Some(Self {
             len,

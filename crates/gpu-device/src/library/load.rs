@@ -44,7 +44,8 @@ pub(super) fn find(library: Library) -> Result<LoadedLibrary> {
         // The driver's ABI has never changed, and the stub is installed under this name only.
         files.push(&bare);
     }
-    // The driver is loaded for this only after all other locations have failed.
+    // NVML is also sought in the driver's folder. That needs the driver loaded, so it is put off
+    // until all other locations have failed.
     let beside_driver = std::iter::once_with(|| {
         let driver = (library == Library::Nvml).then(|| Library::Driver.load().ok())??;
         let file = driver.path().canonicalize().ok()?;
@@ -70,7 +71,8 @@ pub(super) fn find(library: Library) -> Result<LoadedLibrary> {
                 return Ok(loaded);
             }
         }
-        // A copy of NVML in a later location may well be of another driver's version.
+        // If a copy of NVML was found and did not load, the search ends. A copy in a later location
+        // may well belong to another version of the driver.
         let is_over = library == Library::Nvml && !attempts.rejected.is_empty();
         searched.push(match location {
             Location::Folder(folder) => folder.display().to_string(),
@@ -191,8 +193,8 @@ fn is_stub(driver: &Handle) -> bool {
     }
 }
 
-/// NVRTC opens its other half by a bare name when it first compiles, which fails outside the
-/// system's search path unless that half is already loaded.
+/// Loads `libnvrtc-builtins` from NVRTC's folder. NVRTC opens that library by its bare name when it
+/// first compiles, which fails outside the system's search path unless it is already loaded.
 fn load_nvrtc_builtins(nvrtc: &Path) {
     let folder = nvrtc.parent().unwrap_or(nvrtc);
     for builtins in search::entries_starting(folder, "libnvrtc-builtins.so.") {

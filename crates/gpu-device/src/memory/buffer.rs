@@ -27,7 +27,8 @@ pub struct DeviceBuffer<T> {
     element: PhantomData<T>,
 }
 
-/// The latest use on one other stream. The list only grows, so that its events can be lent out.
+/// The buffer's latest use on one stream other than its own. These form a list that only grows, so
+/// that a guard can borrow an entry's event through a shared reference to the buffer.
 #[derive(Debug)]
 struct Visit {
     stream: usize,
@@ -101,7 +102,8 @@ impl<T> DeviceBuffer<T> {
         stream: &'a CudaStream,
         writes: bool,
     ) -> Result<SyncOnDrop<'a>, DriverError> {
-        // A handle can be reused for a new stream, so a stream waits for its own last visit too.
+        // A stream also waits for the last visit under its own handle, because the driver may have
+        // given that handle to a new stream since.
         let conflicts = |visit: &&Visit| {
             writes || visit.wrote.load(Relaxed) || visit.stream == stream.cu_stream().addr()
         };
@@ -127,7 +129,8 @@ impl<T> DeviceBuffer<T> {
 
     fn access<'a>(&'a self, stream: &'a CudaStream, writes: bool) -> (u64, SyncOnDrop<'a>) {
         let guard = self.order(stream, writes).unwrap_or_else(|error| {
-            // The traits cannot return an error. cudarc gives this one to the stream's next call.
+            // cudarc's traits cannot return an error. It is stored in the context instead, and
+            // cudarc returns it from the stream's next call.
             stream.context().record_err::<()>(Err(error));
             SyncOnDrop::sync_stream(stream)
         });

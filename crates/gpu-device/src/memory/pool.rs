@@ -46,8 +46,9 @@ impl Pool {
         Ok(pool)
     }
 
-    /// A pool that fails a request first takes all the GPU's free memory, and then keeps it. So a
-    /// request that cannot fit never reaches it, and any other failure empties it.
+    /// Allocates from the pool. Before the driver's pool fails a request, it takes all the GPU's
+    /// free memory, and afterwards it keeps that. So a request that cannot fit is refused without
+    /// asking the pool, and the pool is emptied if it runs out of memory anyway.
     pub(super) fn allocate(
         &self,
         stream: &CudaStream,

@@ -135,7 +135,8 @@ impl Request {
         verdict
     }
 
-    /// The GPUs that only their memory, load or processes can still rule out.
+    /// The GPUs that no lock and no lasting property rules out, so that only their current memory,
+    /// load or processes decide.
     pub(crate) fn decided_by_use(&self, gpus: &[Gpu], states: &[CardState]) -> Vec<usize> {
         let job = self.enclosing_job(states);
         let is_open = |&at: &usize| {
@@ -155,8 +156,9 @@ impl Request {
         self.jobs.iter().map(String::as_str).find(holds)
     }
 
-    /// A request for whole cards inside a job never waits. Whatever fills those cards is the job
-    /// itself, and ranks that waited for each other would never start.
+    /// Whether the request may wait. A request for whole cards inside a job may not: whatever is
+    /// using those cards belongs to the same job, and ranks that waited for each other would never
+    /// start.
     fn can_wait_in(&self, job: Option<&str>) -> bool {
         job.is_none() || self.needs.share.is_some()
     }

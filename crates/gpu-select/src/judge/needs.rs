@@ -68,7 +68,8 @@ impl Needs {
     }
 }
 
-/// Whether the end of all `shares` might leave enough memory, or a process without a lock has it.
+/// Whether the card might have `needed_bytes` free once all its `shares` have ended. If not, a
+/// process without a lock is holding the memory.
 fn could_make_room(gpu: &Gpu, shares: &[Share], needed_bytes: u64) -> bool {
     let mut figures = shares.iter().map(Share::used_bytes).chain([gpu.free_bytes]);
     let free_then = figures.try_fold(0, |sum: u64, bytes| Some(sum.saturating_add(bytes?)));

@@ -10,7 +10,8 @@ use super::turn::Turn;
 use crate::process::Process;
 use crate::{Error, Result};
 
-/// A sweep gives its running jobs some seconds to end, but leaves the queue before that.
+/// How long to wait for the waiter to leave the queue. A sweep takes longer to exit, since it gives
+/// its running jobs time to end, but it leaves the queue first.
 const PATIENCE: Duration = Duration::from_secs(5);
 
 pub(crate) fn cancel(folder: Option<&Folder>, pid: u32) -> Result<()> {
@@ -31,7 +32,8 @@ pub(crate) fn cancel(folder: Option<&Folder>, pid: u32) -> Result<()> {
     if listed.is_empty() {
         return Err(not_waiting());
     }
-    // Anybody can write any id in a ticket, so the process must really hold that place.
+    // Anybody can write any process id into a ticket. So the process is signalled only if it really
+    // holds that place in the queue.
     let holds_place = |process: &Process| {
         let mut files = listed.iter().filter_map(|waiter| waiter.file);
         files.any(|file| process.has_open(file))

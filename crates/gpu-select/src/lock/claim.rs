@@ -69,8 +69,9 @@ pub(crate) fn claims(folder: &Folder, uuid: &str) -> crate::Result<Vec<Claim>> {
     read().map_err(|cause| folder.file_error(&name, cause))
 }
 
-/// Sharers lock the card's file and byte too, so those locks mean a whole holder only if the lock
-/// on the file is exclusive or there are no sharers.
+/// Finds the holder of the whole card, if there is one. Sharers also lock the card's file and its
+/// byte of the folder. Those locks therefore show a whole holder only if the file's lock is
+/// exclusive, or if the card has no sharers.
 pub(super) fn whole_holder(
     folder: &Folder,
     uuid: &str,

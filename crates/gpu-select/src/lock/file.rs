@@ -117,14 +117,16 @@ impl LockFile {
     }
 
     pub(super) fn read<T: DeserializeOwned>(&self) -> Option<T> {
-        // The buffer is larger than the file was, since the record may have grown after the opening.
+        // The buffer is larger than the file was when it was opened, since its record may have
+        // grown.
         let mut bytes =
             vec![0; self.metadata.len().saturating_add(4096).min(record::LIMIT) as usize];
         let mut read = || {
             let length = self.file.read_at(&mut bytes, 0).ok()?;
             record::parse(&bytes[..length])
         };
-        // The first read may have met a write halfway.
+        // A read that fails is tried once more, since it may have seen a record that was half
+        // written.
         read().or_else(read)
     }
 
@@ -136,7 +138,7 @@ impl LockFile {
         self.file.set_len(line.len() as u64)
     }
 
-    /// Fails on a full disk, where a file can be made and locked and yet not written.
+    /// Checks that the file can be written. On a full disk a file can still be made and locked.
     pub(super) fn check_room(&self) -> io::Result<()> {
         self.file.write_all_at(b"\n", 0)?;
         self.file.set_len(0)

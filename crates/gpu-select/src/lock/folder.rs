@@ -13,7 +13,8 @@ use super::range::Range;
 use crate::process::{FileId, unique_token};
 use crate::{Error, Result};
 
-/// `/run/lock` is closed to users on some systems, and logind empties `/dev/shm` at logout.
+/// The default lock folder. It is under `/tmp` because some systems close `/run/lock` to users, and
+/// logind empties `/dev/shm` at logout.
 const DEFAULT: &str = "/tmp/gpu-select";
 pub(super) const FOLDER_VARIABLE: &str = "GPU_SELECT_LOCK_DIR";
 /// How long to wait for a brief lock. Only a holder that was stopped keeps one for longer.
@@ -89,7 +90,8 @@ impl Folder {
         file_id(&self.path) == Some(FileId::of(&self.metadata))
     }
 
-    /// The file to which `name` leads now, in whatever folder has this one's path.
+    /// Identifies the file that `name` leads to now. It goes by the folder's path and not by its
+    /// handle, so it notices if the whole folder has been replaced.
     pub(super) fn file_id(&self, name: &str) -> Option<FileId> {
         file_id(&self.path.join(name))
     }

@@ -37,8 +37,9 @@ pub(crate) struct Lease {
 }
 
 impl Lease {
-    /// Locks all the cards as `record` describes, or none. Each comes with the claims on it that
-    /// the choice allowed for, and a claim that has appeared since then spoils the attempt.
+    /// Locks all the cards as `record` describes, or none of them. Each card comes with the claims
+    /// that it had when it was chosen. If another claim has appeared since, the result is `None`,
+    /// and the caller must choose again.
     pub(crate) fn take<'a>(
         folder: &Folder,
         cards: impl IntoIterator<Item = (&'a str, &'a [Claim])>,
@@ -59,8 +60,8 @@ impl Lease {
         Ok(Some(lease))
     }
 
-    /// A sharer publishes its record before it looks for rivals. Of two that choose at the same
-    /// instant, at least one therefore sees the other.
+    /// Locks one card, and returns false if a rival was quicker. A sharer writes its record before
+    /// it looks for rivals, so of two that choose at the same instant, at least one sees the other.
     fn take_card(&mut self, uuid: &str, known: &[Claim]) -> io::Result<bool> {
         let is_whole = self.record.bytes.is_none();
         let is_nested = self.record.within.is_some();
@@ -171,14 +172,16 @@ impl Drop for Lease {
         if !self.files.iter().any(LockFile::is_locked_by_this_process) {
             return;
         }
-        // The job did not start, and a record that names this process would keep the card held.
+        // A lease that was prepared for a job is dropped only if the job did not start. Its records
+        // may name this process, and would keep the cards held while it lives, so they are erased.
         if self.record.job.is_some() {
             for file in &self.files {
                 let _ = file.handle().set_len(0);
             }
         }
         let _ = Range::WHOLE.unlock(self.folder.handle());
-        // A card's file goes before its share, or it would seem for an instant to be held whole.
+        // A card's file is unlocked before its share's file. In the other order the card would for
+        // an instant be locked with no sharer, which reads as being held whole.
         self.files.reverse();
     }
 }

@@ -84,8 +84,9 @@ impl Waiter {
         self.stopped
     }
 
-    /// The cards on which it goes before later comers. There are none if it could not start even on
-    /// all of them, since it then waits for a process outside the queue, which may never end.
+    /// The cards on which this waiter goes before later requests. There are none if all its usable
+    /// cards together are too few. It is then waiting for a process outside the queue, which may
+    /// never end, and must not hold others up meanwhile.
     pub(crate) fn usable_cards(&self) -> &[String] {
         let cards = &self.ticket.cards;
         if self.stopped || cards.len() < self.ticket.wanted {

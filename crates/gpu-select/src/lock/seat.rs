@@ -44,7 +44,8 @@ impl<'a> Seat<'a> {
         Range::bytes(self.offset(), (SHARE_SLOTS - self.slot.unwrap_or(0)).into())
     }
 
-    /// A quarter of the UUID's FNV-1a hash, followed by one byte for each share.
+    /// The byte of the folder that this seat locks. A card's byte is at its UUID's FNV-1a hash
+    /// divided by 4, and the bytes of its shares follow.
     fn offset(self) -> libc::off_t {
         let step = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
         let card = (self.uuid.bytes().fold(0xcbf2_9ce4_8422_2325, step) >> 2) as libc::off_t;

@@ -13,8 +13,9 @@ pub(crate) struct Turn {
 }
 
 impl Turn {
-    /// Waits a short while for the turn. The cards' own locks exclude even without it, so a stopped
-    /// process or a spoilt file only upsets the order of those who choose at the same instant.
+    /// Waits a short while for the turn, and gives `None` if it cannot be had, as when its holder
+    /// is stopped. Going on without it is safe, because the cards' own locks still keep two jobs
+    /// apart. Only the order of requests that choose at the same instant is lost.
     pub(crate) fn take(folder: &Folder) -> Option<Self> {
         let mut lock = LockFile::create(folder, TURN).ok()?;
         let taken = patiently(|| lock.try_lock(Mode::Exclusive).unwrap_or(false));

@@ -62,7 +62,8 @@ pub(super) fn free_bytes(uuid: &str) -> Option<u64> {
         if get(&mut device, info.index() as c_int) != 0 {
             return None;
         }
-        // On such a card the driver counts the system's file cache as used.
+        // An integrated card shares the system's memory, and the driver counts the file cache as
+        // used. The system's own figure of available memory is the right one.
         if attribute(&mut is_integrated, INTEGRATED, device) == 0 && is_integrated != 0 {
             return system::total_and_available().map(|(_, available)| available);
         }

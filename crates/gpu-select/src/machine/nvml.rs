@@ -135,7 +135,8 @@ pub(super) fn requery(nvml: &Nvml, gpu: &mut Gpu) {
             return read_use(&card, gpu);
         };
         let device = card.mig_device_by_index(mig.slot)?;
-        // The card may have been partitioned anew.
+        // If the card has been partitioned anew, this slot holds another instance with another
+        // UUID.
         if device.uuid()? == gpu.uuid {
             read_use(&device, gpu)
         } else {
@@ -147,8 +148,8 @@ pub(super) fn requery(nvml: &Nvml, gpu: &mut Gpu) {
     }
 }
 
-/// A query that fails leaves its last answer standing, so that a hiccup neither ends a long wait
-/// nor hands out a full card.
+/// Reads the card's current use. A figure whose query fails keeps its last value, so that one
+/// failed query neither ends a long wait nor makes a full card look free.
 fn read_use(device: &Device<'_>, gpu: &mut Gpu) -> Result<(), NvmlError> {
     read_memory(device, gpu)?;
     if let Some(now) = known(device.utilization_rates())? {
@@ -162,8 +163,9 @@ fn read_use(device: &Device<'_>, gpu: &mut Gpu) -> Result<(), NvmlError> {
         .filter(|tenant| tenant.pid != std::process::id());
     gpu.processes = Some(others.count() as u32);
     gpu.tenants = tenants;
-    // A sharer may allocate or free between the two queries. If its memory showed both as its own
-    // and as free, it would be given away, so the lower of the figures before and after counts.
+    // A sharer may allocate or free between the query of free memory and that of the processes. The
+    // same bytes could then count as the sharer's and as free, and be given to another job. So free
+    // memory is read again, and the lower figure is kept.
     if !gpu.tenants.is_empty() {
         let before = (gpu.free_bytes, gpu.used_bytes);
         read_memory(device, gpu)?;
@@ -171,7 +173,8 @@ fn read_use(device: &Device<'_>, gpu: &mut Gpu) -> Result<(), NvmlError> {
             (gpu.free_bytes, gpu.used_bytes) = before;
         }
     }
-    // The one process that exclusive mode admits may be the server through which many share the card.
+    // A card in exclusive mode admits one process. If that is an MPS server, other jobs can still
+    // use the card through it.
     let is_mps_server = |tenant: &Tenant| {
         let name = device.nvml().sys_process_name(tenant.pid, 256);
         name.is_ok_and(|name| name.ends_with("nvidia-cuda-mps-server"))

@@ -60,7 +60,8 @@ impl RawBytes {
         }
     }
 
-    /// The number of `X`s in it. A slice cannot be made at a null or misaligned address.
+    /// Returns how many values of type `X` these bytes hold, after checking that the address is
+    /// neither null nor misaligned, as a slice needs.
     fn count<X>(self) -> Result<usize> {
         let is_aligned = self.address != 0 && self.address.is_multiple_of(size_of::<X>() as u64);
         if self.len > 0 && !is_aligned {

@@ -37,9 +37,9 @@ pub(crate) enum Action {
 /// Which of a round's seeds gives the random signs.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Seed {
-    /// That of the sender with this number.
+    /// The seed of the sender with this number.
     Sender(usize),
-    /// That of values on their way back to all ranks.
+    /// The seed of values on their way back to all ranks.
     Gather,
 }
 
@@ -56,7 +56,7 @@ impl Seed {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Terms {
     pub(crate) count: usize,
-    /// That of the first input. The others have the following seeds.
+    /// The seed of the first input. Each later input has the next seed.
     pub(crate) seed: Seed,
     /// Whether the sum is multiplied by the collective's factor, as for a mean.
     pub(crate) scaled: bool,
@@ -121,7 +121,8 @@ pub(crate) fn decode(runs: &[Run], terms: Terms, from: &Region, to: &Values) -> 
     runs.iter().map(coding).collect()
 }
 
-/// The two lists of runs cover the same values, in the layouts of the inputs and of the result.
+/// Returns the codings that sum packed inputs and pack the sum again. The two lists of runs cover
+/// the same values: one in the inputs' layout, and one in the result's.
 pub(crate) fn recode(
     [received, result]: [&[Run]; 2],
     terms: Terms,

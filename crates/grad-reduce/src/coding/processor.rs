@@ -110,8 +110,9 @@ impl Processor {
     }
 }
 
-/// The codec cannot tell the context of a bare address, so it is shown the buffer's stream here,
-/// in a call without values, which it refuses with its usual error.
+/// Returns a buffer's size in bytes, or an error if it belongs to another context than `gpu`. Later
+/// the codec gets only the buffer's address, and cannot check that. So a foreign buffer's stream is
+/// passed to an empty decode here, which fails with the codec's usual error.
 fn checked_bytes<X>(gpu: &Gpu, buffer: &(impl DeviceSlice<X> + ?Sized)) -> Result<usize> {
     let stream = buffer.stream();
     if stream.context().cu_ctx() != gpu.context().cu_ctx() {

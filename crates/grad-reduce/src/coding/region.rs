@@ -19,7 +19,8 @@ pub(crate) enum Buffer {
     },
 }
 
-/// Bytes of a buffer. In a finished schedule, those of scratch count from the start of all scratch.
+/// A range of bytes in a named buffer. Once a schedule is finished, a range in a scratch buffer
+/// counts from the start of the whole scratch memory.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Region {
     pub(crate) buffer: Buffer,
@@ -76,7 +77,7 @@ impl Values {
     }
 }
 
-/// The same numbers as the fewest ranges, in ascending order.
+/// Sorts ranges, and joins those that touch or overlap.
 pub(crate) fn joined(ranges: impl IntoIterator<Item = Range<usize>>) -> Vec<Range<usize>> {
     let mut ranges: Vec<_> = ranges.into_iter().filter(|each| !each.is_empty()).collect();
     ranges.sort_by_key(|range| range.start);

@@ -100,7 +100,7 @@ impl Link for Group {
     }
 
     fn fail(&mut self, error: &Error) {
-        // A rank that failed first has told everyone already.
+        // `Error::Peer` means that another rank failed first, and it has told all ranks already.
         if !matches!(error, Error::Peer { .. }) {
             self.engine.fail(&error.to_string());
         }

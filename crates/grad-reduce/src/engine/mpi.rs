@@ -15,13 +15,15 @@ use super::{Group, nothing_in_flight};
 use crate::schedule::{Exchange, Message, RawBytes};
 use crate::{Error, Result};
 
-/// MPI moves data only inside its calls, so a wait polls: flat out at first, then between naps.
+/// How long a wait polls without a pause, before it starts to sleep between polls. It must poll,
+/// because MPI moves data only inside its calls.
 const SPIN: Duration = Duration::from_micros(200);
 const NAP: Duration = Duration::from_micros(50);
 
-/// A notice of failure is the number of exchanges that its sender finished, then the cause.
+/// The largest notice that a failed rank sends. A notice holds the number of exchanges that its
+/// sender finished, and then the cause as text.
 const NOTICE_BYTES: usize = 512;
-/// The tag of a message is its kind of call, which is a byte.
+/// The tag of a notice. Other messages are tagged with their kind of call, which is below 256.
 const NOTICE_TAG: c_int = 256;
 const NOTICE_PATIENCE: Duration = Duration::from_secs(1);
 
@@ -211,7 +213,8 @@ impl Engine for Mpi {
         exchange
             .sends()
             .try_for_each(|message| post(message, true))?;
-        // This gets the data moving before the caller goes off to code the next chunk.
+        // MPI moves data only inside its calls. Testing the requests once gets the messages on
+        // their way before the caller leaves to code the next chunk.
         test_all(requests).map(drop)
     }
 
@@ -236,7 +239,8 @@ impl Engine for Mpi {
         !self.in_flight.is_empty()
     }
 
-    /// At best effort: a rank that gets no notice still has its timeout.
+    /// Sends every other rank a notice of this rank's failure. Errors are ignored, because a rank
+    /// that gets no notice still ends at its timeout.
     fn fail(&mut self, cause: &str) {
         if std::mem::replace(&mut self.failed, true) || check_caller(self.any_thread).is_err() {
             return;
@@ -282,7 +286,8 @@ impl Drop for Mpi {
         if std::thread::panicking() {
             self.fail("it panicked");
         }
-        // Freeing is collective, so after a failure the communicator is left to MPI.
+        // Freeing a communicator is a collective call, which could hang after a rank has failed. In
+        // that case the communicator is left for MPI to clean up.
         if !self.failed && self.in_flight.is_empty() && check_caller(self.any_thread).is_ok() {
             // SAFETY: the communicator is ours, and idle.
             unsafe { ffi::MPI_Comm_free(&mut self.communicator) };

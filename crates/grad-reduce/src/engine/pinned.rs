@@ -15,9 +15,9 @@ const COPY: &str = "copy messages between the GPU and the host";
 
 pub(crate) struct ThroughPinned {
     group: Group,
-    /// The stream that codes.
+    /// The stream that runs the codecs' kernels, and the copies to and from the mirror.
     stream: Arc<CudaStream>,
-    /// Each message lies here at the same offset as in the scratch.
+    /// The pinned copy of the scratch. Each message has the same offset in both.
     mirror: Option<PinnedBuffer<u8>>,
     /// The scratch of each exchange in flight, and the bytes that it receives.
     in_flight: VecDeque<(RawBytes, Vec<Range<usize>>)>,
@@ -33,7 +33,8 @@ impl ThroughPinned {
         }
     }
 
-    /// The scratch grows only between calls, so no exchange uses a mirror that is replaced.
+    /// Returns the first `len` bytes of the mirror, which is replaced if it is too small. No
+    /// exchange can be using the old mirror then, because the scratch grows only between calls.
     fn mirror(&mut self, len: usize) -> Result<RawBytes> {
         let mirror = match &mut self.mirror {
             Some(mirror) if mirror.len() >= len => mirror,
@@ -67,7 +68,9 @@ impl Link for ThroughPinned {
             }
             .during(COPY, context)?;
         }
-        // This also ends earlier copies out of the mirror, whose bytes may now be received again.
+        // The messages must have reached the mirror before the group sends them. This wait also
+        // ends earlier copies from the mirror to the GPU, so new messages may overwrite those
+        // bytes.
         self.stream.synchronize().during(COPY, context)?;
         self.in_flight
             .push_back((scratch, exchange.received_bytes()));
@@ -88,7 +91,8 @@ impl Link for ThroughPinned {
         Ok(())
     }
 
-    /// The group sees only the mirror.
+    /// The group uses only the mirror, so a failed exchange cannot write to the GPU's scratch
+    /// later.
     fn is_busy(&self) -> bool {
         false
     }

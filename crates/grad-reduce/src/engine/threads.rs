@@ -63,7 +63,8 @@ impl Group {
 
 impl Threads {
     fn post(&self, peer: usize, letter: Letter) {
-        // A peer that has gone has said so in a notice of its own.
+        // The send fails only if the peer has been dropped. Its drop sent a notice, which gives
+        // this rank the error.
         let _ = self.peers[peer].send((self.rank, letter));
     }
 
@@ -143,13 +144,14 @@ impl Engine for Threads {
         Ok(())
     }
 
-    /// Memory is touched only inside the calls above.
+    /// The scratch is touched only during `start` and `finish`, so no exchange can use it later.
     fn is_busy(&self) -> bool {
         false
     }
 
     fn fail(&mut self, cause: &str) {
-        // A rank that stops because of another passes that one's notice on, so all name one cause.
+        // If this rank stops because another one did, it passes that rank's notice on. All ranks
+        // then report the same cause.
         let notice = self.notice_due().cloned().unwrap_or_else(|| Notice {
             rank: self.rank,
             finished: self.finished,

@@ -108,7 +108,8 @@ impl<'a> Calls<'a> {
         let buffers = Buffers {
             input,
             output,
-            // A step has one residual, under either name.
+            // A step uses either the sender's residual or the owner's, so one buffer serves as
+            // both.
             residuals: [residual; 2],
             scratch: RawBytes::default(),
         };

@@ -39,7 +39,7 @@ impl<B> Pending<B> {
 
 pub(super) struct Queue {
     core: Arc<Mutex<Core>>,
-    /// Closed when the last call that was started has ended.
+    /// A channel that carries nothing, and closes when the most recently started call has ended.
     last: Mutex<Option<Receiver<()>>>,
     any_thread: bool,
 }
@@ -70,7 +70,8 @@ impl Queue {
         if !self.any_thread {
             self.idle().check_background()?;
         }
-        // The thread takes the earlier call over only once it runs, as it may fail to start.
+        // Each call's thread waits for the previous call's channel. It is handed that channel only
+        // after it has been spawned, so that a failure to spawn leaves `self.last` as it was.
         let (core, (running, ended)) = (self.core.clone(), channel());
         let (hand_over, earlier) = channel::<Option<Receiver<()>>>();
         let pending = Pending::spawn(move || {
@@ -81,7 +82,8 @@ impl Queue {
                 .flatten()
                 .for_each(drop);
             let result = call(&mut lock(&core));
-            // In this order, so that the reducer's own thread drops the engine.
+            // The core is let go before the call is marked as ended. So this thread never holds the
+            // last reference, and the engine is dropped on the reducer's own thread.
             drop((core, running));
             result
         })?;
@@ -89,7 +91,8 @@ impl Queue {
         Ok(pending)
     }
 
-    /// Waits in the background for a call that a GPU is running, and holds up no later one.
+    /// Waits on a thread for a call that is already queued on a GPU. The core is not locked during
+    /// the wait, so later calls can be queued meanwhile.
     pub(super) fn watch<B: Send + 'static>(
         &self,
         wait: impl FnOnce() -> Result<B> + Send + 'static,

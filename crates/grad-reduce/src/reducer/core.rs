@@ -18,7 +18,7 @@ pub(super) struct Core {
     wire: Wire,
     recipe: Recipe,
     topology: Topology,
-    /// Each is made when it is first called for.
+    /// The schedule of each collective, made at that collective's first call.
     schedules: HashMap<Collective, Schedule>,
     state: State,
     pub(super) traffic: Traffic,
@@ -27,7 +27,8 @@ pub(super) struct Core {
 }
 
 impl Core {
-    /// `pace` has the engine's defaults. The link must move the processor's kind of memory.
+    /// Checks that all ranks have the same setup, and prepares the all-reduce. `pace` holds the
+    /// engine's default chunk sizes. The link must move the processor's kind of memory.
     pub(super) fn new<T: Element>(
         setup: &Setup,
         pace: Pace,
@@ -40,7 +41,8 @@ impl Core {
         let vote = |recipe: &Recipe| recipe.vote(round, member.host, &[]);
         let (recipe, topology) = agree(&mut wire, recipe, vote)??;
 
-        // The memory that a rank needs depends on the hosts, so a lack of it takes a second vote.
+        // How much memory a rank needs depends on the hosts, which the first vote has only now told
+        // it. The ranks therefore vote again, so that all fail if one cannot allocate.
         let mut prepare = || {
             let plan = Plan::of_bucket(recipe.bucket.clone(), rank, member.ranks)?;
             let schedule = Schedule::new(&recipe, &topology, rank)?;
@@ -103,10 +105,12 @@ impl Core {
         })
     }
 
-    /// Does something that the other ranks wait for, and tells them if it fails.
+    /// Runs `work`, which the other ranks are waiting for. If it fails, they are told, and this
+    /// reducer refuses all later calls.
     pub(super) fn together<R>(&mut self, work: impl FnOnce(&mut Self) -> Result<R>) -> Result<R> {
         self.check()?;
-        // A buffer type of the caller's can panic inside `work`, and then this cause stays.
+        // `work` may call into the caller's buffer type, which can panic. The reducer is marked as
+        // broken beforehand, so that it stays broken in that case.
         self.broken = Some("a call panicked".to_owned());
         let result = work(self).inspect_err(|error| self.wire.link.fail(error));
         self.broken = result.as_ref().err().map(Error::to_string);
@@ -129,7 +133,8 @@ impl Core {
     }
 
     pub(super) fn save(&self) -> Result<Vec<u8>> {
-        // On a GPU, reading the residuals waits for the calls, whose failures show only after that.
+        // On a GPU, reading the residuals waits for the queued calls. A failure of one of those
+        // shows only after that wait, so the check comes second.
         let saved = self.state.save()?;
         self.check().map(|()| saved)
     }
@@ -156,7 +161,8 @@ impl Core {
         }
     }
 
-    /// All ranks take their new state, or none does: with different seeds they would decode noise.
+    /// Replaces the state on all ranks or on none. Ranks that ended up with different seeds would
+    /// decode each other's messages as noise.
     fn replace_state(&mut self, new: Result<State>) -> Result<()> {
         let (recipe, host) = (self.recipe.clone(), self.wire.link.membership().host);
         let vote = |new: &State| recipe.levels(new.levels).vote(new.round, host, &[]);
@@ -169,9 +175,10 @@ impl Core {
     }
 }
 
-/// Keeps what this rank has prepared only if all ranks have prepared alike.
+/// Has the ranks vote, and returns what this rank prepared only if all prepared the same.
 ///
-/// The outer error is the link's. The inner one is met by every rank, and leaves them in step.
+/// The outer error means that the link failed. The inner error means that the ranks disagree or
+/// that one of them refused: every rank gets it, so they are still in step.
 fn agree<P>(
     wire: &mut Wire,
     prepared: Result<P>,

@@ -122,7 +122,8 @@ impl<T: Element> CpuReducer<T> {
         traffic.between_hosts + traffic.inside_host
     }
 
-    /// The same bytes, apart for ranks on other hosts and on this one.
+    /// The bytes of [`bytes_sent`](Self::bytes_sent), split into those for other hosts and for this
+    /// one.
     pub fn traffic(&self) -> Traffic {
         self.queue.idle().traffic
     }

@@ -28,7 +28,8 @@ pub struct GpuReducer<T: Element> {
     queue: Queue,
     plan: Plan,
     coder: Coder<T>,
-    /// Whether calls only queue work, in an order that other reducers share.
+    /// Whether a call only queues work on the GPU, as over NCCL. Other reducers may share the
+    /// communicator, so the work must be queued by the calling thread, in the order of the calls.
     only_queues: bool,
 }
 
@@ -144,7 +145,8 @@ impl<T: Element> GpuReducer<T> {
         self.start(stream, values, Coder::all_reduce)
     }
 
-    /// Starts a reduce-scatter likewise.
+    /// Starts a reduce-scatter, as [`start_all_reduce`](Self::start_all_reduce) starts an
+    /// all-reduce.
     ///
     /// # Errors
     /// Those of [`start_all_reduce`](Self::start_all_reduce).
@@ -187,7 +189,8 @@ impl<T: Element> GpuReducer<T> {
         traffic.between_hosts + traffic.inside_host
     }
 
-    /// The same bytes, apart for ranks on other hosts and on this one.
+    /// The bytes of [`bytes_sent`](Self::bytes_sent), split into those for other hosts and for this
+    /// one.
     pub fn traffic(&self) -> Traffic {
         self.queue.idle().traffic
     }
@@ -267,7 +270,7 @@ impl<T: Element> GpuReducer<T> {
 #[derive(Clone)]
 struct Coder<T> {
     gpu: Gpu,
-    /// The stream that codes.
+    /// The reducer's own stream, which runs the codecs' kernels.
     stream: Arc<CudaStream>,
     element: PhantomData<fn(T)>,
 }

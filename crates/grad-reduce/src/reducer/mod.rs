@@ -70,7 +70,8 @@ impl Setup {
         }
     }
 
-    /// `pace` is the engine's own, which holds unless a chunk length was set.
+    /// Makes the recipe. `pace` is the engine's default, which a chunk length in this setup
+    /// overrides.
     fn recipe<T: Element>(&self, pace: Pace) -> Result<Recipe> {
         let pace = self
             .chunk_len
@@ -80,8 +81,9 @@ impl Setup {
     }
 }
 
-/// Open MPI sends up to 64 KiB over TCP at once. A larger message waits for a handshake, which
-/// queues behind the data that flows the other way.
+/// The pace over threads and MPI, whose messages stay under 64 KiB. Open MPI sends that much over
+/// TCP at once. A larger message first waits for a handshake, which queues behind the data that
+/// flows the other way.
 fn group_pace() -> Pace {
     Pace::new(8).message_bytes(60_000)
 }

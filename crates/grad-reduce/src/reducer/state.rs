@@ -12,7 +12,7 @@ use crate::schedule::{self, Collective, Processor, RawBytes, Recipe, Topology};
 use crate::seed::hash;
 use crate::{Error, Levels, Op, Result, Round};
 
-/// The magic tells which schedule the run was on.
+/// The first bytes of a saved state, which also tell whether the run used `Levels::Flat` or `Auto`.
 const FLAT: [u8; 8] = *b"GRADRED1";
 const AUTO: [u8; 8] = *b"GRADRED2";
 const HEADER: usize = 40;
@@ -24,7 +24,8 @@ pub(super) struct State {
     residuals: [Block; 3],
     /// Whether a reduce-scatter encodes the same values here as an all-reduce, and shares its residual.
     shares_sender: bool,
-    /// Tells apart residuals that mean different things. It is zero if no rank has any.
+    /// A hash of all that gives the residuals their meaning, such as the tensors, the codecs and
+    /// the rank, so that `restore` can refuse another reducer's. It is zero without error feedback.
     identity: u64,
 }
 

@@ -23,7 +23,8 @@ impl Wire {
         }
     }
 
-    /// No exchange may be in flight, which holds between calls until one has failed.
+    /// Grows the scratch to at least `len` bytes. No exchange may be using the old scratch. That is
+    /// so between calls, unless a call has failed.
     pub(super) fn reserve(&mut self, len: usize) -> Result<()> {
         if self.scratch.len() < len {
             self.scratch = Block::zeroed(&self.processor, len)?;
@@ -54,7 +55,7 @@ impl Wire {
         })
     }
 
-    /// Gives the votes of all ranks, back to back.
+    /// Sends this rank's vote to all ranks, and returns all their votes back to back.
     pub(super) fn poll(&mut self, own: &Vote) -> Result<Vec<u8>> {
         let ranks = self.link.membership().ranks;
         let len = (1 + ranks) * Vote::LEN;

@@ -28,21 +28,24 @@ pub(super) struct Division<'a> {
     pub(super) bucket: &'a Bucket,
     pub(super) teams: Teams,
     pub(super) rank: usize,
-    /// The owner of each stripe. In a swap, those of the first team stand for both.
+    /// The rank that owns each stripe. A swap lists only the first team's ranks, and the ranks in
+    /// the same seats of the second team take the same stripes.
     owners: Vec<usize>,
     pub(super) chunks: usize,
-    /// Whether the pieces of one stripe follow each other in the bucket, or those of one chunk.
+    /// How the pieces are laid out in the bucket. If true, each stripe is consecutive values. If
+    /// false, each chunk is.
     keeps_stripes: bool,
     pub(super) input: Values,
     pub(super) output: Values,
-    /// The sender's and the owner's.
+    /// The values that this rank's two residuals hold: the sender's, and then the owner's.
     pub(super) residuals: [Values; 2],
 }
 
 impl<'a> Division<'a> {
     pub(super) fn new(recipe: &'a Recipe, topology: &Topology, rank: usize) -> Self {
         let (bucket, teams) = (&*recipe.bucket, Teams::new(topology, recipe.levels));
-        // A swap sends only the first stage's codec, so it would send more if the second is narrower.
+        // A swap sends everything with the first stage's codec. If the second stage's codec is
+        // narrower, the usual all-reduce sends fewer bytes.
         let swaps = recipe.levels == Levels::Auto && teams.count() == 2 && !bucket.narrows;
         let (algorithm, owners) = match recipe.collective {
             Collective::AllReduce if swaps => (
@@ -85,8 +88,10 @@ impl<'a> Division<'a> {
             bucket,
             rank,
             chunks: recipe.pace.chunks(bucket, owners.len()),
-            // Who owns a value changes no result, but callers see stripes and so do saved residuals.
-            // Where neither does, a chunk is consecutive values, which one kernel launch can code.
+            // A reduce-scatter and an all-gather show their stripes to the caller, and saved
+            // residuals are laid out by stripe, so stripes must stay consecutive for those.
+            // Otherwise it does not matter who owns a value, and a consecutive chunk needs only one
+            // kernel launch.
             keeps_stripes: feedback || recipe.collective != Collective::AllReduce,
             input: Values::new(Buffer::Input, bucket.element, input),
             output: Values::new(Buffer::Output, bucket.element, output),
@@ -99,7 +104,8 @@ impl<'a> Division<'a> {
         }
     }
 
-    /// The phases of one chunk, which are as many on every rank. A chunk without values has none.
+    /// Lists the phases of one chunk. Every rank gets the same number of phases, and none for a
+    /// chunk without values.
     pub(super) fn phases(&self, index: usize) -> Result<Vec<Phase>> {
         let stripes = self.owners.len();
         let piece = |stripe| {
@@ -151,7 +157,8 @@ impl<'a> Division<'a> {
     fn swap(&self, chunk: &mut Chunk<'_>, pieces: &Pieces<'_>) -> Result<()> {
         let slots = Slots::new(self.bucket, &self.bucket.scatter, &pieces.values)?;
         let sum = chunk.sum_inside_team(self.bucket, pieces, &self.input)?;
-        // The first team's pieces and then the second's, which are the two inputs of the decode.
+        // The buffer `both` holds the first team's pieces and then the second team's. Those two
+        // halves are the inputs that the decode sums.
         let seats = pieces.owners.len();
         let senders = self.teams.members.iter().flat_map(|team| &team[..seats]);
         let (senders, both): (Vec<_>, _) = (senders.copied().collect(), chunk.scratch("both"));

@@ -75,7 +75,8 @@ impl<'a> Chunk<'a> {
         let members = &self.teams.members[self.team];
         let mut transfer = Transfer::new(Among::ThisHost);
         if members.len() == 1 {
-            // A rank that is alone on its host keeps in step with the hosts that do have a sum.
+            // A rank that is alone on its host has nothing to sum. It still takes an empty
+            // transfer, because all ranks must have the same number of phases.
             if self.teams.have_two_levels() {
                 self.transfer(transfer);
             }
@@ -88,7 +89,8 @@ impl<'a> Chunk<'a> {
         );
         let (copies, terms) = (self.scratch("copies"), self.scratch("terms"));
         let (term_bytes, mut copied) = (sum.len() * input.element.size(), 0);
-        // Engines send only scratch, which they can keep alive if a failed message cannot be recalled.
+        // The input is copied into scratch before it is sent. MPI cannot recall a message after a
+        // failure, and an engine can then keep its scratch alive, but not the caller's buffer.
         for (seat, &member) in members.iter().enumerate() {
             let (values, term) = (
                 self.relayed(pieces, member).0,
@@ -205,7 +207,8 @@ impl<'a> Chunk<'a> {
             .unzip()
     }
 
-    /// Copies ranges of values to follow each other from byte `start` of `to`, and returns them there.
+    /// Copies ranges of values into `to`, back to back from byte `start`. Returns the region they
+    /// fill.
     fn copy(
         &mut self,
         from: &Values,
@@ -223,7 +226,8 @@ impl<'a> Chunk<'a> {
         to.at(start, len)
     }
 
-    /// Sums `count` arrays of plain values with the exact codec, whose bytes are wide values.
+    /// Sums `count` arrays of uncompressed values. The exact codec's packed form is just the values
+    /// in the wide type, so its decode of several inputs does the sum.
     fn add_up(
         &mut self,
         bucket: &Bucket,
@@ -261,7 +265,8 @@ impl<'a> Chunk<'a> {
         Ok(())
     }
 
-    /// With teams of one rank, a transfer between teams is a usual collective from `from` to `to`.
+    /// Starts a transfer between teams. If every team is one rank, the transfer is also marked as
+    /// the collective `pattern` from `from` to `to`, which an engine may run in one call.
     fn between_teams(&self, pattern: Pattern, from: &Region, to: &Region) -> Transfer {
         if self.teams.have_two_levels() {
             return Transfer::new(Among::Hosts);

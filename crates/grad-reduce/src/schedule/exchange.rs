@@ -105,8 +105,9 @@ pub struct Exchange {
 }
 
 impl Exchange {
-    /// Each rank sends the first `len` bytes of scratch to every rank, and gets theirs after those.
-    /// As every two ranks talk, this also has an engine make all its connections.
+    /// The exchange that gathers the votes. Each rank sends the first `len` bytes of scratch to
+    /// every rank, and receives theirs behind those bytes. Every pair of ranks talks, so this also
+    /// makes an engine open all its connections.
     pub(crate) fn poll(ranks: usize, len: usize) -> Self {
         let (name, chunk) = ("votes", 0);
         let (votes, mut transfer) = (

@@ -56,7 +56,8 @@ pub(super) fn place(steps: &mut [Step]) -> usize {
     total
 }
 
-/// `live` is, and stays, in the order of addresses.
+/// Gives `buffer` the lowest `len` bytes that no live buffer uses, and returns their start. `live`
+/// is kept sorted by address.
 fn take_first_gap(live: &mut Vec<(Buffer, Range<usize>)>, buffer: Buffer, len: usize) -> usize {
     let (mut start, mut index) = (0, 0);
     while let Some((_, taken)) = live

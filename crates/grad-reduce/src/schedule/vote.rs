@@ -83,7 +83,9 @@ impl Vote {
                 .position(differs)
                 .map_or(Ok(()), |rank| Err(Error::Disagreement { rank, what }))
         };
-        // Each of the three can make the next differ too, so this order names the real cause.
+        // The kind of call is compared first, then the fingerprint, then the caller's facts. A
+        // difference in one can cause differences in the later ones, so this order reports the
+        // cause.
         let mut facts = self.facts.iter().enumerate();
         facts.by_ref().take(CALL_FACTS).try_for_each(check_fact)?;
         let fingerprints: Vec<_> = votes.iter().map(|vote| &vote[..HOST_AT]).collect();

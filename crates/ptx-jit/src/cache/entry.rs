@@ -42,7 +42,8 @@ pub(super) fn decode(key: Key, bytes: &[u8]) -> Option<Compiled> {
     })
 }
 
-/// It covers the key, so a sound entry under another's name is refused too.
+/// The checksum covers the key as well as the body, so an intact entry that lies under another
+/// key's file name is refused too.
 fn checksum(key: Key, body: &[u8]) -> [u8; 16] {
     (xxh3_128(body) ^ key.0).to_le_bytes()
 }

@@ -152,7 +152,8 @@ impl<'a> Search<'a> {
         if !self.sought.insert((beside.clone(), name.clone())) {
             return;
         }
-        // A header in memory may also answer to another path with the same last part.
+        // An include may reach a header in memory by another spelling of its path. So every header
+        // in memory with the same file name is hashed.
         for (known, text) in &self.program.headers {
             if Path::new(known).file_name() == Path::new(name).file_name()
                 && self.seen_in_memory.insert(known)

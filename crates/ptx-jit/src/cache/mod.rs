@@ -72,7 +72,8 @@ impl Cache {
         if compiled.is_none() {
             tracing::warn!("ignoring the damaged cache entry {}", path.display());
         }
-        // The date orders evictions. A cache that is read-only still serves.
+        // Eviction removes the oldest files first, so a hit renews the file's date. That fails in a
+        // read-only cache, which is no reason to refuse the hit.
         let _ = file.set_modified(SystemTime::now());
         compiled
     }
@@ -98,7 +99,8 @@ impl Cache {
         fs::create_dir_all(&self.folder)?;
         let mut file = tempfile::Builder::new()
             .suffix(PARTIAL_SUFFIX)
-            // The default would keep the entry from others who share the folder. The umask applies.
+            // A temporary file is private by default, which would hide the entry from others who
+            // share the folder. The umask still applies.
             .permissions(fs::Permissions::from_mode(0o644))
             .tempfile_in(&self.folder)?;
         file.write_all(bytes)?;
@@ -107,7 +109,8 @@ impl Cache {
         Ok(())
     }
 
-    /// What a killed writer left behind ages out like any entry. Others' files are never touched.
+    /// Removes the oldest entries until the cache fits its limit. Temporary files that a killed
+    /// writer left count as entries. Files that this crate did not name are never touched.
     fn evict(&self) -> io::Result<()> {
         let mut files: Vec<_> = fs::read_dir(&self.folder)?
             .flatten()

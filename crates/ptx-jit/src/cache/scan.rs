@@ -11,7 +11,8 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::directives::{Include, includes, names_in_macros};
 
-/// File times are this coarse at worst, so a younger file could change again without them changing.
+/// How old a file must be before its scan is remembered. Some file systems keep times only this
+/// finely, so a younger file could change again and keep the same time.
 const SETTLED: Duration = Duration::from_secs(2);
 
 pub(super) struct Scan {

@@ -66,7 +66,8 @@ impl Kernel {
         let context = stream.context();
         make_current(context)?;
 
-        // The driver wants the address of each value. Sized at once, `words` never moves them.
+        // The driver takes the address of each argument's value. `words` holds those values, and
+        // gets its full length at once, so that it never reallocates and moves them.
         let mut words: Inline<u64> = SmallVec::from_elem(0, args.len());
         let mut values: Inline<*mut c_void> = SmallVec::new();
         // When dropped, these record the launch as the last use of their memory.
@@ -95,7 +96,8 @@ impl Kernel {
             };
             values.push(std::ptr::from_mut(word).cast());
         }
-        // cudarc parks a failure to order the launch after earlier work in the context.
+        // If cudarc could not order the launch after a buffer's earlier uses, it has stored that
+        // error in the context. The launch must not go ahead then.
         if !uses.is_empty() {
             context
                 .check_err()

@@ -23,7 +23,8 @@ impl Logs {
         }
     }
 
-    /// A message that does not fit may be dropped whole, so half full already counts.
+    /// Whether a log may have lost text. The driver can drop a whole message that does not fit, so
+    /// a log that is over half full already counts.
     pub(super) fn may_be_cut(&self) -> bool {
         [&self.info, &self.error]
             .iter()

@@ -149,7 +149,8 @@ impl Compiler {
             return Ok(compiled);
         }
         let compiled = self.run(program, target, &options)?;
-        // A header that was saved meanwhile would leave this result under the wrong key.
+        // The key is computed again, because a header may have been edited during the compilation.
+        // The result would then not match the first key, and is not cached.
         if key() == Some(before) {
             cache.put(before, &compiled);
         }
@@ -232,7 +233,8 @@ impl Compiler {
     }
 }
 
-/// NVRTC reads headers on disk by itself, and its complaint about this invisible mark does not name it.
+/// Finds the header, if any, that NVRTC refused for starting with a byte order mark. NVRTC reads
+/// headers on disk itself, and its message does not say that the invisible mark is the cause.
 fn marked_header(log: &str) -> Option<&str> {
     log.lines()
         .filter_map(|line| line.strip_suffix("(1): error: unrecognized token"))

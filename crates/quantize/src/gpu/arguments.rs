@@ -84,7 +84,7 @@ pub(super) struct Entry {
 pub(super) struct Format {
     bits: u32,
     gain_at_unit_norm: f32,
-    /// The rest are zeros without row scales.
+    /// This field and the following ones are zero unless the tensor has row scales.
     row_bytes: u64,
     row_len: u64,
     /// `u64::MAX / row_len`, which saves every warp a division.

@@ -21,7 +21,8 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// `CU_STREAM_PER_THREAD` is another stream in each thread, so nothing can be kept for it.
+/// Whether this is `CU_STREAM_PER_THREAD`. That one handle means a different stream on each thread,
+/// so memory that is kept for it could be used by two streams at once.
 fn is_per_thread(stream: &CudaStream) -> bool {
     stream.cu_stream().addr() == 2
 }
@@ -57,7 +58,8 @@ pub(super) struct Cache {
 }
 
 impl Cache {
-    /// The table of a layout's rotated and exact tensors, and what must live until its launch.
+    /// Returns the kernels' table of a layout's rotated and exact tensors. With it comes the device
+    /// memory that holds the entries, which the caller must keep until the launch is queued.
     pub(super) fn table(
         &self,
         stream: &Arc<CudaStream>,

@@ -85,7 +85,8 @@ impl Call<'_> {
         packed: u64,
     ) -> Result<()> {
         self.aligned(packed, how.layout.packed_len(), true, |packed| {
-            // With a residual, memory is the limit, and a run only takes warps out of flight.
+            // With a residual the kernel is limited by memory bandwidth. Giving a warp several
+            // blocks then saves nothing, and leaves fewer warps to hide the memory's latency.
             let run = if residuals.is_some() { 1 } else { ENCODE_RUN };
             let (table, _entries) = self.gpu.cache.table(self.stream, how.layout, values, run)?;
             let name = if residuals.is_some() {
@@ -349,7 +350,8 @@ impl Call<'_> {
         Ok(unsafe { kernel.launch(self.stream, config, args) }?)
     }
 
-    /// Kernels read packed bytes as words, so a buffer at an odd address goes through scratch.
+    /// Gives `work` an address for the packed bytes that is a multiple of 4, since kernels read and
+    /// write them as words. A buffer at any other address is copied through scratch.
     fn aligned(
         self,
         packed: u64,

@@ -61,7 +61,8 @@ impl fmt::Debug for Gpu {
     }
 }
 
-/// Each marks its buffer as used by the stream when dropped, so it must outlive the launches.
+/// cudarc's guards for a call's buffers. Dropping a guard records that the stream has used its
+/// buffer, so the guards must be kept until the launches are queued.
 type Uses<'a, const N: usize> = [Option<SyncOnDrop<'a>>; N];
 
 impl Gpu {
@@ -237,7 +238,7 @@ impl Gpu {
         }
     }
 
-    /// The length of a buffer of this context.
+    /// Returns a buffer's length, after checking that the buffer belongs to this GPU's context.
     fn len<T>(&self, what: &'static str, buffer: &(impl DeviceSlice<T> + ?Sized)) -> Result<usize> {
         self.check_context(what, buffer.stream())
             .map(|()| buffer.len())

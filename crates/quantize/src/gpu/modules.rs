@@ -38,7 +38,7 @@ static PTX: [&[&str]; 8] = [
     ptx!("tall_decode": "f32" "f64" "f16" "bf16"),
 ];
 
-/// Faster than the one above, from compute capability 8.0 on.
+/// The bf16 decode for compute capability 8.0 and later, where it is faster than the one in `PTX`.
 static BLOCK_DECODE_BF16_SM80: &str = include_str!("../../ptx/block_decode_bf16_sm80.ptx");
 
 pub(super) struct Modules {

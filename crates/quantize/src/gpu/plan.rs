@@ -11,7 +11,8 @@ pub(super) const WARP: usize = 32;
 pub(super) const TALL_THREADS: usize = 256;
 pub(super) const TALL_SUMS_BYTES: usize = 24;
 
-/// Beyond this, so few tiles fit a multiprocessor that spans decode faster.
+/// The largest tile that a decode uses. With larger ones, so few thread blocks fit a multiprocessor
+/// that cutting the column into spans is faster.
 pub(super) const DECODE_TILE_BYTES: usize = 72 << 10;
 
 /// A one-dimensional launch.
@@ -31,7 +32,8 @@ pub(super) fn grid(blocks: usize, threads: usize, shared_bytes: usize) -> Result
 pub(super) const ENCODE_RUN: u64 = 4;
 pub(super) const DECODE_RUN: u64 = 2;
 
-/// Blocks for each warp: several, once there are enough to keep every multiprocessor busy anyway.
+/// How many blocks each warp takes, up to `most`. It takes several only in a layout so large that
+/// all multiprocessors stay busy with fewer warps.
 pub(super) fn run(layout: &Layout, most: u64) -> u64 {
     (layout.len() as u64 >> 23).clamp(1, most)
 }
@@ -48,13 +50,15 @@ impl Tiles {
     /// `None` if a column takes more than `shared_limit` bytes.
     pub(super) fn new(part: &Part, shared_limit: usize) -> Option<Self> {
         let rows = part.unit_len;
-        // Tuned on an H100: smaller tiles, or under 28 values a thread, wait at the barriers.
+        // These sizes are tuned on an H100. With smaller tiles, or under 28 values for each thread,
+        // the threads spend their time waiting at the barriers.
         let columns = (8192 / rows).clamp(1, 256);
         let threads = (columns * rows)
             .div_ceil(56)
             .next_power_of_two()
             .clamp(columns.next_power_of_two().max(128), 512);
-        // Levels, then partial sums, then the values with room to align them and a last quad.
+        // Shared memory holds the columns' levels, then their partial sums, then the values. The
+        // last two terms leave room to align the values, and to round them up to groups of four.
         let slots = 4 * (columns + columns.max(WARP)) + columns * rows + WARP + 4;
         let shared_bytes = slots * part.word_bytes;
         let team = (threads / columns.next_power_of_two()).max(8.min(rows.next_power_of_two()));
@@ -87,12 +91,13 @@ pub(super) struct Spans {
 }
 
 impl Spans {
-    /// A thread takes as many values as a word has bits.
+    /// The spans of an encode, in which each thread takes as many values as a word has bits.
     pub(super) fn encoding(part: &Part) -> Result<Self> {
         Self::new(part, part.words().div_ceil(TALL_THREADS * part.bits()), 0)
     }
 
-    /// A thread takes 128 bytes of values, and a span may start up to a margin early.
+    /// The spans of a decode, in which each thread writes 128 bytes of values. A span may start up
+    /// to `MARGIN` words early, so both the count and the shared memory allow for that.
     pub(super) fn decoding(part: &Part) -> Result<Self> {
         const MARGIN: usize = 32;
         let words = TALL_THREADS * 128 / part.word_bytes * part.bits() / (8 * part.word_bytes);
@@ -129,7 +134,8 @@ mod tests {
                 let (columns, team) = (tiling.columns as usize, tiling.team as usize);
                 assert!(columns <= threads && team.is_power_of_two() && team <= threads);
                 assert!(columns * team.div_ceil(WARP) <= columns.max(WARP));
-                // The quotient can only err at the last word of a column.
+                // Kernels find a word's column by multiplying with the reciprocal. If that is wrong
+                // anywhere, it is wrong for the last word of a column.
                 for column in 0..columns as u64 {
                     let last = (column + 1) * part.words() as u64 - 1;
                     let quotient = (last * u64::from(tiling.words_reciprocal)) >> 32;

@@ -57,7 +57,8 @@ pub(super) mod sealed {
 
     /// Some of a call's buffers.
     pub trait Owned: Send + Sync + 'static {
-        /// Makes every later use wait for the call, so that they can be given back before it ends.
+        /// Orders every later use of these buffers after the call's kernels, so that the buffers
+        /// can be given back before the call ends.
         fn guard(&mut self, _hold: Hold<'_>) -> Result<()> {
             Ok(())
         }

@@ -12,7 +12,8 @@ use crate::{Cpu, Decode, Element, Encode, Error, HostResidual, Layout, Result, W
 
 type Job = Box<dyn FnOnce(&Cpu) + Send>;
 
-/// The thread ends once it has run every job and the last of these is gone.
+/// The queue of the pipeline's thread, which ends once every clone is dropped and every job has
+/// run.
 #[derive(Clone, Debug)]
 pub struct Queue {
     jobs: mpsc::Sender<Job>,
@@ -92,7 +93,8 @@ impl<B> Ticket<B> {
     }
 
     pub(super) fn wait(&self) {
-        // The job may need the rayon pool that this thread belongs to, so it helps, not sleeps.
+        // The job may need the rayon pool that this thread belongs to. A thread of a pool therefore
+        // runs the pool's tasks while it waits, since sleeping could deadlock.
         while !self.is_done() {
             match rayon::yield_now() {
                 Some(rayon::Yield::Executed) => {}
@@ -121,7 +123,8 @@ impl<B> Drop for Ticket<B> {
     fn drop(&mut self) {
         if !self.redeemed {
             self.wait();
-            // Taken here, or the job's thread might be the one to drop the buffers, later.
+            // The buffers are dropped here and now. Left in the slot, they might be dropped later,
+            // by the job's thread.
             drop(self.slot.lock().take());
         }
     }

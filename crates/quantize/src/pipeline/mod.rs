@@ -157,7 +157,8 @@ impl<D: Backend> Pipeline<D> {
     }
 }
 
-/// The packed bytes that a decode reads. Its check refuses a size that overflows.
+/// The packed bytes that a decode reads. An overflow saturates here, and `Decode::check` refuses
+/// it.
 fn input_len(how: Decode<'_>) -> usize {
     how.layout.packed_len().saturating_mul(how.inputs)
 }

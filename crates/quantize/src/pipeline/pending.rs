@@ -19,7 +19,8 @@ pub struct Pending<B>(pub(super) Work<B>);
 pub(super) enum Work<B> {
     Cpu(cpu::Ticket<B>),
     Gpu {
-        /// First, because its drop is what waits, and fields drop in order.
+        /// Declared before the buffers, because fields drop in order, and dropping the flight is
+        /// what waits for the GPU to finish with them.
         flight: gpu::Flight,
         buffers: B,
         guard: fn(&mut B, Hold<'_>) -> Result<()>,

@@ -106,8 +106,9 @@ pub(crate) fn top(width: Width) -> f32 {
     ((1 << width.bits()) - 1) as f32
 }
 
-/// Two of Newton's steps from the well-known first guess: within 5e-6, the same on every device,
-/// and a third of the instructions of an exact root and division on a GPU.
+/// Approximates `1 / sqrt(x)` by two of Newton's steps from the well-known first guess. The result
+/// is within 5e-6 and the same on every device, and takes a GPU a third of the instructions of an
+/// exact root and division.
 #[inline(always)]
 fn reciprocal_root(x: f32) -> f32 {
     let guess = f32::from_bits(0x5f37_59df - (x.to_bits() >> 1));
@@ -118,7 +119,8 @@ fn reciprocal_root(x: f32) -> f32 {
 /// The factor that maps the outermost levels of a rotated block to -0.5 and 0.5.
 #[inline(always)]
 pub(crate) fn gain(width: Width, squares: f32) -> f32 {
-    // Where only the sign counts, any other value must reach an outermost level.
+    // One bit keeps only the sign. Its gain is huge, so that every value but zero is pushed out to
+    // one of the two levels.
     gain_at_unit_norm(width).map_or(power_of_two(127), |gain| gain * reciprocal_root(squares))
 }
 
@@ -129,8 +131,8 @@ pub(crate) fn gain_at_unit_norm(width: Width) -> Option<f32> {
     width.step().map(|step| 1.0 / (32.0 * step * top(width)))
 }
 
-/// A code's weight in the dot product. One place under 1, it lets a GPU centre a code that still
-/// has `WHOLE` added to it in a single operation.
+/// A code's weight in the dot product. Above one bit it is the largest f32 below 1. With that
+/// weight, a GPU can centre a code that still has `WHOLE` added to it in a single operation.
 #[inline(always)]
 pub(crate) fn code_weight(width: Width) -> f32 {
     if width == Width::One {

@@ -21,7 +21,8 @@ Exit status: the command's own, or
   127  the command was not found
   2    a mistake on the command line";
 
-/// `cancel` is listed by hand. Clap would widen the first column for it, and scripts read these lines.
+/// The overview in `--help`. It is written out because clap would widen the first column to fit
+/// `cancel`, and scripts read these lines.
 const OVERVIEW: &str = "\
 {about-with-newline}
 {usage-heading} {usage}

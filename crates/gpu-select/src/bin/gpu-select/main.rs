@@ -59,7 +59,8 @@ fn list(args: &List) -> Result<()> {
             return printed(written);
         }
         std::thread::sleep(REFRESH);
-        // A requery would average the load over the whole watch.
+        // Each refresh is a new survey. `Survey::requery` would average the load with all earlier
+        // refreshes.
         survey = selector.survey()?;
     }
 }
@@ -79,7 +80,8 @@ fn run(args: &Run) -> Result<()> {
     let mut command = Command::new(program);
     signals::pass_on_settings(command.args(arguments));
     let Err(error) = selection.exec(&mut command, export);
-    // The failed `exec` has reset this signal, and a closed standard error must not change the status.
+    // A failed `exec` leaves `SIGPIPE` at the command's setting. It is ignored again, so that
+    // printing the error to a closed pipe cannot kill this process and hide its exit status.
     signals::ignore(libc::SIGPIPE);
     Err(error.into())
 }

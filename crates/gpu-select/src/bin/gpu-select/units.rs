@@ -7,7 +7,8 @@ use gpu_select::Count;
 
 pub(crate) fn size(text: &str) -> Result<u64, String> {
     let text = text.trim();
-    // Whoever types a bare 20 does not mean bytes.
+    // A small number without a unit is refused, because someone who types 20 does not mean 20
+    // bytes.
     if text
         .parse::<f64>()
         .is_ok_and(|bare| bare > 0.0 && bare < bytesize::MB as f64)

@@ -1,4 +1,4 @@
-//! An NCCL communicator, and the watch over its collectives.
+//! An NCCL communicator, and the checks that abort it when an exchange fails or is overdue.
 //!
 //! cudarc's safe `Comm` can neither report an asynchronous error nor be aborted without a panic,
 //! so this uses its raw bindings.
@@ -36,7 +36,8 @@ fn load() -> Result<()> {
     ])?)
 }
 
-/// A call that is still in progress has not failed; see [`Communicator::settle`].
+/// Turns NCCL's status into a result. `ncclInProgress` counts as success, because
+/// [`Communicator::settle`] then waits for the call's outcome.
 fn check(operation: &'static str, result: ncclResult_t) -> Result<()> {
     if matches!(
         result,
@@ -60,7 +61,8 @@ unsafe fn add_to_group(
     stream: &CudaStream,
 ) -> Result<()> {
     let on = stream.cu_stream().cast();
-    // NCCL has a faster all-gather than messages give, while its all-to-all is only messages.
+    // NCCL's own all-gather is faster than the same sends and receives. An all-to-all gains nothing
+    // from a collective call, since NCCL runs it as sends and receives too.
     if let Some((Pattern::AllGather, from, to)) = transfer.as_collective() {
         let (from, to) = (scratch.part(from)?, scratch.part(to)?.address());
         // SAFETY: both parts lie in the scratch.
@@ -118,7 +120,7 @@ pub(super) struct Communicator {
     raw: Result<sys::ncclComm_t, String>,
     stream: Arc<CudaStream>,
     pub(super) timeout: Duration,
-    /// The end of each exchange that may still be running.
+    /// For each exchange that may still be running, oldest first, an event that follows it.
     unfinished: VecDeque<Arc<CudaEvent>>,
     /// When the wait for the oldest unfinished exchange began. The timeout counts from here.
     since: Instant,
@@ -163,8 +165,9 @@ impl Communicator {
         Ok(communicator)
     }
 
-    /// With `NCCL_COMM_BLOCKING=0` a call returns while it is in progress. Its work is on the stream,
-    /// and the next call may be made, only once that has ended.
+    /// Waits until NCCL has finished with the last call. With `NCCL_COMM_BLOCKING=0` a call may
+    /// return while it is still in progress. Until it has ended, its work is not yet on the stream,
+    /// and NCCL allows no further call.
     fn settle(&self, operation: &'static str, timeout: Duration) -> Result<()> {
         let (raw, began, mut state) = (self.alive()?, Instant::now(), ncclResult_t::ncclInProgress);
         while state == ncclResult_t::ncclInProgress {
@@ -222,7 +225,8 @@ impl Communicator {
         Ok(end)
     }
 
-    /// Forgets finished collectives, and aborts if one has failed or is overdue.
+    /// Forgets the exchanges that have finished. Aborts the communicator if NCCL reports an error,
+    /// or if the oldest exchange has outlasted the timeout.
     pub(super) fn watch(&mut self) {
         if let Err(error) = self.progress() {
             self.abort(&error);
@@ -254,7 +258,8 @@ impl Communicator {
         Ok(())
     }
 
-    /// Ends the kernels that wait for other ranks, and closes the connections to those.
+    /// Ends NCCL's kernels, which may be waiting for other ranks, and closes the connections to
+    /// those ranks. Every later call fails with `error` as its cause.
     pub(super) fn abort(&mut self, error: &Error) {
         let Ok(raw) = self.raw else { return };
         self.raw = Err(error.to_string());

@@ -19,8 +19,9 @@ use crate::{Error, Result};
 const WATCH_EVERY: Duration = Duration::from_millis(50);
 const NAP: Duration = Duration::from_micros(100);
 
-/// How far the host may run ahead of the GPU. Much further, and NCCL would block on a full queue
-/// while it holds the communicator, which could then not be aborted.
+/// How many exchanges the host may queue ahead of the GPU. With many more, NCCL's own queue would
+/// fill, and a call would block while it holds the communicator's lock. The watchdog needs that
+/// lock to abort an exchange with a dead rank.
 const MOST_UNFINISHED: usize = 64;
 
 /// One GPU's membership of an NCCL group.
@@ -96,7 +97,8 @@ impl Nccl {
         self.ranks
     }
 
-    /// Checks that the collectives which have ended did so with their data.
+    /// Fails if the communicator has been aborted. An exchange that an abort ended looks finished
+    /// on the stream, but has brought no data.
     pub(crate) fn check(&self) -> Result<()> {
         let mut communicator = lock(&self.communicator);
         communicator.watch();
@@ -121,7 +123,8 @@ impl fmt::Debug for Nccl {
     }
 }
 
-/// Ends with the last clone of its group, so that it never calls NCCL while the process exits.
+/// The thread that aborts failed and overdue exchanges. It is stopped when the last clone of its
+/// [`Nccl`] is dropped, so that it never calls NCCL while the process exits.
 struct Watchdog(Option<(Sender<()>, JoinHandle<()>)>);
 
 impl Watchdog {
@@ -154,7 +157,7 @@ fn lock(communicator: &Mutex<Communicator>) -> MutexGuard<'_, Communicator> {
 
 pub(crate) struct NcclLink {
     nccl: Nccl,
-    /// The stream that codes. The scratch is freed on it.
+    /// The stream that runs the codecs' kernels. The scratch memory is freed on it too.
     stream: Arc<CudaStream>,
     /// The end of each exchange that the coding stream does not wait for yet.
     in_flight: VecDeque<Arc<CudaEvent>>,
@@ -193,7 +196,8 @@ impl Link for NcclLink {
             .inspect_err(|error| self.fail(error))
     }
 
-    /// Dropping the link makes the coding stream wait for all its exchanges.
+    /// The scratch never needs to be leaked: dropping the link makes the coding stream wait for all
+    /// exchanges, and the scratch is freed on that stream afterwards.
     fn is_busy(&self) -> bool {
         false
     }

@@ -10,15 +10,15 @@ use super::pool::Staging;
 use crate::Result;
 use crate::pipeline::buffers::Hold;
 
-/// The values or inputs, two residuals, and the output.
+/// The most buffers that a call has: its input, the old and the new residual, and its output.
 pub(super) const MOST_BUFFERS: usize = 4;
 
 /// A call's events and staging buffers, which go back to the pool when this is dropped.
 #[derive(Default)]
 pub(super) struct Loan {
-    /// Follows the kernels. While the call is being queued it also carries each wait between streams.
+    /// An event that is recorded after the call's kernels.
     pub(super) computed: Option<Arc<CudaEvent>>,
-    /// Follows the copies to the host, if there are any.
+    /// An event that is recorded after the call's copies to the host, if it has any.
     pub(super) fetched: Option<Arc<CudaEvent>>,
     pub(super) staging: [Option<Staging>; MOST_BUFFERS],
 }
@@ -76,7 +76,8 @@ impl Flight {
         hold(stream, self.end())
     }
 
-    /// Ends without waiting, if `guard` has ordered each buffer's later uses after the kernels.
+    /// Lets go of the call without waiting for it. `guard` must order each buffer's later uses
+    /// after the kernels, and is given a function that makes a stream wait for them.
     pub(in crate::pipeline) fn detach(
         mut self,
         guard: impl FnOnce(Hold<'_>) -> Result<()>,
@@ -87,7 +88,8 @@ impl Flight {
             }
             hold(stream, self.loan.computed.as_ref())
         })?;
-        // cudarc parks the error if it cannot record a use.
+        // If cudarc could not record a buffer's use, it stored the error in the context. That
+        // buffer is then unguarded, so the call must be waited for after all.
         let recorded = self.context().check_err();
         recorded.during("detach a call of the pipeline", self.context())?;
         self.state = State::Detached;
@@ -103,7 +105,8 @@ fn hold(stream: &CudaStream, event: Option<&Arc<CudaEvent>>) -> Result<()> {
 impl Drop for Flight {
     fn drop(&mut self) {
         if self.state == State::Running {
-            // A fault stays with the context, and its next call reports it.
+            // A drop cannot return the error. The context keeps a fault, and its next call reports
+            // it.
             let _ = self.wait();
         }
         let busy_until = self

@@ -31,8 +31,9 @@ impl<T> LentBuffer<'_, T> {
     }
 }
 
-// To guard a buffer, its own stream waits for the call and then counts as its last user. Each kind
-// of buffer orders its later uses, and its drop, after that stream or that use.
+// `guard` makes a buffer's own stream wait for the call, and then records a use of the buffer on
+// that stream. Each of these types orders its later uses and its drop either after its own stream
+// or after its last recorded use, so both kinds then wait for the call.
 macro_rules! device_buffers {
     ($($buffer:ident),+) => {$(
         impl<T: Pod + Send + Sync> Owned for $buffer<T> {

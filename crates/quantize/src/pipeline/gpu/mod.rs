@@ -46,7 +46,8 @@ fn check_context(gpu: &Gpu, what: &'static str, context: &CudaContext) -> Result
 }
 
 fn check_stream(gpu: &Gpu, stream: &CudaStream) -> Result<()> {
-    // Its one handle means another stream on each thread, and a call may end on any thread.
+    // CUDA's per-thread stream is one handle that means a different stream on each thread. A call
+    // may be waited for or detached on another thread, which would then use the wrong stream.
     if *stream == *stream.context().per_thread_stream() {
         return Err(Error::InvalidOption {
             reason: "a pipeline cannot follow CUDA's per-thread stream; use Device::stream",

@@ -8,8 +8,9 @@ use gpu_device::{
 
 use crate::Result;
 
-/// Staging buffers of one size that detached calls may fill before the next call queues behind the
-/// oldest. A few keep copies and kernels overlapped, however far ahead the host runs.
+/// How many staging buffers of one size detached calls may hold. After that a new call waits, on
+/// the GPU, for the oldest of them. This bounds the memory however far ahead the host runs, and
+/// still lets copies and kernels overlap.
 const DETACHED_DEPTH: usize = 4;
 
 /// Device memory that stands in for a pinned buffer.
@@ -17,13 +18,15 @@ const DETACHED_DEPTH: usize = 4;
 pub(super) struct Staging {
     memory: DeviceBuffer<u8>,
     pub(super) address: u64,
-    /// The end of its last call, if that was detached.
+    /// If the last call that used this buffer was detached, the event that marks that call's end.
     busy_until: Option<Arc<CudaEvent>>,
 }
 
 impl Drop for Staging {
     fn drop(&mut self) {
-        // The memory is freed in the order of its own stream, which knows of no other's use.
+        // The memory is freed on the stream that allocated it, but a detached call may still be
+        // using it on other streams. So that stream waits for the call, or failing that the host
+        // does.
         if let Some(end) = &self.busy_until
             && self.memory.stream().wait(end).is_err()
         {
@@ -41,7 +44,8 @@ struct Spare {
 
 impl Spare {
     fn keep_event(&mut self, event: Arc<CudaEvent>) {
-        // One that a staging buffer still waits for must not be recorded again.
+        // An event that is still some staging buffer's `busy_until` cannot be reused, because
+        // recording it again would change what that buffer waits for.
         if Arc::strong_count(&event) == 1 {
             self.events.push(event);
         }
@@ -143,7 +147,8 @@ impl Pool {
         })
     }
 
-    /// Takes back what a call used. `busy_until` is its end, unless that is known to have passed.
+    /// Takes back a call's staging buffers and events. `busy_until` marks the end of a detached
+    /// call, and is `None` for a call that is known to have ended.
     pub(super) fn put_back(
         &self,
         staging: impl Iterator<Item = Staging>,

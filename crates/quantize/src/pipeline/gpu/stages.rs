@@ -16,7 +16,8 @@ use crate::{DeviceResidual, Layout, Result};
 pub(super) enum Access {
     Read,
     Write,
-    /// They write all but some padding, which must not carry an earlier call's bytes to the host.
+    /// The kernels write everything but the layout's padding. A staging buffer is cleared first, or
+    /// the padding would carry an earlier call's bytes to the host.
     WritePadded,
     Update,
 }
@@ -43,7 +44,9 @@ impl<F> Residuals<'_, F> {
 pub(super) struct Stages<'q> {
     queue: &'q Queue,
     flight: Flight,
-    /// Carries each wait between streams. A wait keeps to the recording that it was given.
+    /// The one event through which this call's streams wait for each other. It can be recorded
+    /// again at once, because a stream waits for the recording that was current when it was told to
+    /// wait.
     event: Arc<CudaEvent>,
     assigned: bool,
     /// Whether anything may have been queued that uses the call's memory.
@@ -90,8 +93,9 @@ impl<'q> Stages<'q> {
         access: Access,
     ) -> Result<Placed<'a, T>> {
         check_context(&self.queue.shared.gpu, what, memory.context())?;
-        // A buffer's own stream is made to wait for its earlier uses, and the kernels for that
-        // stream. The guard would record this use, which is needless while the call owns the buffer.
+        // Asking for the address makes the buffer's own stream wait for the buffer's earlier uses,
+        // and `follow` makes the kernels wait for that stream. Dropping the guard would record this
+        // use. That costs a driver call, and is needless while the call owns the buffer.
         let (address, fetch_into) = match memory {
             LentBuffer::Read(buffer) => {
                 let (address, guard) = buffer.device_ptr(buffer.stream());
@@ -190,7 +194,7 @@ impl<'q> Stages<'q> {
         let recorded = fetched.as_ref().map_or(Ok(()), |end| end.record(fetch));
         recorded.during("record the end of a copy", fetch.context())?;
         if self.queue.shared.synchronous && fetched.is_some() {
-            // The event too must have passed, for the call to poll as done.
+            // A synchronous call must poll as done, so it also waits for the event just recorded.
             self.end_stage(fetch, "end a synchronous call")?;
         }
         Ok(())
@@ -215,7 +219,8 @@ impl<'q> Stages<'q> {
         let slots = &mut self.flight.loan.staging;
         slots.rotate_right(1);
         slots[0] = Some(staging);
-        // Even unused, it is idle only once the stream has passed its allocation or its last call.
+        // The stream may still have the staging buffer's allocation or its previous call queued. So
+        // from here on a failure must wait for the streams, even if nothing else was queued.
         self.started = true;
         if assigns {
             self.assigned = true;
@@ -238,7 +243,8 @@ impl<'q> Stages<'q> {
         unsafe { ForeignSlice::new(self.queue.compute(), address, len) }
     }
 
-    /// Orders the kernels after a buffer's own stream. They follow the caller's in any case.
+    /// Makes the kernels wait for a buffer's own stream. That is needless for the caller's stream,
+    /// which `compute` always waits for.
     fn follow(&self, home: &CudaStream) -> Result<()> {
         if *home == *self.queue.caller {
             return Ok(());

@@ -41,7 +41,8 @@ fn parse(bytes: &[u8]) -> Result<Vec<Line>> {
         if text.is_empty() || text.starts_with(b"#") {
             continue;
         }
-        // Each half of a continued command would run by itself, the first without its options.
+        // A line that ends in a backslash is refused. Lines run separately, so the first half of
+        // the command would run without the options on the second.
         let backslashes = text.iter().rev().take_while(|&&byte| byte == b'\\');
         ensure!(
             backslashes.count() % 2 == 0,

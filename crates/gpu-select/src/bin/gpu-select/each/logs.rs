@@ -17,8 +17,8 @@ pub(super) struct Logs {
     /// Holds the text of each command that succeeded, so that lines may be added and moved.
     /// Its lock keeps a second sweep out of the folder.
     succeeded: File,
-    /// How much of that list carries over. The rest is cut when the first command starts, so
-    /// that a sweep that cannot start forgets nothing.
+    /// How many bytes of that list to keep from earlier sweeps. The rest is cut off only when the
+    /// first command starts, so a sweep that cannot start leaves the list whole.
     kept_len: Option<u64>,
 }
 

@@ -147,7 +147,9 @@ impl<'a> Sweep<'a> {
             let Some(selection) = selection.filter(|_| self.goes_on()) else {
                 break;
             };
-            // Inside a job a request for whole GPUs never waits, so the sweep must hold itself back.
+            // Inside a job, a request for whole GPUs never waits, and may return a GPU that one of
+            // this sweep's commands is using. The sweep then waits for a command to end, and asks
+            // again.
             let mut taken = self.running.iter().flat_map(|job| &job.gpus);
             let is_chosen = |gpu: &Gpu| selection.gpus().iter().any(|own| own.uuid() == gpu.uuid());
             if request.filters.memory.is_some() || !taken.any(is_chosen) {

@@ -9,7 +9,8 @@ use rayon::prelude::*;
 
 use crate::files::allocate;
 
-/// Each width, and then the default with row scales, on rows of this many values.
+/// The rotated cases: each width, and then `rot4` with row scales. The number is the length of a
+/// row.
 pub(super) const ROTATED: [(Codec, Option<usize>); 8] = [
     (Codec::Rot1, None),
     (Codec::Rot2, None),
@@ -137,7 +138,8 @@ pub(super) fn measure<R: Rig>(
     })
 }
 
-/// Above the error of every codec of this width on [`input`], and below that of zeros.
+/// The most error that a working codec of this width has on [`input`]. It is below the error of an
+/// output of zeros, so a kernel that writes nothing fails the check.
 pub(super) fn error_limit(codec: Codec) -> f32 {
     match codec.bits() {
         Some(1) => 0.85,

@@ -10,7 +10,7 @@ use crate::files::{Tensor, TensorFile};
 use crate::pieces::{Buffer, pieces};
 use crate::terminal;
 
-/// The same file gives the same errors each time.
+/// The seed is fixed, so that the same file gives the same errors each time.
 const SEED: u64 = 0;
 
 #[derive(Debug)]

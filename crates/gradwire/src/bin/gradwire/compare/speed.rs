@@ -16,7 +16,8 @@ use crate::{terminal, timing};
 const MIB: usize = 1 << 20;
 const CPU_RUNS: usize = 3;
 const GPU_RUNS: usize = 9;
-/// Shorter columns would take CNTK's codecs minutes, and grow instead of shrinking.
+/// The shortest column that is timed. With shorter ones, CNTK's codecs would take minutes, and
+/// their output would be larger than their input.
 const SHORTEST_COLUMN: usize = 64;
 
 /// What is timed.
@@ -41,7 +42,7 @@ impl Matrix {
         engine: &Engine,
     ) -> Result<Self> {
         let bytes = match &engine.backend {
-            // Caches grow with the number of cores.
+            // The matrix must outgrow the caches, and a CPU with more cores has more cache.
             Backend::Cpu(cpu) => (32 * MIB * cpu.threads()).clamp(128 * MIB, 512 * MIB),
             Backend::Gpu(gpu) => {
                 (gpu.device.allocator().usage()?.free_bytes() as usize / 8).clamp(MIB, 512 * MIB)

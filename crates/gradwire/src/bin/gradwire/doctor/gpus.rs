@@ -12,7 +12,8 @@ const REPAIR: &str = "run `nvidia-smi`, and look for Xid errors in the kernel's 
 /// A folder that cannot exist, and so holds no locks.
 const NO_LOCKS: &str = "/proc/no-locks";
 
-/// A lock folder that cannot be used must not hide the GPUs. Locks that can be read are still heeded.
+/// Checks every GPU. If the lock folder cannot be read, the GPUs are checked as if none were
+/// locked. If it can be read but not written, GPUs that others hold are still left alone.
 pub(super) fn check(can_lock: bool) -> Vec<Finding> {
     let mut selector = Selector::new().lock(can_lock);
     let mut survey = selector.survey();

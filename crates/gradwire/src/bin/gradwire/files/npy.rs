@@ -7,7 +7,8 @@ use safetensors::Dtype;
 use super::{Format, Source, Tensor, TensorFile, Tensors, allocate, check_data_size, read_header};
 
 pub(super) const MAGIC: &[u8] = b"\x93NUMPY";
-/// Not the file's name, so that one residual serves `step1.npy` and `step2.npy`.
+/// The name of the file's one tensor. It does not come from the file's name, so that one residual
+/// serves `step1.npy` and `step2.npy`.
 const TENSOR_NAME: &str = "array";
 /// NumPy's own default limit.
 const HEADER_LIMIT: usize = 10_000;
@@ -65,7 +66,8 @@ pub(super) fn parse(source: Source) -> Result<TensorFile> {
 
 fn parse_header(text: &str) -> Result<Array> {
     let corrupt = || anyhow!("its .npy header is corrupt");
-    // A plain array has one dictionary and one tuple. The parser's time explodes with nesting.
+    // The header's parser takes very long on nested brackets. A plain array's header has only one
+    // dictionary and one tuple, so anything more is refused first.
     ensure!(
         text.matches(['{', '(', '[']).count() <= 2,
         "it holds records or dates, and only numbers and booleans are supported"
@@ -175,7 +177,8 @@ pub(super) fn header(tensors: &mut Tensors) -> Result<Vec<u8>> {
             .collect(),
     );
     let text = format!("{{'descr': '{order}{code}', 'fortran_order': False, 'shape': {shape}, }}");
-    // With the 10 bytes before it and a newline, it is padded to a multiple of 64.
+    // The format pads the header so that it ends at a multiple of 64 bytes, counting the 10 bytes
+    // before the text and the newline after it.
     let width = (text.len() + 11).next_multiple_of(64) - 11;
     let len = u16::try_from(width + 1)?.to_le_bytes();
     Ok([MAGIC, &[1, 0], &len, format!("{text:width$}\n").as_bytes()].concat())

@@ -63,7 +63,8 @@ impl Draft {
             .with_context(|| self.target.cannot_write())
     }
 
-    /// Gives the draft a temporary name. That can fail on a full disk, and the final rename cannot.
+    /// Gives the draft a temporary name. This is the step that a full disk can fail, so it comes
+    /// before any old file is replaced. The final rename needs no room.
     fn into_named(self) -> Result<NamedDraft> {
         let link = |name: &Path| {
             let handle = handle_path(&self.file);
@@ -127,7 +128,8 @@ pub(crate) fn commit(output: Draft, residual: Option<Draft>) -> Result<()> {
     let Some(residual) = residual.map(Draft::into_named).transpose()? else {
         return output.replace();
     };
-    // Of two runs that began from one residual, the later would drop the other's update.
+    // If two runs began from the same residual, the later one would overwrite the earlier one's
+    // update. So the residual is checked to be unchanged and then replaced, under one lock.
     let _alone = lock_folder(residual.target.folder());
     residual.target.check_unchanged()?;
     let (path, old) = (output.target.path.clone(), output.keep_old()?);
@@ -146,8 +148,9 @@ pub(crate) fn commit(output: Draft, residual: Option<Draft>) -> Result<()> {
     Err(error)
 }
 
-/// Keeps other runs from replacing a residual in `folder` while the handle lives. They hold the
-/// lock only for two renames, so a lock that lasts is another program's and is not waited out.
+/// Keeps other runs from replacing a residual in `folder` while the handle lives. A run holds this
+/// lock only for two renames. A lock that lasts longer is some other program's, so this gives up on
+/// it and returns `None`.
 fn lock_folder(folder: &Path) -> Option<File> {
     const ATTEMPTS: usize = 500;
     let handle = File::open(folder).ok()?;

@@ -95,7 +95,8 @@ impl Coder for Encoder<'_> {
     }
 }
 
-/// The rotated codecs compute in f32, where such a value would turn its block into NaN.
+/// Refuses a finite f64 value that is beyond the range of f32. The rotated codecs compute in f32,
+/// so it would turn its whole block into NaN.
 fn check_range(values: &[f64], codec: Codec) -> Result<()> {
     let overflows = |value: &&f64| value.is_finite() && (**value as f32).is_infinite();
     if let Some(value) = values.iter().find(overflows) {

@@ -5,7 +5,8 @@ use gradwire::quantize::Codec;
 use crate::distortion::{Distortion, Squares};
 use crate::terminal::{counted, figure};
 
-/// A checkpoint of a diverged run has a NaN in every tensor, and must not fill the screen.
+/// The most tensors that a warning names. A checkpoint of a diverged run has a NaN in every tensor,
+/// and naming them all would fill the screen.
 const MOST_NAMED: usize = 10;
 
 #[derive(Debug, Default)]
