@@ -11,7 +11,7 @@ use crate::handle::OwnedHandle;
 use crate::per_thread::PerThread;
 use crate::{
     Allocator, ComputeMode, DeviceId, DeviceInfo, DeviceOptions, During, Error, Handle, Library,
-    Profiler, Result, driver,
+    Profiler, Result, driver, fork,
 };
 
 /// A GPU, opened on its primary context: the one that PyTorch, candle and the CUDA runtime use.
@@ -38,6 +38,17 @@ struct Shared {
     context: Arc<CudaContext>,
 }
 
+impl DeviceOptions {
+    /// Opens a GPU by index or UUID.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Device::open`].
+    pub fn open(&self, id: impl Into<DeviceId>) -> Result<Device> {
+        Device::open_with(id.into(), self)
+    }
+}
+
 impl Device {
     /// Opens a GPU by index or UUID, and makes its context current on this thread.
     ///
@@ -54,7 +65,7 @@ impl Device {
         DeviceOptions::default()
     }
 
-    pub(crate) fn open_with(id: DeviceId, options: &DeviceOptions) -> Result<Self> {
+    fn open_with(id: DeviceId, options: &DeviceOptions) -> Result<Self> {
         let info = id.find()?;
         Library::Driver
             .load()?
@@ -96,7 +107,7 @@ impl Device {
     ///
     /// [`Error::Forked`], or the driver's error if the stream cannot be made.
     pub fn stream(&self) -> Result<Arc<CudaStream>> {
-        driver::refuse_fork("use a stream")?;
+        fork::refuse_fork("use a stream")?;
         self.0.streams.get_or_make(|| {
             self.context()
                 .new_stream()
@@ -184,7 +195,7 @@ impl Device {
         make: impl FnOnce(Arc<CudaStream>) -> Result<OwnedHandle>,
     ) -> Result<Arc<OwnedHandle>> {
         const OPERATION: &str = "use a library handle";
-        driver::refuse_fork(OPERATION)?;
+        fork::refuse_fork(OPERATION)?;
         self.context()
             .bind_to_thread()
             .during(OPERATION, self.context())?;
@@ -198,7 +209,7 @@ impl Device {
     /// [`Error::ContextLost`] if any of that work faulted.
     pub fn synchronize(&self) -> Result<()> {
         const OPERATION: &str = "wait for the GPU";
-        driver::refuse_fork(OPERATION)?;
+        fork::refuse_fork(OPERATION)?;
         self.context()
             .synchronize()
             .during(OPERATION, self.context())

@@ -1,12 +1,10 @@
-//! Starting the driver, and noticing a fork.
-
-use std::sync::Once;
-use std::sync::atomic::{AtomicBool, Ordering};
+//! Starting the driver.
 
 use cudarc::driver::{result, sys};
 
 use crate::failure::without_context;
-use crate::{CudaVersion, Error, Library, Result};
+use crate::fork::{refuse_fork, watch_for_fork};
+use crate::{CudaVersion, Library, Result};
 
 /// What enumeration calls. cudarc panics on a missing symbol, so each is looked up beforehand.
 const ENUMERATION_SYMBOLS: &str = "cuInit cuGetErrorName cuGetErrorString cuDeviceGetCount \
@@ -21,8 +19,6 @@ pub(crate) const CONTEXT_SYMBOLS: &str = "cuDevicePrimaryCtxRetain cuDevicePrima
     cuMemPoolCreate cuMemPoolDestroy cuMemPoolTrimTo cuMemPoolGetAttribute cuMemPoolSetAttribute \
     cuMemHostAlloc cuMemFreeHost cuMemsetD8Async cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 \
     cuMemcpyDtoDAsync_v2 cuModuleLoadData cuModuleUnload cuModuleGetFunction cuLaunchKernel";
-
-static FORKED: AtomicBool = AtomicBool::new(false);
 
 /// The newest CUDA release that the driver supports. This does not start the driver.
 ///
@@ -57,28 +53,4 @@ pub(crate) fn device_count() -> Result<usize> {
         Err(error) if error.0 == sys::CUresult::CUDA_ERROR_NO_DEVICE => Ok(0),
         Err(error) => Err(without_context(error, OPERATION)),
     }
-}
-
-fn watch_for_fork() {
-    extern "C" fn in_child() {
-        FORKED.store(true, Ordering::Relaxed);
-    }
-    static WATCH: Once = Once::new();
-    WATCH.call_once(|| {
-        // SAFETY: the handler only stores to an atomic, which is allowed after a fork.
-        unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
-    });
-}
-
-pub(crate) fn is_forked() -> bool {
-    FORKED.load(Ordering::Relaxed)
-}
-
-pub(crate) fn refuse_fork(operation: &str) -> Result<()> {
-    if is_forked() {
-        return Err(Error::Forked {
-            operation: operation.into(),
-        });
-    }
-    Ok(())
 }

@@ -119,7 +119,7 @@ pub enum Error {
     Unhealthy { index: usize, mismatch: String },
 
     /// The allocator's cap, or the GPU, has no room for a request.
-    #[error("out of GPU memory: asked for {} with {usage}", crate::memory::mib(*asked_bytes))]
+    #[error("out of GPU memory: asked for {} with {usage}", crate::usage::mib(*asked_bytes))]
     #[non_exhaustive]
     OutOfMemory {
         asked_bytes: u64,

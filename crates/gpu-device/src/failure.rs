@@ -9,7 +9,7 @@ use cudarc::driver::sys::CUresult;
 use cudarc::driver::{CudaContext, DriverError};
 
 use crate::sealed::Sealed;
-use crate::{DriverFailure, Error, Library, LoadedLibrary, Result, driver};
+use crate::{DriverFailure, Error, Library, LoadedLibrary, Result, fork};
 
 /// Turns the result of a driver call into a [`Result`] that says what was being done.
 ///
@@ -72,7 +72,7 @@ pub fn abort_on_context_loss(context: &CudaContext, abort: bool) {
 ///
 /// [`Error::ContextLost`] or [`Error::Forked`], naming `operation`.
 pub fn check_context(context: &CudaContext, operation: &str) -> Result<()> {
-    driver::refuse_fork(operation)?;
+    fork::refuse_fork(operation)?;
     match fates()
         .get(&key(context))
         .and_then(|fate| fate.first_fault.clone())
@@ -152,7 +152,7 @@ pub(crate) fn without_context(error: DriverError, operation: &str) -> Error {
         && Library::Driver
             .load()
             .is_ok_and(LoadedLibrary::may_be_inherited);
-    if driver::is_forked() || disowned {
+    if fork::is_forked() || disowned {
         return Error::Forked {
             operation: operation.into(),
         };

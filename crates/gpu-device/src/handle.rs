@@ -11,7 +11,7 @@ use std::sync::Arc;
 use cudarc::driver::CudaStream;
 use cudarc::driver::sys::{self, CUresult};
 
-use crate::{During, Error, Library, Result, driver};
+use crate::{During, Error, Library, Result, fork};
 
 type Raw = *mut c_void;
 
@@ -171,7 +171,7 @@ impl OwnedHandle {
 impl Drop for OwnedHandle {
     fn drop(&mut self) {
         // In a forked child, or once the driver has shut down at exit, there is nothing to free.
-        if driver::is_forked() || self.stream.context().bind_to_thread().is_err() {
+        if fork::is_forked() || self.stream.context().bind_to_thread().is_err() {
             return;
         }
         // SAFETY: the handle is alive, and nothing else refers to it.

@@ -6,7 +6,7 @@ use cudarc::driver::sys::{CUdevice, CUdevice_attribute as Attribute, CUresult};
 use cudarc::driver::{DriverError, result};
 
 use crate::failure::without_context;
-use crate::{Capability, Library, Result, Uuid, driver};
+use crate::{Capability, ComputeMode, DeviceId, Error, Library, Result, Uuid, driver};
 
 /// Lists the GPUs that CUDA shows to this process, in CUDA's order, without making a context.
 ///
@@ -22,25 +22,22 @@ pub fn devices() -> Result<Vec<DeviceInfo>> {
         .collect()
 }
 
-/// Who may make a context on a GPU, as set by `nvidia-smi --compute-mode`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum ComputeMode {
-    /// Any number of processes.
-    Shared,
-    /// One process at a time.
-    Exclusive,
-    /// Nobody.
-    Prohibited,
-}
-
-impl fmt::Display for ComputeMode {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Shared => "shared",
-            Self::Exclusive => "exclusive",
-            Self::Prohibited => "prohibited",
-        })
+impl DeviceId {
+    pub(crate) fn find(self) -> Result<DeviceInfo> {
+        let visible = driver::device_count()?;
+        let missing = Error::NoSuchDevice {
+            wanted: self,
+            visible,
+        };
+        match self {
+            Self::Index(index) if index < visible => DeviceInfo::query(index),
+            Self::Index(_) => Err(missing),
+            // A broken GPU must not hide a sound one.
+            Self::Uuid(uuid) => (0..visible)
+                .filter_map(|index| DeviceInfo::query(index).ok())
+                .find(|info| info.uuid() == uuid)
+                .ok_or(missing),
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("gpu-device supports only 64-bit Linux");
 
+mod compute_mode;
 mod device;
 mod driver;
 #[cfg(feature = "cuda-driver-sys")]
@@ -10,6 +11,7 @@ mod driver_sys;
 mod error;
 mod failure;
 mod foreign;
+mod fork;
 mod handle;
 mod health;
 mod id;
@@ -17,9 +19,11 @@ mod info;
 mod library;
 mod memory;
 mod options;
+mod parse;
 mod per_thread;
 mod pinned;
 mod profile;
+mod usage;
 mod uuid;
 mod version;
 
@@ -36,6 +40,7 @@ pub use cudarc::driver::{
     DeviceSlice,
 };
 
+pub use compute_mode::ComputeMode;
 pub use device::Device;
 pub use driver::driver_version;
 #[cfg(feature = "cuda-driver-sys")]
@@ -45,11 +50,12 @@ pub use failure::{During, abort_on_context_loss, check_context};
 pub use foreign::{ForeignSlice, borrow_stream};
 pub use handle::Handle;
 pub use id::DeviceId;
-pub use info::{ComputeMode, DeviceInfo, devices};
+pub use info::{DeviceInfo, devices};
 pub use library::{Library, LoadedLibrary};
-pub use memory::{Allocator, DeviceBuffer, MemoryUsage};
+pub use memory::{Allocator, DeviceBuffer};
 pub use options::DeviceOptions;
 pub use pinned::PinnedBuffer;
 pub use profile::{Profile, ProfileEntry, Profiler, Scope};
+pub use usage::MemoryUsage;
 pub use uuid::Uuid;
 pub use version::{Capability, CudaVersion};

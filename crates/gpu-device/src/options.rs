@@ -1,8 +1,6 @@
 //! Choices that are made when a GPU is opened.
 
-use crate::{Device, DeviceId, Result};
-
-/// How to open a [`Device`].
+/// How to open a [`Device`](crate::Device).
 ///
 /// ```no_run
 /// let device = gpu_device::Device::options().tensor_cores(true).seed(7).open(0)?;
@@ -43,7 +41,8 @@ impl DeviceOptions {
     /// Seeds the cuRAND generators; the default is 0.
     ///
     /// The first thread to ask for one gets this seed, and later ones get seeds derived from it.
-    /// Where that order can vary, have each thread call [`Device::seed_curand`].
+    /// Where that order can vary, have each thread call
+    /// [`Device::seed_curand`](crate::Device::seed_curand).
     pub fn seed(mut self, seed: u64) -> Self {
         self.seed = seed;
         self
@@ -72,14 +71,5 @@ impl DeviceOptions {
     pub fn abort_on_context_loss(mut self, abort: bool) -> Self {
         self.abort_on_context_loss = abort;
         self
-    }
-
-    /// Opens a GPU by index or UUID.
-    ///
-    /// # Errors
-    ///
-    /// Those of [`Device::open`].
-    pub fn open(&self, id: impl Into<DeviceId>) -> Result<Device> {
-        Device::open_with(id.into(), self)
     }
 }

@@ -54,7 +54,7 @@ impl<T> Vacate for Slots<T> {
 impl Drop for Tenancies {
     fn drop(&mut self) {
         // A lock that another thread held at the fork is never released in the child.
-        if crate::driver::is_forked() {
+        if crate::fork::is_forked() {
             return;
         }
         for slots in self.0.take().iter().rev().filter_map(Weak::upgrade) {

@@ -8,7 +8,7 @@ use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DevicePtr, DevicePtrMut
 
 use crate::error::byte_size;
 use crate::memory::drain;
-use crate::{During, Error, Result, driver};
+use crate::{During, Error, Result, fork};
 
 /// Page-locked host memory that is as fast for the CPU to read as any other.
 ///
@@ -47,7 +47,7 @@ impl<T: Pod> PinnedBuffer<T> {
     pub fn zeroed(context: &Arc<CudaContext>, len: usize) -> Result<Self> {
         let bytes = byte_size::<T>(len)?;
         let operation = format!("allocate {bytes} bytes of pinned host memory");
-        driver::refuse_fork(&operation)?;
+        fork::refuse_fork(&operation)?;
         let last_use = context.new_event(None).during(&operation, context)?;
         // The driver promises no alignment, and refuses a size of zero.
         let padded = bytes + align_of::<T>();
@@ -156,7 +156,7 @@ impl<T: Pod> PinnedBuffer<T> {
         operation: &str,
         copy: impl FnOnce(*mut T) -> sys::CUresult,
     ) -> Result<()> {
-        driver::refuse_fork(operation)?;
+        fork::refuse_fork(operation)?;
         let context = stream.context();
         stream.wait(&self.last_use).during(operation, context)?;
         let copied = copy(self.start.as_ptr());
@@ -203,7 +203,7 @@ impl<T> PinnedBuffer<T> {
     /// [`Error::ContextLost`] if work on the GPU faulted.
     pub fn is_ready(&self) -> Result<bool> {
         const OPERATION: &str = "poll a copy of pinned memory";
-        driver::refuse_fork(OPERATION)?;
+        fork::refuse_fork(OPERATION)?;
         self.last_use
             .try_is_complete()
             .during(OPERATION, self.context())
@@ -211,7 +211,7 @@ impl<T> PinnedBuffer<T> {
 
     fn wait(&self) -> Result<()> {
         const OPERATION: &str = "wait for a copy of pinned memory";
-        driver::refuse_fork(OPERATION)?;
+        fork::refuse_fork(OPERATION)?;
         self.last_use
             .synchronize()
             .during(OPERATION, self.context())

@@ -3,9 +3,6 @@
 use std::cmp::Ordering;
 use std::fmt;
 use std::hash::{Hash, Hasher};
-use std::str::FromStr;
-
-use crate::{Error, Result};
 
 /// The identity of a GPU or a MIG instance, which is the same in every process and container.
 ///
@@ -37,29 +34,6 @@ impl Uuid {
     /// Whether this names a MIG instance rather than a whole GPU.
     pub const fn is_mig(&self) -> bool {
         self.mig
-    }
-}
-
-impl FromStr for Uuid {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let invalid = || Error::InvalidId {
-            text: text.into(),
-            expected: "a GPU's UUID, as `nvidia-smi -L` shows it",
-        };
-        let lower = text.trim().to_ascii_lowercase();
-        let instance = lower.strip_prefix("mig-");
-        let digits = instance.or(lower.strip_prefix("gpu-")).unwrap_or(&lower);
-        let grouped = digits.split('-').map(str::len).eq([8, 4, 4, 4, 12]);
-        if !grouped || digits.contains('+') {
-            return Err(invalid());
-        }
-        let value = u128::from_str_radix(&digits.replace('-', ""), 16).map_err(|_| invalid())?;
-        Ok(Self {
-            bytes: value.to_be_bytes(),
-            mig: instance.is_some(),
-        })
     }
 }
 

@@ -35,7 +35,7 @@ pub(super) fn install(name: &str, target: &Path) -> io::Result<()> {
     // The path has this process's id in place of `self`. A debugger opens the same path, and for it
     // `/proc/self` would lead to its own descriptors.
     let own = std::fs::canonicalize("/proc/self")?.join(format!("fd/{}", file.as_raw_fd()));
-    super::load::open(&own, libc::RTLD_NODELETE).map_err(io::Error::other)?;
+    super::dl::open(&own, libc::RTLD_NODELETE).map_err(io::Error::other)?;
     // The dynamic linker remembers the object by that path. The descriptor stays open for good, so
     // that its number is never reused for another file.
     std::mem::forget(file);

@@ -3,9 +3,7 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
-use super::Library;
-
-pub(super) const SETTING: &str = "GPU_DEVICE_LIBRARY_PATH";
+use super::names::{Library, SETTING};
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Location {

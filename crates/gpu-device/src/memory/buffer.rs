@@ -10,7 +10,7 @@ use cudarc::driver::{
 };
 
 use super::{Allocator, drain, is_per_thread};
-use crate::{During, Result, driver};
+use crate::{During, Result, fork};
 
 /// Memory from an [`Allocator`], usable wherever cudarc takes a slice.
 ///
@@ -146,7 +146,7 @@ impl<T: Pod> DeviceBuffer<T> {
     /// [`Error::ContextLost`](crate::Error::ContextLost) if work on the GPU faulted.
     pub fn to_vec(&self) -> Result<Vec<T>> {
         const OPERATION: &str = "copy from the GPU";
-        driver::refuse_fork(OPERATION)?;
+        fork::refuse_fork(OPERATION)?;
         let mut values = vec![T::zeroed(); self.len];
         if self.bytes() > 0 {
             let (stream, context) = (&self.home, self.home.context());
@@ -185,7 +185,7 @@ impl<T> DevicePtrMut<T> for DeviceBuffer<T> {
 
 impl<T> Drop for DeviceBuffer<T> {
     fn drop(&mut self) {
-        if self.bytes() == 0 || driver::is_forked() {
+        if self.bytes() == 0 || fork::is_forked() {
             return;
         }
         let freed = self.order(&self.home, true).and_then(|_written| {

@@ -2,7 +2,6 @@
 
 mod buffer;
 mod pool;
-mod usage;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -13,11 +12,9 @@ use cudarc::driver::{CudaContext, CudaStream, DevicePtrMut, DriverError, result}
 
 pub use buffer::DeviceBuffer;
 use pool::Pool;
-pub use usage::MemoryUsage;
-pub(crate) use usage::mib;
 
 use crate::error::byte_size;
-use crate::{During, Error, Result, driver};
+use crate::{During, Error, MemoryUsage, Result, fork};
 
 /// Hands out GPU memory in stream order, and keeps what is freed for the next request.
 ///
@@ -116,7 +113,7 @@ impl Allocator {
         len: usize,
     ) -> Result<DeviceBuffer<T>> {
         const OPERATION: &str = "allocate GPU memory";
-        driver::refuse_fork(OPERATION)?;
+        fork::refuse_fork(OPERATION)?;
         let Shared {
             context,
             cap,
@@ -210,7 +207,7 @@ impl Allocator {
     /// The driver's error.
     pub fn trim(&self) -> Result<()> {
         const OPERATION: &str = "trim the memory cache";
-        driver::refuse_fork(OPERATION)?;
+        fork::refuse_fork(OPERATION)?;
         let Shared {
             context,
             pool: Some(pool),
@@ -232,7 +229,7 @@ impl Allocator {
     /// The driver's error.
     pub fn usage(&self) -> Result<MemoryUsage> {
         const OPERATION: &str = "read the GPU's memory use";
-        driver::refuse_fork(OPERATION)?;
+        fork::refuse_fork(OPERATION)?;
         let Shared {
             context,
             pool,

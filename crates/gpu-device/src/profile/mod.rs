@@ -11,7 +11,7 @@ use cudarc::driver::sys::CUevent_flags;
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError};
 
 pub use self::report::{Profile, ProfileEntry};
-use crate::{Allocator, During, Result, driver};
+use crate::{Allocator, During, Result, fork};
 
 /// Sums the GPU time of named scopes, over all threads.
 ///
@@ -89,7 +89,7 @@ impl Profiler {
     }
 
     fn begin<'a>(&'a self, name: &'static str, stream: &'a CudaStream) -> Option<Box<Running<'a>>> {
-        if driver::is_forked() {
+        if fork::is_forked() {
             return None;
         }
         let spare = self.ledger().spare.pop();
@@ -144,7 +144,7 @@ impl Profiler {
     /// [`Error::ContextLost`](crate::Error::ContextLost) if work on the GPU faulted.
     pub fn report(&self) -> Result<Profile> {
         const OPERATION: &str = "read the profile";
-        driver::refuse_fork(OPERATION)?;
+        fork::refuse_fork(OPERATION)?;
         // The lock is not held while waiting, or other threads' scopes would stall.
         let pending = std::mem::take(&mut self.ledger().pending);
         for timing in pending {
@@ -165,7 +165,7 @@ impl Profiler {
 
     /// Forgets the scopes that have ended, such as those of a warm-up.
     pub fn reset(&self) {
-        if !driver::is_forked() {
+        if !fork::is_forked() {
             *self.ledger() = Ledger::default();
         }
     }
@@ -195,7 +195,7 @@ impl Running<'_> {
             stream,
             timing,
         } = self;
-        if !driver::is_forked() {
+        if !fork::is_forked() {
             profiler.logged(timing.name, profiler.end(timing, stream));
         }
     }

@@ -9,8 +9,9 @@ use std::io;
 use super::file::LockFile;
 use super::folder::Folder;
 use super::range::Mode;
-use super::record::{CardRecord, Holder};
+use super::record::CardRecord;
 use super::seat::Seat;
+use crate::Holder;
 use crate::process::FileId;
 
 /// Somebody's hold on a card. One without a readable record counts as holding the whole card.

@@ -24,5 +24,4 @@ pub(crate) use folder::{Folder, folder_path};
 pub(crate) use lease::{Lease, enclosing_jobs};
 pub use queue::Waiter;
 pub(crate) use queue::{Queue, QueueSlot};
-pub use record::Holder;
 pub(crate) use turn::Turn;

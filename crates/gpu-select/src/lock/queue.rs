@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use super::file::LockFile;
 use super::folder::Folder;
 use super::range::Mode;
-use super::record::{Holder, Ticket};
-use crate::Result;
+use super::record::Ticket;
 use crate::process::FileId;
+use crate::{Holder, Result};
 
 const SLOTS: usize = 4096;
 const HEARTBEAT: Duration = Duration::from_millis(500);

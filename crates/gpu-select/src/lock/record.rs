@@ -1,12 +1,12 @@
 //! What the lock files hold: one line of JSON, which anybody may have written.
 
-use std::fmt;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::holder::{Account, Holder};
 use crate::process::{Process, fingerprint};
 use crate::text::printable;
 
@@ -129,19 +129,6 @@ impl Ticket {
     }
 }
 
-/// Who holds a lock or waits for one, by their own account. The text is short and safe to print.
-/// All of it is `None` for a holder that left no readable record.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub struct Holder(Option<Box<Account>>);
-
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
-struct Account {
-    user: String,
-    pid: u32,
-    label: String,
-    since: Option<SystemTime>,
-}
-
 impl From<&Owner> for Holder {
     fn from(owner: &Owner) -> Self {
         Self(Some(Box::new(Account {
@@ -150,43 +137,6 @@ impl From<&Owner> for Holder {
             label: printable(&owner.label, TEXT_LIMIT),
             since: SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(owner.since)),
         })))
-    }
-}
-
-impl Holder {
-    pub(crate) const UNKNOWN: Self = Self(None);
-
-    /// The user's name.
-    pub fn user(&self) -> Option<&str> {
-        Some(&self.0.as_ref()?.user)
-    }
-
-    /// The process id, in the holder's own namespace.
-    pub fn pid(&self) -> Option<u32> {
-        Some(self.0.as_ref()?.pid)
-    }
-
-    /// The program, or the [label](crate::Selector::label) that it gave.
-    pub fn label(&self) -> Option<&str> {
-        Some(&self.0.as_ref()?.label)
-    }
-
-    /// When it took the lock or began to wait.
-    pub fn since(&self) -> Option<SystemTime> {
-        self.0.as_ref()?.since
-    }
-}
-
-impl fmt::Display for Holder {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.0 {
-            Some(account) => write!(
-                f,
-                "{} (pid {}, {})",
-                account.user, account.pid, account.label
-            ),
-            None => f.write_str("an unknown process"),
-        }
     }
 }
 

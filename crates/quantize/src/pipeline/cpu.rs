@@ -1,13 +1,15 @@
 //! The pipeline on a CPU: one thread stands in for the stream, and the jobs own their buffers.
 
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError, mpsc};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, mpsc};
 use std::thread;
 
 use super::backend::sealed::Engine;
 use super::buffers::sealed::{Buffer, Owned};
-use super::pending::{Work, outcome};
-use super::{Failure, Feedback, Input, Output, Pending, PipelineOptions, Started, input_len};
+use super::failure::outcome;
+use super::pending::Work;
+use super::ticket::Ticket;
+use super::{Feedback, Input, Output, Pending, Pipeline, PipelineOptions, Started, input_len};
 use crate::{Cpu, Decode, Element, Encode, Error, HostResidual, Layout, Result, Wide};
 
 type Job = Box<dyn FnOnce(&Cpu) + Send>;
@@ -21,8 +23,28 @@ pub struct Queue {
     synchronous: bool,
 }
 
+impl PipelineOptions {
+    /// A pipeline that runs its calls in order, from a thread of its own, on `cpu`'s threads.
+    ///
+    /// # Errors
+    /// If the thread cannot be started.
+    pub fn cpu(self, cpu: &Cpu) -> Result<Pipeline<Cpu>> {
+        Queue::new(self, cpu.clone()).map(|queue| Pipeline { queue })
+    }
+}
+
+impl Pipeline<Cpu> {
+    /// A pipeline with the default [options](PipelineOptions), on `cpu`'s threads.
+    ///
+    /// # Errors
+    /// If its thread cannot be started.
+    pub fn cpu(cpu: &Cpu) -> Result<Self> {
+        PipelineOptions::new().cpu(cpu)
+    }
+}
+
 impl Queue {
-    pub(super) fn new(options: PipelineOptions, cpu: Cpu) -> Result<Self> {
+    fn new(options: PipelineOptions, cpu: Cpu) -> Result<Self> {
         let (jobs, queued) = mpsc::channel::<Job>();
         let worker = cpu.clone();
         thread::Builder::new()
@@ -44,20 +66,12 @@ impl Queue {
         mut buffers: B,
         work: impl FnOnce(&Cpu, &mut B) -> Result<()> + Send + 'static,
     ) -> Started<B> {
-        let slot = Arc::new(Slot {
-            result: Mutex::new(None),
-            filled: Condvar::new(),
-        });
-        let ticket = Ticket {
-            slot: slot.clone(),
-            redeemed: false,
-        };
+        let (ticket, slot) = Ticket::new();
         let job = move |cpu: &Cpu| {
             let result = catch_unwind(AssertUnwindSafe(|| {
                 outcome(work(cpu, &mut buffers), buffers)
             }));
-            *slot.lock() = Some(result);
-            slot.filled.notify_all();
+            slot.fill(result);
         };
         if self.synchronous {
             job(&self.cpu);
@@ -65,68 +79,6 @@ impl Queue {
             (unsent.0)(&self.cpu);
         }
         Ok(Pending(Work::Cpu(ticket)))
-    }
-}
-
-/// A job's buffers, or the panic that a fault in this crate would cause.
-type Ended<B> = thread::Result<Result<B, Failure<B>>>;
-
-struct Slot<B> {
-    result: Mutex<Option<Ended<B>>>,
-    filled: Condvar,
-}
-
-impl<B> Slot<B> {
-    fn lock(&self) -> MutexGuard<'_, Option<Ended<B>>> {
-        self.result.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-pub(super) struct Ticket<B> {
-    slot: Arc<Slot<B>>,
-    redeemed: bool,
-}
-
-impl<B> Ticket<B> {
-    pub(super) fn is_done(&self) -> bool {
-        self.slot.lock().is_some()
-    }
-
-    pub(super) fn wait(&self) {
-        // The job may need the rayon pool that this thread belongs to. A thread of a pool therefore
-        // runs the pool's tasks while it waits, since sleeping could deadlock.
-        while !self.is_done() {
-            match rayon::yield_now() {
-                Some(rayon::Yield::Executed) => {}
-                Some(rayon::Yield::Idle) => thread::yield_now(),
-                None => drop(
-                    self.slot
-                        .filled
-                        .wait_while(self.slot.lock(), |r| r.is_none()),
-                ),
-            }
-        }
-    }
-
-    pub(super) fn redeem(mut self) -> Result<B, Failure<B>> {
-        self.redeemed = true;
-        loop {
-            self.wait();
-            if let Some(ended) = self.slot.lock().take() {
-                return ended.unwrap_or_else(|panic| resume_unwind(panic));
-            }
-        }
-    }
-}
-
-impl<B> Drop for Ticket<B> {
-    fn drop(&mut self) {
-        if !self.redeemed {
-            self.wait();
-            // The buffers are dropped here and now. Left in the slot, they might be dropped later,
-            // by the job's thread.
-            drop(self.slot.lock().take());
-        }
     }
 }
 

@@ -28,14 +28,17 @@
 mod backend;
 mod buffers;
 mod cpu;
+mod failure;
 mod gpu;
 mod options;
 mod pending;
+mod ticket;
 
 pub use backend::Backend;
 pub use buffers::{Feedback, InPlace, Input, Output, Separate};
+pub use failure::Failure;
 pub use options::PipelineOptions;
-pub use pending::{Failure, Pending};
+pub use pending::Pending;
 
 use crate::operation::check_len;
 use crate::{Decode, Element, Encode, Wide};

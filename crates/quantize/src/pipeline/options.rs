@@ -1,13 +1,6 @@
-//! Making a pipeline.
+//! The options of a pipeline.
 
-use std::sync::Arc;
-
-use gpu_device::{Allocator, CudaStream, Device};
-
-use super::{Pipeline, cpu, gpu};
-use crate::{Cpu, Gpu, Result};
-
-/// How to make a [`Pipeline`].
+/// How to make a [`Pipeline`](super::Pipeline).
 ///
 /// ```no_run
 /// use quantize::{Gpu, gpu_device::Device, pipeline::PipelineOptions};
@@ -46,48 +39,5 @@ impl PipelineOptions {
             synchronous,
             ..self
         }
-    }
-
-    /// A pipeline whose calls follow the work on `stream`, with staging memory from `allocator`.
-    ///
-    /// # Errors
-    /// If the stream is of another context or is CUDA's per-thread stream, or the
-    /// driver cannot make more streams.
-    pub fn gpu(
-        self,
-        gpu: &Gpu,
-        allocator: &Allocator,
-        stream: &Arc<CudaStream>,
-    ) -> Result<Pipeline<Gpu>> {
-        gpu::Queue::new(self, gpu, allocator, stream).map(|queue| Pipeline { queue })
-    }
-
-    /// A pipeline that runs its calls in order, from a thread of its own, on `cpu`'s threads.
-    ///
-    /// # Errors
-    /// If the thread cannot be started.
-    pub fn cpu(self, cpu: &Cpu) -> Result<Pipeline<Cpu>> {
-        cpu::Queue::new(self, cpu.clone()).map(|queue| Pipeline { queue })
-    }
-}
-
-impl Pipeline<Gpu> {
-    /// A pipeline with the default [options](PipelineOptions), on this thread's stream of `device`.
-    ///
-    /// # Errors
-    /// If the driver cannot make more streams.
-    pub fn gpu(device: &Device) -> Result<Self> {
-        let gpu = Gpu::new(device.context())?;
-        PipelineOptions::new().gpu(&gpu, device.allocator(), &device.stream()?)
-    }
-}
-
-impl Pipeline<Cpu> {
-    /// A pipeline with the default [options](PipelineOptions), on `cpu`'s threads.
-    ///
-    /// # Errors
-    /// If its thread cannot be started.
-    pub fn cpu(cpu: &Cpu) -> Result<Self> {
-        PipelineOptions::new().cpu(cpu)
     }
 }

@@ -1,12 +1,14 @@
-//! The handle of a call in flight, and the error that gives buffers back.
+//! The handle of a call in flight.
 
 use std::fmt;
 
 use gpu_device::CudaStream;
 
 use super::buffers::Hold;
-use super::{cpu, gpu};
-use crate::{Error, Result};
+use super::failure::{Failure, outcome};
+use super::gpu::Flight;
+use super::ticket::Ticket;
+use crate::Result;
 
 /// A call in flight, which owns its buffers `B`. Dropping it waits for the call.
 #[must_use = "dropping this waits for the call, and drops its buffers"]
@@ -17,11 +19,11 @@ pub struct Pending<B>(pub(super) Work<B>);
     reason = "a box would be an allocation in every call"
 )]
 pub(super) enum Work<B> {
-    Cpu(cpu::Ticket<B>),
+    Cpu(Ticket<B>),
     Gpu {
         /// Declared before the buffers, because fields drop in order, and dropping the flight is
         /// what waits for the GPU to finish with them.
-        flight: gpu::Flight,
+        flight: Flight,
         buffers: B,
         guard: fn(&mut B, Hold<'_>) -> Result<()>,
     },
@@ -90,59 +92,5 @@ impl<B> Pending<B> {
 impl<B> fmt::Debug for Pending<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Pending").finish_non_exhaustive()
-    }
-}
-
-pub(super) fn outcome<B>(result: Result<()>, buffers: B) -> Result<B, Failure<B>> {
-    match result {
-        Ok(()) => Ok(buffers),
-        Err(error) => Err(Failure::new(error, buffers)),
-    }
-}
-
-/// Why a call was refused or failed, with its buffers, which no work uses any more.
-///
-/// A call that was refused has changed none of them. `?` turns this into an [`Error`].
-pub struct Failure<B>(Box<(Error, B)>);
-
-impl<B> Failure<B> {
-    pub(super) fn new(error: Error, buffers: B) -> Self {
-        Self(Box::new((error, buffers)))
-    }
-
-    /// The cause.
-    pub fn error(&self) -> &Error {
-        &self.0.0
-    }
-
-    /// The cause, and the buffers in the order they were passed.
-    pub fn into_parts(self) -> (Error, B) {
-        *self.0
-    }
-}
-
-impl<B> From<Failure<B>> for Error {
-    fn from(failure: Failure<B>) -> Self {
-        failure.into_parts().0
-    }
-}
-
-impl<B> fmt::Debug for Failure<B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Failure")
-            .field(self.error())
-            .finish_non_exhaustive()
-    }
-}
-
-impl<B> fmt::Display for Failure<B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self.error(), f)
-    }
-}
-
-impl<B> std::error::Error for Failure<B> {
-    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        self.error().source()
     }
 }

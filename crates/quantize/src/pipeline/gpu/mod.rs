@@ -3,14 +3,16 @@
 mod flight;
 mod lent;
 mod pool;
+mod queue;
 mod stages;
+mod wait;
 
 use std::sync::Arc;
 
 pub(super) use flight::Flight;
-use gpu_device::{Allocator, CudaContext, CudaStream, During};
+use gpu_device::{Allocator, CudaStream, Device};
 use lent::LentBuffer;
-use pool::Pool;
+use queue::{Queue, check_stream};
 use stages::{Access, Stages};
 
 use super::backend::sealed::Engine;
@@ -19,70 +21,9 @@ use super::pending::Work;
 use super::{
     Failure, Feedback, Input, Output, Pending, Pipeline, PipelineOptions, Started, input_len,
 };
-use crate::{Decode, Element, Encode, Error, Gpu, Result, Wide};
-
-#[derive(Clone, Debug)]
-pub struct Queue {
-    caller: Arc<CudaStream>,
-    shared: Arc<Shared>,
-}
-
-#[derive(Debug)]
-struct Shared {
-    gpu: Gpu,
-    pool: Pool,
-    dedicated: Option<Arc<CudaStream>>,
-    fetch: Arc<CudaStream>,
-    assign: Arc<CudaStream>,
-    synchronous: bool,
-}
-
-fn check_context(gpu: &Gpu, what: &'static str, context: &CudaContext) -> Result<()> {
-    if context.cu_ctx() == gpu.context().cu_ctx() {
-        Ok(())
-    } else {
-        Err(Error::OtherContext { what })
-    }
-}
-
-fn check_stream(gpu: &Gpu, stream: &CudaStream) -> Result<()> {
-    // CUDA's per-thread stream is one handle that means a different stream on each thread. A call
-    // may be waited for or detached on another thread, which would then use the wrong stream.
-    if *stream == *stream.context().per_thread_stream() {
-        return Err(Error::InvalidOption {
-            reason: "a pipeline cannot follow CUDA's per-thread stream; use Device::stream",
-        });
-    }
-    check_context(gpu, "the stream", stream.context())
-}
+use crate::{Decode, Element, Encode, Gpu, Result, Wide};
 
 impl Queue {
-    pub(super) fn new(
-        options: PipelineOptions,
-        gpu: &Gpu,
-        allocator: &Allocator,
-        stream: &Arc<CudaStream>,
-    ) -> Result<Self> {
-        check_stream(gpu, stream)?;
-        let context = gpu.context();
-        let new_stream = || context.new_stream().during("create a stream", context);
-        Ok(Self {
-            caller: stream.clone(),
-            shared: Arc::new(Shared {
-                gpu: gpu.clone(),
-                pool: Pool::new(allocator),
-                dedicated: options.dedicated_stream.then(new_stream).transpose()?,
-                fetch: new_stream()?,
-                assign: new_stream()?,
-                synchronous: options.synchronous,
-            }),
-        })
-    }
-
-    fn compute(&self) -> &Arc<CudaStream> {
-        self.shared.dedicated.as_ref().unwrap_or(&self.caller)
-    }
-
     fn start<B: Owned>(
         &self,
         mut buffers: B,
@@ -96,6 +37,33 @@ impl Queue {
             })),
             Err(error) => Err(Failure::new(error, buffers)),
         }
+    }
+}
+
+impl PipelineOptions {
+    /// A pipeline whose calls follow the work on `stream`, with staging memory from `allocator`.
+    ///
+    /// # Errors
+    /// If the stream is of another context or is CUDA's per-thread stream, or the
+    /// driver cannot make more streams.
+    pub fn gpu(
+        self,
+        gpu: &Gpu,
+        allocator: &Allocator,
+        stream: &Arc<CudaStream>,
+    ) -> Result<Pipeline<Gpu>> {
+        Queue::new(self, gpu, allocator, stream).map(|queue| Pipeline { queue })
+    }
+}
+
+impl Pipeline<Gpu> {
+    /// A pipeline with the default [options](PipelineOptions), on this thread's stream of `device`.
+    ///
+    /// # Errors
+    /// If the driver cannot make more streams.
+    pub fn gpu(device: &Device) -> Result<Self> {
+        let gpu = Gpu::new(device.context())?;
+        PipelineOptions::new().gpu(&gpu, device.allocator(), &device.stream()?)
     }
 }
 

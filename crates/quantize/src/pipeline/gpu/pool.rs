@@ -30,7 +30,7 @@ impl Drop for Staging {
         if let Some(end) = &self.busy_until
             && self.memory.stream().wait(end).is_err()
         {
-            let _ = super::flight::synchronize(end);
+            let _ = super::wait::synchronize(end);
         }
     }
 }

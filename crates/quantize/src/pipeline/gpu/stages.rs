@@ -7,8 +7,10 @@ use bytemuck::Pod;
 use gpu_device::cudarc::driver::result;
 use gpu_device::{CudaEvent, CudaStream, During, ForeignSlice, PinnedBuffer};
 
-use super::flight::{Flight, Loan, State, bind};
-use super::{LentBuffer, Queue, check_context};
+use super::flight::{Flight, Loan, State};
+use super::lent::LentBuffer;
+use super::queue::{Queue, check_context};
+use super::wait::bind;
 use crate::{DeviceResidual, Layout, Result};
 
 /// What the kernels do with a buffer.

@@ -5,12 +5,12 @@ use std::fmt;
 /// An [`Allocator`](crate::Allocator)'s figures at one moment, in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MemoryUsage {
-    pub(super) in_use: u64,
-    pub(super) peak: u64,
-    pub(super) cached: u64,
-    pub(super) cap: Option<u64>,
-    pub(super) free: u64,
-    pub(super) total: u64,
+    pub(crate) in_use: u64,
+    pub(crate) peak: u64,
+    pub(crate) cached: u64,
+    pub(crate) cap: Option<u64>,
+    pub(crate) free: u64,
+    pub(crate) total: u64,
 }
 
 impl MemoryUsage {
