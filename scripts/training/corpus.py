@@ -43,20 +43,26 @@ def texts(megabytes: float | None) -> Iterator[str]:
 
 
 def main() -> None:
-    from tokenizers import ByteLevelBPETokenizer
+    from tokenizers import ByteLevelBPETokenizer, Tokenizer
 
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("file", type=Path)
     parser.add_argument("--vocabulary", type=int, default=8192)
+    parser.add_argument("--tokenizer", help="the name of a pretrained model, for its vocabulary")
     parser.add_argument("--megabytes", type=float, help="by default, the standard library")
     options = parser.parse_args()
     files = list(texts(options.megabytes))
     training = [text for index, text in enumerate(files) if index % 20]
-    tokenizer = ByteLevelBPETokenizer()
-    sample = training[:: -(-len(training) // MOST_FILES_FOR_THE_VOCABULARY)]
-    tokenizer.train_from_iterator(sample, vocab_size=options.vocabulary, show_progress=False)
+    if options.tokenizer:
+        tokenizer = Tokenizer.from_pretrained(options.tokenizer)
+    else:
+        tokenizer, stride = (
+            ByteLevelBPETokenizer(),
+            -(-len(training) // MOST_FILES_FOR_THE_VOCABULARY),
+        )
+        tokenizer.train_from_iterator(training[::stride], options.vocabulary, show_progress=False)
     tokens = [
-        np.concatenate([np.array(file.ids, "int16") for file in tokenizer.encode_batch(part)])
+        np.concatenate([np.array(file.ids, "int32") for file in tokenizer.encode_batch(part)])
         for part in (training, files[::20])
     ]
     options.file.parent.mkdir(parents=True, exist_ok=True)

@@ -61,7 +61,9 @@ class Transformer(nn.Module):
 def optimizers(model: Transformer, kind: str, rate: float) -> list[torch.optim.Optimizer]:
     """`adamw`, or `muon` for the blocks' matrices beside AdamW for the rest, at one rate."""
     matrices = [each for each in model.blocks.parameters() if each.dim() == 2 and kind == "muon"]
-    others = [each for each in model.parameters() if all(each is not m for m in matrices)]
+    others = [
+        p for p in model.parameters() if p.requires_grad and all(p is not m for m in matrices)
+    ]
     adamw = torch.optim.AdamW(others, rate, betas=(0.9, 0.95), fused=True)
     if not matrices:
         return [adamw]

@@ -14,9 +14,9 @@ const BLOCK: usize = 1024;
 /// bytes on its two bounds. Stripes are cut between columns, so longer ones make them uneven.
 const COLUMN_LENS: Range<usize> = 64..16_385;
 
-/// The shortest row that gets a scale of its own. The scale takes a byte, which is too much for
-/// fewer values.
-const SHORTEST_SCALED_ROW: usize = 4;
+/// The shortest row that gets a scale of its own. The scale takes a byte, which for shorter rows
+/// would add over a quarter to `rot4`'s bytes.
+const SHORTEST_SCALED_ROW: usize = 8;
 
 /// Part of the fingerprint that ranks compare. Raise it in any change that makes the same bucket
 /// put other bytes on the wire, so that mixed builds refuse each other.
@@ -75,7 +75,7 @@ impl Bucket {
             ranges.push(values.clone());
 
             // An exact tensor loses nothing, so it joins the zone of either kind beside it.
-            let feedback = policy.wants_feedback(scatter);
+            let feedback = policy.wants_feedback(tensor, scatter);
             match zones.last_mut() {
                 Some((zone, kept)) if kept.zip(feedback).is_none_or(|(a, b)| a == b) => {
                     (zone.end, *kept) = (len, kept.or(feedback));

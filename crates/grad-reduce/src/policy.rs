@@ -84,7 +84,7 @@ impl Policy {
     /// Scales each row of a matrix before a rotated codec packs it, so that a row's error is in
     /// proportion to that row, and a row of zeros stays zero. It is off by default.
     ///
-    /// A row is all axes but the first, if that makes 4 values or more. Rows of 150 values or more
+    /// A row is all axes but the first, if that makes 8 values or more. Rows of 150 values or more
     /// cost under 2% more bytes at 4 bits; see [`quantize::LayoutBuilder::tensor_by_rows`].
     pub fn row_scales(self, row_scales: bool) -> Self {
         Self { row_scales, ..self }
@@ -106,8 +106,9 @@ impl Policy {
     }
 
     /// `None` if it makes no difference, as the codec loses nothing.
-    pub(crate) fn wants_feedback(&self, codec: Codec) -> Option<bool> {
-        (codec != Codec::Exact).then(|| self.feedback.unwrap_or(codec.is_cntk()))
+    pub(crate) fn wants_feedback(&self, tensor: &Tensor, codec: Codec) -> Option<bool> {
+        let chosen = tensor.feedback.or(self.feedback);
+        (codec != Codec::Exact).then(|| chosen.unwrap_or(codec.is_cntk()))
     }
 }
 
@@ -124,6 +125,7 @@ pub struct Tensor {
     pub(crate) key: Option<u64>,
     codec: Option<Codec>,
     gather: Option<Codec>,
+    feedback: Option<bool>,
 }
 
 impl Tensor {
@@ -137,6 +139,7 @@ impl Tensor {
             key: None,
             codec: None,
             gather: None,
+            feedback: None,
         }
     }
 
@@ -152,6 +155,14 @@ impl Tensor {
     pub fn gather_codec(self, codec: Codec) -> Self {
         Self {
             gather: Some(codec),
+            ..self
+        }
+    }
+
+    /// Turns error feedback on or off for this tensor, whatever the [`Policy`] says.
+    pub fn error_feedback(self, error_feedback: bool) -> Self {
+        Self {
+            feedback: Some(error_feedback),
             ..self
         }
     }

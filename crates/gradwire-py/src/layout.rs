@@ -7,11 +7,11 @@ use crate::error::Result;
 use crate::memory::{Extent, check_apart, element_type, typed};
 use crate::place::{On, Place};
 
-/// The codec, type and shape of one array.
+/// The codec, type and shape of one array, or of a stretch of a bucket.
 #[pyclass(frozen, module = "gradwire._gradwire")]
 pub(crate) struct Layout {
-    layout: quantize::Layout,
-    element: ElementType,
+    pub(crate) layout: quantize::Layout,
+    pub(crate) element: ElementType,
 }
 
 #[pymethods]

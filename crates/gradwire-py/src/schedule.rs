@@ -6,14 +6,16 @@ use gradwire::grad_reduce::schedule::{
     self, Buffers, Collective, Host, Message, Pace, Pattern, Step, Topology,
 };
 use gradwire::grad_reduce::{Levels, Op, Policy, Round, Tensor};
+use gradwire::quantize::ElementType;
 use pyo3::prelude::*;
 
 use crate::error::{Error, Result};
+use crate::layout::Layout;
 use crate::memory::{Extent, element_type, typed};
 use crate::place::Place;
 
-/// A tensor's shape, its key, and its own codec if it has one.
-type Entry = (Vec<usize>, u64, Option<String>);
+/// A tensor's shape, its key, and its own codec and error feedback if it has them.
+type Entry = (Vec<usize>, u64, Option<String>, Option<bool>);
 
 /// The codec, the second stage's codec, the size under which a tensor is exact, feedback, and
 /// row scales.
@@ -29,6 +31,7 @@ type Ends = (usize, usize);
 #[pyclass(frozen, module = "gradwire._gradwire")]
 pub(crate) struct Recipe {
     recipe: schedule::Recipe,
+    element: ElementType,
     host: Host,
 }
 
@@ -60,12 +63,25 @@ impl Recipe {
             .op(if sums { Op::Sum } else { Op::Mean })
             .levels(if flat { Levels::Flat } else { Levels::Auto });
         let host = Host::current();
-        Ok(Self { recipe, host })
+        Ok(Self {
+            recipe,
+            element,
+            host,
+        })
     }
 
     #[getter]
     fn has_error_feedback(&self) -> bool {
         self.recipe.has_error_feedback()
+    }
+
+    /// The layout of the whole blocks and columns from value `start` up to value `end`, and the
+    /// value at which they end.
+    fn stretch(&self, start: usize, end: usize) -> Result<(Layout, usize)> {
+        let (whole, element) = (self.recipe.layout(), self.element);
+        let end = whole.boundary(end);
+        let layout = whole.slice(start..end)?;
+        Ok((Layout { layout, element }, end))
     }
 
     fn vote(&self, when: When, facts: Vec<(String, u64)>) -> Result<Vote> {
@@ -104,10 +120,11 @@ type Letter = (usize, usize, usize);
 /// The sends, the receives, and the usual collective that may run in their place.
 type Transfer = (Vec<Letter>, Vec<Letter>, Option<(&'static str, Ends, Ends)>);
 
-/// A step as Python sees it. Codings that follow each other are one step, to save calls.
+/// A step as Python sees it. Codings of one kind that follow each other are one step, to save calls.
 #[derive(IntoPyObject)]
 enum PlainStep {
-    Code(Ends),
+    /// What the codings do, in one word, and their range of steps.
+    Code((String, Ends)),
     /// The transfers, the bytes that they send, and those that they receive.
     Start((Vec<Transfer>, Vec<Ends>, Vec<Ends>)),
     Finish(()),
@@ -163,15 +180,21 @@ impl Schedule {
     fn steps(&self) -> Vec<PlainStep> {
         let mut plain = Vec::new();
         for (index, step) in self.0.steps().iter().enumerate() {
-            match (step, plain.last_mut()) {
-                (Step::Code(_), Some(PlainStep::Code((_, end)))) => *end += 1,
-                (Step::Code(_), _) => plain.push(PlainStep::Code((index, index + 1))),
-                (Step::Start(exchange), _) => plain.push(PlainStep::Start((
+            match step {
+                Step::Code(coding) => {
+                    let text = coding.to_string();
+                    let verb = text.split(' ').next().unwrap_or_default();
+                    match plain.last_mut() {
+                        Some(PlainStep::Code((last, (_, end)))) if last == verb => *end += 1,
+                        _ => plain.push(PlainStep::Code((verb.into(), (index, index + 1)))),
+                    }
+                }
+                Step::Start(exchange) => plain.push(PlainStep::Start((
                     exchange.transfers().iter().map(transfer).collect(),
                     all_ends(&exchange.sent_bytes()),
                     all_ends(&exchange.received_bytes()),
                 ))),
-                (Step::Finish, _) => plain.push(PlainStep::Finish(())),
+                Step::Finish => plain.push(PlainStep::Finish(())),
             }
         }
         plain
@@ -241,10 +264,13 @@ fn policy((codec, gather, exact_below, feedback, row_scales): Options) -> Result
     Ok(feedback.map_or(policy, |feedback| policy.error_feedback(feedback)))
 }
 
-fn tensor((shape, key, codec): Entry) -> Result<Tensor> {
-    let tensor = Tensor::new(&shape).key(key);
-    Ok(match codec {
-        Some(codec) => tensor.codec(codec.parse()?),
-        None => tensor,
-    })
+fn tensor((shape, key, codec, feedback): Entry) -> Result<Tensor> {
+    let mut tensor = Tensor::new(&shape).key(key);
+    if let Some(codec) = codec {
+        tensor = tensor.codec(codec.parse()?);
+    }
+    if let Some(feedback) = feedback {
+        tensor = tensor.error_feedback(feedback);
+    }
+    Ok(tensor)
 }

@@ -1,6 +1,7 @@
 """Gradients that every rank can work out for every other, and a model that has them."""
 
 import functools
+import io
 import os
 
 import gradwire.torch
@@ -47,6 +48,12 @@ def assert_same_on_all_ranks(tensor, group=None):
     everyone = [torch.empty_like(own) for _ in range(dist.get_world_size(group))]
     dist.all_gather(everyone, own, group)
     assert all(torch.equal(own, other) for other in everyone)
+
+
+def reloaded(saved):
+    file = io.BytesIO()
+    torch.save(saved, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 def place_on(hosts):

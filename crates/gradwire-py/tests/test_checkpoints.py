@@ -22,6 +22,7 @@ from support import (
     mean_gradients,
     noise,
     place_on,
+    reloaded,
     subgroup,
     wrap,
 )
@@ -31,12 +32,6 @@ pytestmark = pytest.mark.ranks(size=4)
 
 def fixture():
     return torch.load(Path(__file__).parent / "data/states-0.1.0.pt", weights_only=True)
-
-
-def reloaded(saved):
-    file = io.BytesIO()
-    torch.save(saved, file)
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
 @pytest.mark.parametrize("setting", [0, 1])

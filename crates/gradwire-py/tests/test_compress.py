@@ -227,15 +227,18 @@ def test_ddp_is_compressed_also_when_compiled(compiles):
 @pytest.mark.parametrize("layout", ["ddp", "fsdp"])
 def test_parameters_under_muon_get_more_bits_unless_a_codec_is_named(layout):
     place_on("aabb")
-    for settings, bounds in ({}, (2e-4,)), ({"codec": "rot4"}, (0.014, 0.005)):
+    for settings, bounds in ({}, (0.004, 0.001)), ({"codec": "rot4"}, (0.014, 0.005)):
         probe = Probe(SHAPES).to(DEVICE)
         model = DistributedDataParallel(probe) if layout == "ddp" else sharded(probe, layout)
         first, *others = model.parameters()
-        compress(model, [torch.optim.Muon([first]), torch.optim.AdamW(others)], **settings)
+        state = compress(model, [torch.optim.Muon([first]), torch.optim.AdamW(others)], **settings)
         result, mean = backward(model, gradients(0)), mean_gradients(0, ALL)
         result = result if layout == "ddp" else whole(result)
         assert_error(result[0], mean[0], *bounds)
         assert_error(result[2], mean[2], below=0.014, above=0.005)
+        chosen = state.report().settings
+        assert chosen["weights.0"] == ("rot4" if settings else "rot5 with error feedback")
+        assert chosen["weights.2"] == "rot4"
 
 
 def test_an_adapter_finds_the_ddp_of_a_bare_model_again_and_a_rank_without_a_file_resumes(tmp_path):

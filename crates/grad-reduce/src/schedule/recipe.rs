@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use quantize::Element;
+use quantize::{Element, Layout};
 
 use super::vote::CALL_FACTS;
 use super::{Host, Vote};
@@ -123,6 +123,14 @@ impl Recipe {
     /// Chooses the size of the chunks.
     pub fn pace(self, pace: Pace) -> Self {
         Self { pace, ..self }
+    }
+
+    /// How the bucket's values are packed when they first leave a rank.
+    pub fn layout(&self) -> &Layout {
+        match self.collective {
+            Collective::AllReduce | Collective::ReduceScatter => &self.bucket.scatter,
+            Collective::AllGather => &self.bucket.gather,
+        }
     }
 
     /// Whether any rank keeps residuals for this collective.

@@ -4,7 +4,7 @@ use std::sync::Barrier;
 use std::time::Duration;
 
 use grad_reduce::quantize::Cpu;
-use grad_reduce::{Codec, CpuReducer, Error, Group};
+use grad_reduce::{Codec, CpuReducer, Error, Group, Policy, Setup, Tensor};
 
 use crate::support::cases::{self, gradient, gradients, vector};
 use crate::support::data::{error, mean};
@@ -98,6 +98,27 @@ fn a_started_call_ends_without_being_waited_for() {
             });
         }
     });
+}
+
+#[test]
+fn a_tensor_has_error_feedback_of_its_own_whatever_the_policy_says() {
+    for by_policy in [false, true] {
+        let tensor = Tensor::new(&[8192]);
+        let tensors = [tensor.clone().error_feedback(!by_policy), tensor];
+        let setup = Setup::new(tensors).policy(Policy::new(Codec::Rot4).error_feedback(by_policy));
+        let results = on_threads(3, |member| {
+            let mut reducer = member.reducer(&setup).unwrap();
+            let step = |_| reducer.all_reduce(gradient(member.rank, 0, 16384)).unwrap();
+            (0..50).map(step).collect::<Vec<_>>()
+        });
+        let (running, exact) = (mean(&results[0]), mean(&gradients(3, 0, 16384)));
+        let mut errors = [0..8192, 8192..16384].map(|at| error(&running[at.clone()], &exact[at]));
+        if by_policy {
+            errors.reverse();
+        }
+        let [with_feedback, without] = errors;
+        assert!(with_feedback < without / 20.0, "{errors:?}");
+    }
 }
 
 /// With residuals at both stages, what is lost stays owed: the sum over steps keeps up.

@@ -1,6 +1,5 @@
 """The collectives for hand-written loops."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, Literal, TypeVar, overload
 
@@ -11,6 +10,7 @@ from torch.futures import Future
 from .. import _arrays
 from ._bucket import Call, Entry
 from ._direct import start
+from ._small import flat_list
 from ._state import State, run_of
 
 Op = str | dist.ReduceOp | dist.ReduceOp.RedOpType
@@ -41,7 +41,8 @@ def all_reduce(
     """Replaces a tensor, or each of a list, with its mean over ranks, to the same bits on all.
 
     Tensors must be contiguous or channels-last. Those of a list travel in one exchange, by way of
-    one flat copy. `op` may also be "sum", or torch's `ReduceOp.SUM` or `ReduceOp.AVG`.
+    one flat copy, in which many small matrices are packed together. `op` may also be "sum", or
+    torch's `ReduceOp.SUM` or `ReduceOp.AVG`.
 
     `name` says whose residual and warm-up to use; unnamed tensors of one shape share theirs.
     With `async_op`, leave the tensors alone until you have waited for the future that is returned.
@@ -55,9 +56,11 @@ def all_reduce(
     if not tensors:
         raise ValueError("the list of tensors is empty")
     run, sums = run_of(state, tensors[0]), _sums(op)
+    rule, is_named = run.settings.rule, is_list or name is not None
+    parameters = rule.parameters_of(tensors)
     entries = tuple(
-        Entry(memory.shape, key, run.settings.rule.codec_of(each))
-        for key, (each, memory) in enumerate(zip(tensors, memories, strict=True))
+        Entry(memory.shape, key, *rule.setting_of(parameter, is_named))
+        for key, (parameter, memory) in enumerate(zip(parameters, memories, strict=True))
     )
     order = hash(tuple(view is each for view, each in zip(views, tensors, strict=True))) % 2**64
     if not is_list:
@@ -65,14 +68,13 @@ def all_reduce(
         return start(run, call, name, views[0].shape, tensor, tensor, async_op, order)
 
     pieces = [view.detach().view(-1) for view in views]
-    dtype = functools.reduce(torch.promote_types, {piece.dtype for piece in pieces})
-    flat = torch.cat(pieces)
-    future = start(
-        run, Call("all_reduce", sums, dtype, entries), name, flat.shape, flat, flat, async_op, order
-    )
+    layout = flat_list(entries, run.shared_settings(parameters))
+    flat = layout.flatten(pieces)
+    call = Call("all_reduce", sums, flat.dtype, layout.entries)
+    future = start(run, call, name, flat.shape, flat, flat, async_op, order)
 
     def unflatten(values: torch.Tensor) -> Any:
-        torch._foreach_copy_(pieces, values.split([len(piece) for piece in pieces]))
+        layout.unflatten(values, pieces)
         return tensor
 
     if future is not None:
@@ -114,7 +116,7 @@ def reduce_scatter(
 
     `input` holds one shard for each rank, back to back. The options are those of `all_reduce`.
     """
-    entries = _shards(state, whole=(input, "the input"), shard=(output, "the output"), ruled=input)
+    entries = _shards(state, (input, "the input"), (output, "the output"), input, name is not None)
     call = Call("reduce_scatter", _sums(op), input.dtype, entries)
     return start(state._run, call, name, input.shape, input, output, async_op)
 
@@ -150,7 +152,7 @@ def all_gather(
     Each shard is packed once with the state's `gather_codec`, this rank's own too, and without
     error feedback. The options are those of `all_reduce`.
     """
-    entries = _shards(state, whole=(output, "the output"), shard=(input, "the input"), ruled=input)
+    entries = _shards(state, (output, "the output"), (input, "the input"), input, False)
     call = Call("all_gather", False, input.dtype, entries)
     return start(state._run, call, name, output.shape, input, output, async_op)
 
@@ -160,6 +162,7 @@ def _shards(
     whole: tuple[torch.Tensor, str],
     shard: tuple[torch.Tensor, str],
     ruled: torch.Tensor,
+    has_own_residual: bool,
 ) -> tuple[Entry, ...]:
     """Checks a tensor that holds one shard for each rank, and one that holds a shard."""
     large = _inspect(*whole)
@@ -169,8 +172,9 @@ def _shards(
     ranks, total, each = run.group().size(), whole[0].numel(), shard[0].numel()
     if total != ranks * each:
         raise ValueError(f"{whole[1]} has {total} values, not {each} for each of {ranks} ranks")
-    codec = run.settings.rule.codec_of(ruled)
-    return tuple(Entry(small.shape, rank, codec) for rank in range(ranks))
+    rule = run.settings.rule
+    setting = rule.setting_of(rule.parameters_of([ruled])[0], has_own_residual)
+    return tuple(Entry(small.shape, rank, *setting) for rank in range(ranks))
 
 
 def _sums(op: Op) -> bool:

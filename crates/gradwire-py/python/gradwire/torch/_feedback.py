@@ -15,6 +15,13 @@ from ._route import Exchange, Message, Transfer
 SENDER, OWNER = 0, 1
 
 
+class Feedback(NamedTuple):
+    """How residuals are kept from one step to the next."""
+
+    decay: float = 1.0
+    in_bfloat16: bool = False
+
+
 class Part(NamedTuple):
     """The sender's or the owner's residual for consecutive values of a tensor."""
 
@@ -44,9 +51,16 @@ class Residuals:
     """One rank's residuals for one bucket. The schedule says which values they cover."""
 
     def __init__(
-        self, link: Link, schedule: Schedule, dtype: torch.dtype, scale: torch.Tensor
+        self,
+        link: Link,
+        schedule: Schedule,
+        values: torch.dtype,
+        feedback: Feedback,
+        scale: torch.Tensor,
     ) -> None:
-        self.link, self.scale = link, scale.clone()
+        self.link, self.scale, self.decay = link, scale.clone(), feedback.decay
+        self.wide = torch.promote_types(values, torch.float32)
+        dtype = torch.bfloat16 if feedback.in_bfloat16 else self.wide
         self.ranges, self.team = schedule.residuals, schedule.team
         lengths = [sum(end - start for start, end in ranges) for ranges in self.ranges]
         self.tensors = [torch.zeros(length, dtype=dtype, device=link.device) for length in lengths]
@@ -58,12 +72,20 @@ class Residuals:
         if self.link.side is not None:
             torch.cuda.current_stream(self.link.device).wait_stream(self.link.side.stream)
 
-    def rescale(self, scale: torch.Tensor) -> None:
-        """Always multiplies, since to ask whether a GPU's scale has changed is to wait for it."""
-        ratio = scale / self.scale
-        for tensor in self.tensors:
-            tensor.mul_(ratio).nan_to_num_(0, 0, 0)
-        self.scale.copy_(scale)
+    def load(self, scale: torch.Tensor | None) -> list[torch.Tensor]:
+        """The residuals at this loss scale, in the type that the codecs work in."""
+        if scale is not None:
+            # This always multiplies, since to ask whether a GPU's scale has changed is to wait.
+            ratio = scale / self.scale
+            for tensor in self.tensors:
+                tensor.mul_(ratio).nan_to_num_(0, 0, 0)
+            self.scale.copy_(scale)
+        return [tensor.to(self.wide) for tensor in self.tensors]
+
+    def store(self, loaded: Sequence[torch.Tensor]) -> None:
+        for tensor, new in zip(self.tensors, loaded, strict=True):
+            if new is not tensor or self.decay != 1:
+                torch.mul(new, self.decay, out=tensor)
 
     def views(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, Kept]:
         """The residuals of each of the bucket's tensors, which lie back to back."""

@@ -15,11 +15,13 @@ from torch.futures import Future
 from ._bucket import Bucket, Call, Entry, Policy
 from ._gloo import connect
 from ._link import plain_all_gather
-from ._run import HOOK
+from ._optimizers import DEFAULT, Setting
+from ._run import HOOK, WEIGHTS
 from ._state import State, run_of
 
 SMALLEST_CODED_SHARD = 256
 """A smaller shard of a parameter is sent exactly, as it would leave most of a block empty."""
+EXACT = Setting("exact")
 
 # FSDP's classes for these are private, and differ between versions of PyTorch.
 FsdpParam = Any
@@ -64,7 +66,7 @@ def _groups_of(module: FSDPModule) -> list[FsdpGroup]:
 
 def _entries(
     parameters: Sequence[FsdpParam],
-    codecs: Sequence[str | None],
+    settings: Sequence[Setting],
     numbers: dict[int, int],
     shards: int,
 ) -> tuple[Entry, ...]:
@@ -74,11 +76,15 @@ def _entries(
         Entry(
             tuple(parameter.padded_sharded_param_size),
             numbers[id(parameter)] * shards + shard,
-            codec,
+            *setting,
         )
         for shard in range(shards)
-        for parameter, codec in zip(parameters, codecs, strict=True)
+        for parameter, setting in zip(parameters, settings, strict=True)
     )
+
+
+def _names(parameters: Sequence[FsdpParam], shards: int) -> list[str]:
+    return [str(parameter._param_fqn) for parameter in parameters] * shards
 
 
 class Allocator:
@@ -109,12 +115,15 @@ class Gradients:
         sums, ids = op != dist.ReduceOp.AVG, tuple(map(id, parameters))
 
         def plan() -> Bucket:
-            codecs = [self._codec(parameter.sharded_param) for parameter in parameters]
+            settings = [self._setting(parameter.sharded_param) for parameter in parameters]
             shards = ranks.size() if collective == "reduce_scatter" else 1
             call = Call(
-                collective, sums, input.dtype, _entries(parameters, codecs, self.numbers, shards)
+                collective, sums, input.dtype, _entries(parameters, settings, self.numbers, shards)
             )
-            return run.new_bucket(ranks, input.device, call, SMALLEST_CODED_SHARD)
+            bucket = run.new_bucket(ranks, input.device, call, SMALLEST_CODED_SHARD)
+            bucket.names = _names(parameters, shards)
+            run.watch_optimizers(bucket, [[parameter.sharded_param] for parameter in parameters])
+            return bucket
 
         run.enter_pass(ids)
         bucket = run.gradient_bucket((input.dtype, input.device, sums), ids, ranks, plan)
@@ -124,10 +133,13 @@ class Gradients:
         if divides:
             output.div_(self.group.gradient_divide_factor)
 
-    def _codec(self, parameter: torch.Tensor) -> str | None:
+    def _setting(self, parameter: torch.Tensor) -> Setting:
         settings = self.state._run.settings
-        is_small = parameter.numel() < settings.policy.exact_below
-        return settings.rule.codec_of_parameter(parameter) or ("exact" if is_small else None)
+        setting, is_small = (
+            settings.rule.setting_of(parameter),
+            parameter.numel() < settings.policy.exact_below,
+        )
+        return EXACT if is_small and setting == DEFAULT else setting
 
 
 def _parameters_being_reduced() -> list[FsdpParam]:
@@ -233,9 +245,8 @@ class Weights(Allocator):
             bucket.hosts = bucket.poll((progress.seed, 0), {}).hosts()
             self.buckets[identity] = bucket
         link = bucket.link
-        job = bucket.job(
-            bucket.coded, (progress.seed, 0), link.next_turn(), shard, whole, run.loss_scale
-        )
+        when, sample = (progress.seed, 0), run.sample(bucket, bucket.coded, WEIGHTS)
+        job = bucket.job(bucket.coded, when, link.next_turn(), shard, whole, run.loss_scale, sample)
         run.count(bucket.coded.traffic, bucket.plain_bytes)
         if async_op:
             return Arrival(link.start(job))
@@ -262,12 +273,14 @@ class Weights(Allocator):
                 run.settings.policy.exact_below,
                 [each.sharded_param for each in parameters],
             )
-            codecs = [
-                "exact" if each.dim() < 2 or each.numel() < least else None for each in weights
+            settings = [
+                EXACT if each.dim() < 2 or each.numel() < least else DEFAULT for each in weights
             ]
-            entries = _entries(parameters, codecs, self.numbers, group.size())
+            entries = _entries(parameters, settings, self.numbers, group.size())
         else:
             entries = tuple(Entry((len(shard),), rank, "exact") for rank in range(group.size()))
         policy = Policy(self.codec, None, SMALLEST_CODED_SHARD, False, run.progress.row_scales)
         call = Call("all_gather", False, shard.dtype, entries)
-        return Bucket(connect(group, shard.device), policy, run.progress.flat, call)
+        bucket = Bucket(connect(group, shard.device), policy, run.progress.flat, call)
+        bucket.names = _names(parameters if is_coded else parameters[:1], group.size())
+        return bucket

@@ -1,4 +1,5 @@
-"""The user's choice of codecs for some parameters, and whether it has had any effect."""
+"""The codecs that the user or the optimizer gives some parameters, and whether the user's have had
+any effect."""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -7,15 +8,24 @@ from typing import Any
 import torch
 
 from .._gradwire import codec_name
-from ._optimizers import CAUTIOUS_CODEC
+from ._optimizers import CAUTIOUS, DEFAULT, Setting
 
 GivenRule = Callable[[torch.Tensor], str | None] | Mapping[Any, str]
 
 
 class Rule:
-    def __init__(self, given: GivenRule | None, cautious: Sequence[torch.Tensor] = ()) -> None:
-        """`cautious` are the parameters that need more bits, unless the user has named a codec."""
-        self.cautious = dict.fromkeys(cautious, CAUTIOUS_CODEC)
+    def __init__(
+        self,
+        given: GivenRule | None,
+        chosen: Mapping[torch.Tensor, Setting] | None = None,
+        exact_below: int = 0,
+    ) -> None:
+        """`chosen` is what suits each parameter's optimizer. It yields to the user's rule, and
+        holds only from `exact_below` values up."""
+        self.chosen = {
+            each: setting for each, setting in (chosen or {}).items() if setting != DEFAULT
+        }
+        self.exact_below = exact_below
         self.function = given if callable(given) else None
         self.codecs: dict[torch.Tensor, str] = {}
         if not callable(given):
@@ -36,32 +46,48 @@ class Rule:
         self.is_reported = not (self.function or self.codecs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Rule, (self.function or self.codecs, list(self.cautious))
+        return Rule, (self.function or self.codecs, self.chosen, self.exact_below)
 
     def may_name_cntk(self) -> bool:
         return self.function is not None or any(c.startswith("cntk") for c in self.codecs.values())
 
-    def codec_of_parameter(self, parameter: torch.Tensor) -> str | None:
+    def _named_codec(self, parameter: torch.Tensor) -> str | None:
         codec = self.function(parameter) if self.function else self.codecs.get(parameter)
-        if codec is not None:
-            self.has_matched = True
-            self.unmatched.pop(id(parameter), None)
-        return codec or self.cautious.get(parameter)
+        if codec is None:
+            return None
+        self.has_matched = True
+        self.unmatched.pop(id(parameter), None)
+        return codec_name(codec)
 
-    def codec_of(self, tensor: torch.Tensor) -> str | None:
-        """A parameter's gradient, or its `.detach()`, gets the parameter's codec."""
-        if tensor not in self.codecs and (address := tensor.data_ptr()):
-            for parameter in (*self.codecs, *self.cautious):
-                gradient = parameter.grad if parameter.is_leaf else None
-                for own in (parameter, gradient):
-                    is_dense = own is not None and own.layout == torch.strided
-                    if (
-                        own is not None
-                        and is_dense
-                        and (own.data_ptr(), own.numel()) == (address, tensor.numel())
-                    ):
-                        return self.codec_of_parameter(parameter)
-        return self.codec_of_parameter(tensor)
+    def setting_of(self, parameter: torch.Tensor, has_own_residual: bool = True) -> Setting:
+        if codec := self._named_codec(parameter):
+            return Setting(codec)
+        chosen = (
+            self.chosen.get(parameter, DEFAULT)
+            if parameter.numel() >= self.exact_below
+            else DEFAULT
+        )
+        return CAUTIOUS if chosen.feedback and not has_own_residual else chosen
+
+    def shared_setting_of(self, parameter: torch.Tensor) -> Setting | None:
+        """The setting of a small matrix if it shares blocks with others. None if it may not."""
+        # With fewer values, a matrix would leave most of its row of the shared one empty.
+        is_small_matrix = parameter.dim() >= 2 and 32 <= parameter.numel() < self.exact_below
+        if not is_small_matrix or self._named_codec(parameter):
+            return None
+        return self.chosen.get(parameter, DEFAULT)
+
+    def parameters_of(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """Replaces the gradient or the `.detach()` of a known parameter with that parameter."""
+        known = {}
+        for parameter in (*self.chosen, *self.codecs):
+            for own in parameter, parameter.grad if parameter.is_leaf else None:
+                if own is not None and own.layout == torch.strided and own.data_ptr():
+                    known[own.data_ptr(), own.numel()] = parameter
+        return [
+            each if each in self.codecs else known.get((each.data_ptr(), each.numel()), each)
+            for each in tensors
+        ]
 
     def note_call(self, label: str, shape: tuple[int, ...] | None) -> None:
         """Warns once, when a loop has come round and some of the rule has still not matched.

@@ -10,15 +10,21 @@ import torch
 import torch.distributed as dist
 
 from ._bucket import Bucket, Call, Policy, Poll
-from ._ddp import Pass, Wrappers
-from ._feedback import Kept, Residuals
+from ._ddp import Pass, Wrapper, Wrappers
+from ._feedback import Feedback, Kept, Residuals
 from ._gloo import connect
 from ._link import Job
+from ._optimizers import Setting, Watch
+from ._route import Route
 from ._rule import Rule
+from ._sample import Gauge, Sample
 from ._saved import Progress
+from ._whole import WholeModel
 
 HOOK = "hook"
 """The label of DDP's and FSDP's gradients. Direct calls have labels of their own."""
+WEIGHTS = "weights"
+MOST_GAUGES = 4096
 
 
 class Settings(NamedTuple):
@@ -28,11 +34,17 @@ class Settings(NamedTuple):
     warmup_steps: int
     scaler: torch.amp.GradScaler | None
     flat: bool
+    feedback: Feedback = Feedback()
+    shares_blocks: bool = False
+    """Whether small matrices may be packed together."""
+    choices: str | None = None
+    """What was chosen for the optimizers, in words. None if the state was given none."""
 
     def may_have_residuals(self) -> bool:
         if self.policy.feedback is not None:
             return self.policy.feedback
-        return self.policy.codec.startswith("cntk") or self.rule.may_name_cntk()
+        is_chosen = any(setting.feedback for setting in self.rule.chosen.values())
+        return is_chosen or self.policy.codec.startswith("cntk") or self.rule.may_name_cntk()
 
 
 class Run:
@@ -43,6 +55,7 @@ class Run:
         self.keys = keys or {}
         """The number of each parameter that the hook has met."""
         self.wrappers, self.current_pass = Wrappers(), Pass()
+        self.watch = Watch()
         self.uncounted: deque[Poll] = deque()
         self.unnamed: set[str] = set()
         self.has_checked_residuals = False
@@ -51,6 +64,7 @@ class Run:
     def continued_from(self, progress: Progress) -> "Run":
         numbers_alike = progress.numbers_by_model == self.progress.numbers_by_model
         run = Run(self.settings, progress, self.keys if numbers_alike else None)
+        run.watch = self.watch
         if dist.is_initialized():
             # The size of the group is known only once the hook has met its DDP.
             run.own_residuals(ranks=None)
@@ -62,6 +76,9 @@ class Run:
         """Those of direct calls without residuals. They cost little to make again."""
         self.named_buckets: dict[str, Bucket] = {}
         """For each label with residuals, the bucket that holds them."""
+        self.whole_models: dict[Wrapper, WholeModel | None] = {}
+        self.gauges: dict[Bucket | str, Gauge] = {}
+        """For each bucket of a model, and each label of direct calls."""
 
     def group(self, subgroup: dist.ProcessGroup | None = None) -> dist.ProcessGroup:
         group = self.settings.group or subgroup or dist.group.WORLD
@@ -82,6 +99,20 @@ class Run:
         if exact_below is not None:
             policy = policy._replace(exact_below=min(exact_below, policy.exact_below))
         return Bucket(connect(group, device), policy, self.progress.flat, call)
+
+    def shared_settings(self, parameters: Sequence[torch.Tensor]) -> tuple[Setting | None, ...]:
+        """For each small matrix that may share blocks, its setting there. None for the others."""
+        # Only row scales keep the tensors of a shared block from drowning each other.
+        may_share = self.settings.shares_blocks and self.progress.row_scales
+        rule = self.settings.rule
+        return tuple(rule.shared_setting_of(each) if may_share else None for each in parameters)
+
+    def watch_optimizers(self, bucket: Bucket, members: Sequence[Sequence[torch.Tensor]]) -> None:
+        """`members` are the parameters in each of the bucket's first entries."""
+        if self.settings.choices is None and bucket.link.ranks > 1:
+            for entry, parameters in zip(bucket.call.entries, members, strict=False):
+                for parameter in parameters:
+                    self.watch.add(parameter, bucket.setting_of(entry))
 
     def gradient_bucket(
         self,
@@ -107,9 +138,8 @@ class Run:
             )
         # The residuals of these parameters have left the buckets that held them.
         moved = set(ids)
-        self.hook_buckets = {
-            key: old for key, old in self.hook_buckets.items() if moved.isdisjoint(key[1])
-        }
+        for key in [key for key in self.hook_buckets if not moved.isdisjoint(key[1])]:
+            self.gauges.pop(self.hook_buckets.pop(key), None)
         self.hook_buckets[kind, ids] = bucket
         return bucket
 
@@ -156,6 +186,7 @@ class Run:
         facts = {
             **facts,
             "warmup_steps": self.settings.warmup_steps,
+            "residual_dtype": self.settings.feedback.in_bfloat16,
             "whether this tensor is warming up; name it alike on all ranks": self.is_warming(label),
             "which residuals they have; load or reset the state on every rank": lacks_residuals,
         }
@@ -177,11 +208,12 @@ class Run:
 
     def _adopt_residuals(self, bucket: Bucket, shapes: Mapping[str, Sequence[int]]) -> None:
         link, hosts = bucket.link, bucket.hosts
-        wide = torch.promote_types(bucket.call.dtype, torch.float32)
         scale = self.loss_scale(link.device)
         if scale is None:
             scale = torch.ones((), dtype=torch.float32, device=link.device)
-        residuals = Residuals(link, bucket.coded.schedule, wide, scale)
+        residuals = Residuals(
+            link, bucket.coded.schedule, bucket.call.dtype, self.settings.feedback, scale
+        )
         views, kept = residuals.views(shapes), self.own_residuals(link.ranks)
         sent = residuals.adopt(views, kept)
         between = sum(
@@ -224,6 +256,19 @@ class Run:
         progress.bytes_sent += between + inside
         progress.bytes_saved += plain_bytes - between - inside
 
+    def sample(self, bucket: Bucket, route: Route, label: str) -> Sample | None:
+        """A sample for the job to fill in, if one is due."""
+        key, is_warming = bucket if bucket.names else label, route is not bucket.coded
+        gauge = self.gauges.get(key)
+        if gauge is None or gauge.is_warming != is_warming:
+            gauge = self.gauges[key] = Gauge(is_warming, holds_weights=label == WEIGHTS)
+            if len(self.gauges) > MOST_GAUGES:
+                del self.gauges[next(iter(self.gauges))]
+        if not gauge.is_due(self.progress.step):
+            return None
+        gauge.sampled[-1].append(bucket.sample(route, label))
+        return gauge.sampled[-1][-1]
+
     def job(
         self,
         bucket: Bucket,
@@ -241,7 +286,8 @@ class Run:
             return None
         route = bucket.exact if self.is_warming(label) else bucket.coded
         when = (self.progress.seed, self.progress.step)
-        job = bucket.job(route, when, turn, input, output, self.loss_scale)
+        sample = self.sample(bucket, route, label)
+        job = bucket.job(route, when, turn, input, output, self.loss_scale, sample)
         if poll is not None and link.runs_side_by_side:
             job.before.append(poll.hosts)
         elif poll is not None:

@@ -1,6 +1,7 @@
 """The settings of the compressed collectives, and what they remember between steps."""
 
 import dataclasses
+import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,8 +11,10 @@ import torch.distributed as dist
 from .._arrays import whole_number
 from .._gradwire import Recipe, codec_name
 from . import _saved
-from ._bucket import Policy
-from ._optimizers import Optimizers, cautious_parameters
+from ._bucket import Entry, Policy
+from ._feedback import Feedback
+from ._optimizers import Optimizers, choose
+from ._report import Report, report
 from ._rule import GivenRule, Rule
 from ._run import Run, Settings
 
@@ -20,7 +23,11 @@ class _DefaultCodec(str):
     """Tells the default from the same codec named by the user, which overrules an optimizer."""
 
 
-_DEFAULT_CODEC = _DefaultCodec("rot4")
+class _DefaultSize(int):
+    """Tells the default from a size named by the user, below which every tensor stays exact."""
+
+
+_DEFAULT_CODEC, _DEFAULT_SIZE = _DefaultCodec("rot4"), _DefaultSize(4096)
 
 
 class State:
@@ -34,17 +41,23 @@ class State:
             a function from a parameter to a codec or None.
         warmup_steps: The hook, and each named tensor, is sent exactly this many times first.
         gather_codec: Another codec of the same family for the mean, on its way back.
-        exact_below: Tensors of fewer values are sent exactly, unless the rule names them.
-        error_feedback: Whether to add what a step loses to the next. By default only the `cntk`
-            codecs do.
+        exact_below: Tensors of fewer values are sent exactly, unless the rule names them. Unless
+            it is given, many small matrices, such as LoRA's, are packed together instead.
+        error_feedback: Whether to add what a step loses to the next. By default the `cntk`
+            codecs do, and the parameters of Muon.
         scaler: The `GradScaler` in use, if any. Error feedback needs it to follow the loss scale.
         seed: Picks the random signs of the `rot` codecs.
         levels: With `auto`, the ranks of a host sum their values without loss, and send one packed
             copy to the other hosts. With `flat`, every rank packs and sends its own.
         row_scales: Whether the `rot` codecs scale each row of a matrix first, so that a weak row
             does not take the noise of its neighbours, and a row of zeros stays zero.
-        optimizer: One optimizer or a list. Unless `codec` is given, the parameters of any but Adam,
-            AdamW and SGD travel at 8 bits, since Muon and its kin amplify the noise of 4.
+        optimizer: One optimizer or a list. Unless `codec` is given, each parameter gets a setting
+            that suits its optimizer, since Muon and its kin amplify the noise of 4 bits. `report`
+            shows the choice.
+        feedback_decay: The share of a residual that is kept for the next step. By default it is 1,
+            or for `rot` codecs the momentum of `optimizer`, in which the noise then cancels.
+        residual_dtype: `torch.float32`, or `torch.bfloat16` for half the memory. By default it is
+            float32, or bfloat16 for `rot` codecs with an `optimizer`.
     """
 
     def __init__(
@@ -55,13 +68,15 @@ class State:
         rule: GivenRule | None = None,
         warmup_steps: int = 0,
         gather_codec: str | None = None,
-        exact_below: int = 4096,
+        exact_below: int = _DEFAULT_SIZE,
         error_feedback: bool | None = None,
         scaler: torch.amp.GradScaler | None = None,
         seed: int = 0,
         levels: str = "auto",
         row_scales: bool = True,
         optimizer: Optimizers | None = None,
+        feedback_decay: float | None = None,
+        residual_dtype: torch.dtype | None = None,
     ) -> None:
         # What `new_group` gives to the ranks that it leaves out.
         outside: object = dist.GroupMember.NON_GROUP_MEMBER
@@ -72,19 +87,32 @@ class State:
         policy = Policy(
             codec_name(codec),
             None if gather_codec is None else codec_name(gather_codec),
-            whole_number(exact_below, "exact_below"),
+            int(whole_number(exact_below, "exact_below")),
             error_feedback,
             row_scales,
         )
         # Refuses codecs that don't go together now, and not in the backward pass.
-        Recipe(
-            policy._replace(exact_below=0), "float64", [((1,), 0, None)], "all_reduce", False, False
-        )
+        entries = [Entry((1,), 0, None)]
+        Recipe(policy._replace(exact_below=0), "float64", entries, "all_reduce", False, False)
         warmup_steps = whole_number(warmup_steps, "warmup_steps")
         flat = _is_flat(levels)
-        cautious = [each for each in cautious_parameters(optimizer) if each.numel() >= exact_below]
-        cautious = cautious if isinstance(codec, _DefaultCodec) else []
-        settings = Settings(policy, process_group, Rule(rule, cautious), warmup_steps, scaler, flat)
+        choices = None if optimizer is None else choose(optimizer, error_feedback is not False)
+        chosen = choices if isinstance(codec, _DefaultCodec) else None
+        own_rule = Rule(rule, chosen and chosen.settings, policy.exact_below)
+        # CNTK's codecs are biased, so they need all of a residual to be sent in the end.
+        is_unbiased = policy.codec.startswith("rot") and not own_rule.may_name_cntk()
+        momentum = choices.momentum if choices and is_unbiased else 0
+        settings = Settings(
+            policy,
+            process_group,
+            own_rule,
+            warmup_steps,
+            scaler,
+            flat,
+            _feedback(feedback_decay, residual_dtype, momentum),
+            shares_blocks=isinstance(exact_below, _DefaultSize) and policy.codec.startswith("rot"),
+            choices=None if choices is None else chosen.summary if chosen else "",
+        )
         self._run = Run(settings, _saved.Progress(whole_number(seed, "the seed"), flat, row_scales))
 
     @property
@@ -136,6 +164,22 @@ class State:
     def bytes_saved(self) -> int:
         """How much more a ring would have sent, uncompressed in the tensors' own type."""
         return self._run.progress.bytes_saved
+
+    def report(self) -> Report:
+        """What compression has done on this rank, as a dict of numbers that prints as a table.
+
+        Byte counts are totals. The rest is from samples of a few early steps, and then of every
+        256th. This sends nothing and never waits, so one rank may call it alone.
+
+        - `bytes_between_hosts` and `bytes_inside_host` are this rank's payload so far.
+        - `ratio` is how many times more an uncompressed ring would send over the slowest link.
+        - `coding_seconds` and `link_seconds` are a step's time in the codecs, and on the link.
+        - `error` is the squared error of packing this rank's gradients once, over their squares.
+          `error/NAME` is that of each of the five worst tensors, and `weight_error` that of the
+          weights that FSDP gathers.
+        """
+        run = self._run
+        return report(run.closed(), list(run.gauges.values()), run.settings.choices or "")
 
     def __repr__(self) -> str:
         return (
@@ -198,6 +242,18 @@ def _upgraded(old: dict[str, Any]) -> dict[str, Any]:
         "keys": old["_keys"],
         "saved": saved,
     }
+
+
+def _feedback(decay: float | None, dtype: torch.dtype | None, momentum: float) -> Feedback:
+    """`momentum` sets the defaults, and is 0 if there is none to suit."""
+    if not isinstance(decay, numbers.Real | None):
+        raise TypeError(f"feedback_decay must be a number, not {type(decay).__name__}")
+    if decay is not None and not 0 < decay <= 1:
+        raise ValueError(f"feedback_decay must be above 0 and at most 1, not {decay}")
+    if dtype not in (None, torch.float32, torch.bfloat16):
+        raise ValueError(f"residual_dtype must be torch.float32 or torch.bfloat16, not {dtype!r}")
+    in_bfloat16 = bool(momentum) if dtype is None else dtype == torch.bfloat16
+    return Feedback(float(decay or min(momentum, 1) or 1), in_bfloat16)
 
 
 def _is_flat(levels: str) -> bool:
