@@ -1,6 +1,6 @@
 //! The embedded PTX. Each module is linked when it is first used.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use gpu_device::CudaContext;
 use ptx_jit::{Kernel, Module};
@@ -43,7 +43,30 @@ static BLOCK_DECODE_BF16_SM80: &str = include_str!("../../ptx/block_decode_bf16_
 
 pub(super) struct Modules {
     rounds_to_bf16: bool,
-    linked: [[OnceLock<Module>; 4]; 8],
+    linked: [[Slot; 4]; 8],
+}
+
+#[derive(Default)]
+struct Slot {
+    module: OnceLock<Module>,
+    /// Keeps two threads from linking the same module at once. One of them would have to unload its
+    /// copy, which waits for all work on the GPU. That work may include a collective that is waiting
+    /// for this very thread, which would then never end.
+    linking: Mutex<()>,
+}
+
+impl Slot {
+    fn get_or_link(&self, context: &Arc<CudaContext>, ptx: &str) -> Result<&Module> {
+        if let Some(module) = self.module.get() {
+            return Ok(module);
+        }
+        let _linking = self.linking.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(module) = self.module.get() {
+            return Ok(module);
+        }
+        let module = Module::from_ptx(context, ptx)?;
+        Ok(self.module.get_or_init(|| module))
+    }
 }
 
 impl Modules {
@@ -67,20 +90,13 @@ impl Modules {
             ElementType::F16 => 2,
             ElementType::Bf16 => 3,
         };
-        let slot = &self.linked[source as usize][variant];
-        let module = match slot.get() {
-            Some(module) => module,
-            None => {
-                let ptx = match (source, element) {
-                    (Source::BlockDecode, ElementType::Bf16) if self.rounds_to_bf16 => {
-                        BLOCK_DECODE_BF16_SM80
-                    }
-                    _ => PTX[source as usize][variant],
-                };
-                let module = Module::from_ptx(context, ptx)?;
-                slot.get_or_init(|| module)
+        let ptx = match (source, element) {
+            (Source::BlockDecode, ElementType::Bf16) if self.rounds_to_bf16 => {
+                BLOCK_DECODE_BF16_SM80
             }
+            _ => PTX[source as usize][variant],
         };
+        let module = self.linked[source as usize][variant].get_or_link(context, ptx)?;
         Ok(module.kernel(name)?)
     }
 }
