@@ -4,12 +4,15 @@
 mod build;
 #[path = "../support/process.rs"]
 mod process;
+#[path = "../recorder/mod.rs"]
+mod recorder;
 
 mod devices;
 mod errors;
 mod libraries;
 mod memory;
 mod pinned;
+mod recorded;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;

@@ -2,6 +2,7 @@
 
 mod hosts;
 mod plan;
+mod recorded;
 mod scale;
 mod state;
 #[path = "../support/mod.rs"]

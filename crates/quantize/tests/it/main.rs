@@ -5,6 +5,7 @@ mod common;
 mod layout;
 mod pipeline;
 mod quality;
+mod recorded;
 mod threads;
 
 use common::path::{Engine, Path};
