@@ -141,7 +141,8 @@ fn each_stripe_leaves_a_host_once_on_up_to_128_hosts_of_8() {
     }
 }
 
-/// With residuals at both levels' encodes, what is lost stays owed, in either collective.
+/// What an encode loses is kept in a residual and sent later, so the sum over steps stays close to
+/// the true sum. That must hold on two levels too, in either collective.
 #[test]
 fn error_feedback_keeps_the_running_mean_on_two_levels() {
     for hosts in ["aaabb", "aabbcc"] {

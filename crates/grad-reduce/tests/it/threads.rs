@@ -121,7 +121,8 @@ fn a_tensor_has_error_feedback_of_its_own_whatever_the_policy_says() {
     }
 }
 
-/// With residuals at both stages, what is lost stays owed: the sum over steps keeps up.
+/// What either stage loses is kept in its residual and sent later, so the sum over steps stays
+/// close to the true sum.
 #[test]
 fn error_feedback_keeps_the_running_mean() {
     let results = on_threads(3, |member| {

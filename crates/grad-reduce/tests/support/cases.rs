@@ -133,7 +133,7 @@ pub(crate) fn every_codec_gives_all_ranks_the_same_bits(member: &mut Member) {
             let [lost, most] = [result, flat].map(|result| error(&result, &mean(&inputs)));
             let once = error_of_one_encode(&policy, &tensors, &mean(&inputs));
             let most = most.max(2.0 * once + once * once);
-            // CNTK's codecs clip at five deviations, so at 16 bits one value can be all the error.
+            // CNTK's codecs clip at four deviations, so at 16 bits one value can be all the error.
             let clipped = if policy == Policy::new(Codec::Cntk16) {
                 1e-5
             } else {

@@ -176,7 +176,7 @@ fn a_waiter_comes_back_to_a_gpu_that_was_taken_without_a_lock() {
         let device = request.open_with_progress(|_| become_so("miscalculates sound miscalculates"));
         assert_eq!(ordinal(&device.unwrap()), Some(1));
 
-        // No wait mends these.
+        // Waiting cannot repair these faults.
         become_so("miscalculates miscalculates miscalculates");
         assert_eq!(kind(request.open()), ErrorKind::Broken);
     });

@@ -238,7 +238,7 @@ impl Sandbox {
             .arg("-c")
             .arg(format!("ulimit {limit} && exec \"$0\" {arguments}"))
             .arg(&self.program);
-        // Their stacks count as memory.
+        // The threads' stacks count towards the limit on memory, so their number is fixed.
         command.env("RAYON_NUM_THREADS", "2");
         command
     }

@@ -149,7 +149,7 @@ fn runs_of_blocks_match_the_cpu_unsanitized() {
     assert_same(&gpu.1, &cpu.1, "decoded");
 }
 
-/// Clean under memcheck, but it does not finish under racecheck.
+/// The sanitizers skip this test: memcheck accepts it, but it does not finish under racecheck.
 #[test]
 #[ignore = "needs a GPU"]
 fn threads_on_the_per_thread_stream_share_no_scratch_unsanitized() {
