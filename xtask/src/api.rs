@@ -8,8 +8,9 @@ use anyhow::{Context, Result, ensure};
 use crate::tools::{Group, Tools};
 use crate::{run as execute, workspace};
 
-/// Apart, because build scripts that see `RUSTC_BOOTSTRAP` would rebuild everything else.
-const TARGET: &str = "target/api";
+/// Lets rustdoc write JSON on stable Rust. Given to Cargo itself, `RUSTC_BOOTSTRAP` would make build
+/// scripts run again, and nothing would be shared with the other steps.
+const RUSTDOC: &str = "xtask/rustdoc-json.sh";
 
 /// Automatic traits that come and go with the compiler, and methods that an `impl` line implies.
 const NOISE: &[&str] = &[
@@ -70,13 +71,13 @@ fn listings(packages: &[String]) -> Result<Vec<(String, String)>> {
         Tools::fetch(Group::ALL)?
             .command("cargo")?
             .args(["doc", "--locked", "--lib", "--no-deps", "--all-features"])
-            .args(["--target-dir", TARGET])
-            .args(names.iter().map(|name| format!("--package={name}")))
-            .env("RUSTC_BOOTSTRAP", "1")
+            .arg("--workspace")
+            .env("RUSTDOC", std::path::absolute(RUSTDOC)?)
             .env("RUSTDOCFLAGS", "-Zunstable-options --output-format=json"),
     )?;
+    let target = std::env::var("CARGO_TARGET_DIR").unwrap_or("target".into());
     let listing = |name: &String| {
-        let json = format!("{TARGET}/doc/{}.json", name.replace('-', "_"));
+        let json = format!("{target}/doc/{}.json", name.replace('-', "_"));
         let api = public_api::Builder::from_rustdoc_json(&json)
             .omit_blanket_impls(true)
             .build()

@@ -1,7 +1,11 @@
 //! `cargo xtask ci`: every check that needs no GPU. To add one, add a line to [`STEPS`].
+//!
+//! Cargo compiles a crate again for every new set of features, and the set depends on the packages
+//! that are named. So the steps name the whole workspace wherever they can, and share their builds.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::thread;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
@@ -12,55 +16,83 @@ use crate::python::Python;
 use crate::tools::{Group, Tools};
 use crate::{api, features, installs, ptx, run as execute, shaped, workspace};
 
-type Step = fn(&Options) -> Result<()>;
+struct Step {
+    name: &'static str,
+    check: fn(&Options) -> Result<()>,
+    lane: Lane,
+}
 
-const STEPS: &[(&str, Step)] = &[
-    ("fmt", fmt),
-    ("ruff", ruff),
-    ("clippy", clippy),
-    ("features", |options| features::check(&options.packages)),
-    ("doc", doc),
-    ("api", |options| api::check(&options.packages)),
-    ("ptx", |_| ptx::run(&ptx::Options::check())),
-    ("test", test),
-    ("libs", libs),
-    ("train", train),
-    ("mypy", mypy),
-    ("pytest", pytest),
-    ("hosts", |_| shaped::check_hosts()),
+#[derive(Clone, Copy, PartialEq)]
+enum Lane {
+    /// Cargo's checks, which often leave a core idle.
+    Rust,
+    /// Fetching PyTorch and checking types take one core, so they run beside Cargo's checks.
+    Python,
+    /// Tests start when both have ended, since some expect an answer within seconds.
+    Tests,
+}
+
+const fn step(lane: Lane, name: &'static str, check: fn(&Options) -> Result<()>) -> Step {
+    Step { name, check, lane }
+}
+
+const STEPS: &[Step] = &[
+    step(Lane::Rust, "fmt", fmt),
+    step(Lane::Rust, "ruff", ruff),
+    step(Lane::Rust, "clippy", clippy),
+    step(Lane::Rust, "features", |on| features::check(&on.packages)),
+    step(Lane::Rust, "doc", doc),
+    step(Lane::Rust, "api", |on| api::check(&on.packages)),
+    step(Lane::Rust, "ptx", |_| ptx::run(&ptx::Options::check())),
+    step(Lane::Python, "mypy", mypy),
+    step(Lane::Python, "package", |_| Python::build().map(drop)),
+    step(Lane::Tests, "test", test),
+    step(Lane::Tests, "libs", libs),
+    step(Lane::Tests, "train", train),
+    step(Lane::Tests, "pytest", pytest),
+    step(Lane::Tests, "hosts", |_| shaped::check_hosts()),
 ];
+
+const QUICK: [&str; 5] = ["fmt", "ruff", "clippy", "ptx", "test"];
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
     /// Run only these steps
-    #[arg(value_parser = PossibleValuesParser::new(STEPS.iter().map(|step| step.0)))]
+    #[arg(value_parser = PossibleValuesParser::new(STEPS.iter().map(|step| step.name)))]
     steps: Vec<String>,
+    /// Run only fmt, ruff, clippy, ptx and test, which need neither PyTorch nor namespaces
+    #[arg(long, conflicts_with = "steps")]
+    quick: bool,
     /// Limit the Cargo steps to this package
     #[arg(short, long = "package", value_name = "PACKAGE")]
     packages: Vec<String>,
 }
 
+struct Outcome {
+    name: &'static str,
+    passed: bool,
+    seconds: f64,
+}
+
 /// Goes on after a failure, so that one run shows all that is wrong.
 pub(crate) fn run(options: &Options) -> Result<()> {
-    let (mut summary, mut failed) = (String::new(), Vec::new());
-    for &(name, step) in STEPS {
-        if !options.steps.is_empty() && !options.steps.iter().any(|chosen| chosen == name) {
-            continue;
-        }
-        eprintln!("== {name}");
-        let start = Instant::now();
-        let outcome = step(options);
-        let verdict = if outcome.is_ok() { "ok" } else { "FAILED" };
-        summary += &format!(
-            "{name:8} {verdict:8} {:6.1} s\n",
-            start.elapsed().as_secs_f64()
-        );
-        if let Err(error) = outcome {
-            eprintln!("error: {error:#}");
-            failed.push(name);
-        }
+    let start = Instant::now();
+    let mut outcomes = thread::scope(|scope| {
+        let python = scope.spawn(|| run_lane(Lane::Python, options));
+        let mut outcomes = run_lane(Lane::Rust, options);
+        outcomes.extend(python.join().expect("a step panicked"));
+        outcomes
+    });
+    outcomes.extend(run_lane(Lane::Tests, options));
+
+    eprintln!();
+    for each in &outcomes {
+        let verdict = if each.passed { "ok" } else { "FAILED" };
+        eprintln!("{:8} {verdict:8} {:6.1} s", each.name, each.seconds);
     }
-    eprint!("\n{summary}");
+    eprintln!("{:17} {:6.1} s", "in all", start.elapsed().as_secs_f64());
+    let failed = outcomes.iter().filter(|each| !each.passed);
+    let failed: Vec<_> = failed.map(|each| each.name).collect();
     ensure!(
         failed.is_empty(),
         "repeat what failed with `cargo xtask ci {}`",
@@ -69,7 +101,29 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     Ok(())
 }
 
+fn run_lane(lane: Lane, options: &Options) -> Vec<Outcome> {
+    let run_step = |&Step { name, check, .. }: &Step| {
+        eprintln!("== {name}");
+        let start = Instant::now();
+        let result = check(options).inspect_err(|error| eprintln!("error: {name}: {error:#}"));
+        Outcome {
+            name,
+            passed: result.is_ok(),
+            seconds: start.elapsed().as_secs_f64(),
+        }
+    };
+    let is_chosen = |step: &&Step| step.lane == lane && options.chooses(step.name);
+    STEPS.iter().filter(is_chosen).map(run_step).collect()
+}
+
 impl Options {
+    fn chooses(&self, step: &str) -> bool {
+        if self.quick {
+            return QUICK.contains(&step);
+        }
+        self.steps.is_empty() || self.steps.iter().any(|chosen| chosen == step)
+    }
+
     fn scope(&self, everything: &str) -> Vec<String> {
         if self.packages.is_empty() {
             return vec![everything.to_owned()];
@@ -136,9 +190,8 @@ fn test(options: &Options) -> Result<()> {
 
 fn libs(options: &Options) -> Result<()> {
     let packages = workspace::packages(&options.packages)?;
-    let targets = workspace::select(&packages, "libs-features", |target| {
-        target.is("test") && target.name == "libs"
-    });
+    let is_libs = |target: &workspace::Target| target.is("test") && target.name == "libs";
+    let targets = workspace::select(&packages, "libs-features", is_libs);
     if targets.is_empty() {
         eprintln!("there are no `libs` tests");
         return Ok(());
@@ -146,6 +199,7 @@ fn libs(options: &Options) -> Result<()> {
     execute(
         tool("cargo")?
             .args(["test", "--locked", "--no-fail-fast"])
+            .args(options.packages.is_empty().then_some("--workspace"))
             .args(targets)
             .args(["--", "--ignored"]),
     )
@@ -153,14 +207,12 @@ fn libs(options: &Options) -> Result<()> {
 
 /// The example fails if one bit with error feedback costs accuracy, or without it does not.
 fn train(_: &Options) -> Result<()> {
-    let runner = "target.'cfg(all())'.runner='mpirun --allow-run-as-root --oversubscribe -n 4'";
-    let args = "run --locked --release --package=grad-reduce --features=mpi --example=train";
-    execute(tool("cargo")?.args(args.split(' ')))?;
-    execute(
-        tool("cargo")?
-            .args(args.split(' '))
-            .args(["--config", runner, "--", "--mpi"]),
-    )
+    // The model needs the optimiser, and `--release` would compile every dependency again.
+    let optimised = "--config=profile.dev.package.grad-reduce.opt-level=3";
+    let example = workspace::build_with_mpi(&["--example=train", optimised])?;
+    execute(&mut Tools::fetch(Group::ALL)?.command(&example)?)?;
+    let mpirun = ["--allow-run-as-root", "--oversubscribe", "-n", "4"];
+    execute(tool("mpirun")?.args(mpirun).arg(example).arg("--mpi"))
 }
 
 fn ruff(_: &Options) -> Result<()> {

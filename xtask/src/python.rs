@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
 
@@ -10,6 +11,8 @@ use crate::run as execute;
 use crate::tools::{Group, Tools};
 
 pub(crate) const PACKAGE: &str = "crates/gradwire-py";
+
+static IS_INSTALLED: AtomicBool = AtomicBool::new(false);
 
 /// Installs the package into `folder` with pip, as a user would, but with the pinned maturin.
 pub(crate) fn install(folder: &Path, profile: &str) -> Result<()> {
@@ -33,7 +36,11 @@ pub(crate) struct Python {
 impl Python {
     pub(crate) fn build() -> Result<Self> {
         let package = std::path::absolute("target/python")?;
-        install(&package, "release")?;
+        // Several steps of one `ci` need the package, and pip takes seconds even if it is built.
+        if !IS_INSTALLED.load(Ordering::Relaxed) {
+            install(&package, "release")?;
+            IS_INSTALLED.store(true, Ordering::Relaxed);
+        }
         let tools = Tools::fetch_torch()?;
         Ok(Self { tools, package })
     }

@@ -9,12 +9,14 @@
 //! ```
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
 use crate::output;
+use crate::tools::{Group, Tools};
 
 #[derive(Deserialize)]
 pub(crate) struct Package {
@@ -69,6 +71,29 @@ pub(crate) fn packages(names: &[String]) -> Result<Vec<Package>> {
     }
     packages.retain(|package| names.is_empty() || names.contains(&package.name));
     Ok(packages)
+}
+
+/// Builds one of `grad-reduce`'s programs, which `args` pick as `--bench=link` does, and gives its path.
+pub(crate) fn build_with_mpi(args: &[&str]) -> Result<OsString> {
+    let messages = output(
+        Tools::fetch(&[Group::TEST])?
+            .command("cargo")?
+            .args([
+                "build",
+                "--locked",
+                "--workspace",
+                "--features=grad-reduce/mpi",
+            ])
+            .args(args)
+            .arg("--message-format=json-render-diagnostics"),
+    )?;
+    let executable = messages.lines().rev().find_map(|line| {
+        let message: serde_json::Value = serde_json::from_str(line).ok()?;
+        let is_command = message["target"]["kind"][0] == "bin";
+        let path = message["executable"].as_str().filter(|_| !is_command);
+        path.map(OsString::from)
+    });
+    executable.with_context(|| format!("Cargo built nothing for {args:?}"))
 }
 
 /// Cargo's arguments for the targets that `wanted` picks, with the features that they require and

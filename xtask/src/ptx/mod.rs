@@ -5,6 +5,7 @@
 
 mod assemble;
 mod sources;
+mod stamp;
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -32,7 +33,7 @@ pub(crate) struct Options {
     /// Change nothing, and fail if a file is stale
     #[arg(long)]
     check: bool,
-    /// Print each kernel's registers, shared memory and stack
+    /// Compile unchanged modules too, and print each kernel's registers, shared memory and stack
     #[arg(short, long)]
     verbose: bool,
 }
@@ -63,6 +64,11 @@ pub(crate) fn run(options: &Options) -> Result<()> {
             !modules.is_empty() || !orphans.is_empty(),
             "no module matches {filter:?}"
         );
+    }
+
+    let count = modules.len();
+    if !options.verbose {
+        modules.retain(|module| !stamp::is_current(module));
     }
 
     let mut problems = Vec::new();
@@ -97,11 +103,14 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     if !problems.is_empty() {
         bail!("{}", problems.join("\nerror: "));
     }
-    println!("{} modules are up to date, and none spills", modules.len());
+    println!("{count} modules are up to date, and none spills");
     Ok(())
 }
 
 fn build_all(modules: &[Module]) -> Result<Vec<Result<Built>>> {
+    if modules.is_empty() {
+        return Ok(Vec::new());
+    }
     let tools = Tools::fetch(&[Group::PTX])?;
     // SAFETY: the library is from NVIDIA's pinned wheel.
     let compiler = unsafe { Compiler::open(tools.wheel_path(NVRTC_12)) }?;
@@ -134,11 +143,7 @@ fn build(module: &Module, compiler: &Compiler, assembler: &Assembler) -> Result<
         None => OLDEST,
     };
     let compiled = compiler.compile(&program, Target::Ptx(Arch::sm(oldest)))?;
-    let ptx = format!(
-        "// Made from {} by `cargo xtask ptx`.\n{}\n",
-        module.source.display(),
-        without_target_constants(compiled.ptx())
-    );
+    let ptx = without_target_constants(compiled.ptx());
     let mut usage = Vec::new();
     for arch in [oldest, NEWEST].map(|number| format!("sm_{number}")) {
         usage.extend(
@@ -149,8 +154,9 @@ fn build(module: &Module, compiler: &Compiler, assembler: &Assembler) -> Result<
         );
     }
     usage.sort_by(|(_, a), (_, b)| a.function.cmp(&b.function));
+    let spills = usage.iter().any(|(_, function)| function.spilled > 0);
     Ok(Built {
-        ptx,
+        ptx: stamp::with_header(module, &ptx, spills)?,
         warnings: compiled.log().to_owned(),
         usage,
     })

@@ -13,7 +13,7 @@ use anyhow::{Context, Result, ensure};
 use self::network::{Network, Rate};
 use crate::python::Python;
 use crate::tools::{Group, Tools};
-use crate::{describe, output, run as execute};
+use crate::{describe, run as execute, workspace};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -58,8 +58,8 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let tools = (options.mpi || command.is_empty())
         .then(|| Tools::fetch(&[Group::TEST]))
         .transpose()?;
-    if let (Some(tools), []) = (&tools, &command[..]) {
-        command.push(build_benchmark(tools, "link", "release")?);
+    if command.is_empty() {
+        command.push(workspace::build_with_mpi(&["--bench=link", "--release"])?);
     }
     let python = options.torch.then(Python::build).transpose()?;
     for &rate in &options.rate {
@@ -88,38 +88,24 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 
 /// Checks the bytes that leave each host, on MPI and on gloo. The ranks fail if they are too many.
 pub(crate) fn check_hosts() -> Result<()> {
-    let on_mpi = build_benchmark(&Tools::fetch(&[Group::TEST])?, "host_bytes", "dev")?;
-    let on_gloo = ["--torch", "python", "scripts/links/host_bytes.py"].map(OsString::from);
-    let shaped = |hosts, command: &[OsString]| {
-        // Any user may make namespaces inside a user namespace, where it counts as root.
-        let is_root = fs::metadata("/proc/self")?.uid() == 0;
-        let mut shaped = Command::new(if is_root { "env" } else { "unshare" });
-        shaped
+    let on_mpi = workspace::build_with_mpi(&["--bench=host_bytes"])?;
+    let (python, on_gloo) = (Python::build()?, ["python", "scripts/links/host_bytes.py"]);
+    // Any user may make namespaces inside a user namespace, where it counts as root.
+    let is_root = fs::metadata("/proc/self")?.uid() == 0;
+    let enter = if is_root { "env" } else { "unshare" };
+    let shaped = |mut command: Command, hosts| {
+        command
             .args((!is_root).then_some("--map-root-user"))
-            .arg(&*crate::THIS_PROGRAM);
-        execute(
-            shaped
-                .args(["shaped", "--rate=10gbit", "--hosts", hosts])
-                .args(command),
-        )
+            .arg(&*crate::THIS_PROGRAM)
+            .args(["shaped", "--rate=10gbit", "--hosts", hosts]);
+        command
     };
     for hosts in ["4,4", "2,2,2", "3,1"] {
-        shaped(hosts, &["--mpi".into(), on_mpi.clone()])?;
-        shaped(hosts, &on_gloo)?;
+        execute(shaped(Command::new(enter), hosts).arg("--mpi").arg(&on_mpi))?;
+        execute(shaped(python.command(enter)?, hosts).args(on_gloo))?;
     }
-    shaped("2,2", &[&on_gloo[..], &["--sharded".into()]].concat())
-}
-
-fn build_benchmark(tools: &Tools, name: &str, profile: &str) -> Result<OsString> {
-    let args =
-        format!("build --package=grad-reduce --features=mpi --bench={name} --profile={profile}");
-    let format = "--message-format=json-render-diagnostics";
-    let messages = output(tools.command("cargo")?.args(args.split(' ')).arg(format))?;
-    let executable = messages.lines().find_map(|line| {
-        let message: serde_json::Value = serde_json::from_str(line).ok()?;
-        message["executable"].as_str().map(OsString::from)
-    });
-    executable.context("Cargo built no benchmark")
+    let mut sharded = shaped(python.command(enter)?, "2,2");
+    execute(sharded.args(on_gloo).arg("--sharded"))
 }
 
 fn with_mpirun(

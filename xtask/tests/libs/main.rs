@@ -86,9 +86,9 @@ fn variants_are_built_and_stale_or_orphaned_files_are_caught() {
         &format!("// variant f32: T=float\n\n{kernel}"),
     );
     elsewhere.run(&[]).unwrap();
-    assert_eq!(
-        elsewhere.ptx("a_f32.ptx"),
-        Some(ptx),
+    // The first line has a hash of the sources, which differ here.
+    assert!(
+        (elsewhere.ptx("a_f32.ptx").unwrap().lines().skip(1)).eq(ptx.lines().skip(1)),
         "the output depends on the folder"
     );
     workspace.run(&["--check"]).unwrap();

@@ -30,7 +30,8 @@ fn cargo(command: &str, name: &str, dependencies: &str, main: &str) -> String {
     let output = Command::new(env!("CARGO"))
         .args([command, "--quiet", "--config", "profile.dev.debug=false"])
         .current_dir(&project)
-        .env("CARGO_TARGET_DIR", shared.join("target"))
+        // Other crates' tests build there too, so the common dependencies are compiled once.
+        .env("CARGO_TARGET_DIR", shared.with_file_name("linked-target"))
         .env("CUDNN_LIB_DIR", &project)
         .env("LD_LIBRARY_PATH", cudnn.parent().unwrap())
         .output()

@@ -31,7 +31,8 @@ fn run_linked(name: &str, dependencies: &str, main: &str) -> String {
     let output = Command::new(env!("CARGO"))
         .args(["run", "--quiet", "--config", "profile.dev.debug=false"])
         .current_dir(&project)
-        .env("CARGO_TARGET_DIR", shared.join("target"))
+        // Other crates' tests build there too, so the common dependencies are compiled once.
+        .env("CARGO_TARGET_DIR", shared.with_file_name("linked-target"))
         .envs([
             ("CUDA_HOME", &toolkit),
             ("CUDA_LIBRARY_PATH", &toolkit),
