@@ -1,7 +1,10 @@
 //! The rotated codecs on vectors, a block at a time.
 //!
 //! A transform takes two kinds of pass. One goes down the 8 lines, 16 columns at a time, and covers
-//! index bits 0, 1, 7, 8 and 9. The other goes along a line, and covers bits 2 to 6 of both rounds.
+//! index bits 0, 1, 7, 8 and 9. The other goes along each line, and covers bits 2 to 6.
+//!
+//! Passes are kept short on purpose. Joining two saves loads and stores, but makes chains of
+//! dependent instructions so long that the processor cannot overlap one group with the next.
 
 use super::group::{Group, each, load, prescaled, store, total};
 use super::lanes::{Kernel, LANES, Lanes};
@@ -75,7 +78,8 @@ fn flip_signs<L: Lanes>(
 /// Butterflies on two bits of the lane's index, then on the three of the vector's.
 #[inline(always)]
 fn hadamard32<L: Lanes, const NEAR: usize, const FAR: usize>(l: L, group: &mut Group<L>) {
-    each!(v => group[v] = l.butterfly::<FAR>(l.butterfly::<NEAR>(group[v])));
+    each!(v => group[v] = l.butterfly::<NEAR>(group[v]));
+    each!(v => group[v] = l.butterfly::<FAR>(group[v]));
     each!(v => (group[v], group[v + 1]) = sum_and_difference(l, group[v], group[v + 1]); 0 2 4 6);
     each!(v => (group[v], group[v + 2]) = sum_and_difference(l, group[v], group[v + 2]); 0 1 4 5);
     each!(v => (group[v], group[v + 4]) = sum_and_difference(l, group[v], group[v + 4]); 0 1 2 3);
@@ -86,17 +90,28 @@ fn sum_and_difference<L: Lanes>(l: L, a: L::Vector, b: L::Vector) -> (L::Vector,
     (l.add(a, b), l.sub(a, b))
 }
 
-/// The end of one round, the signs of the next, and its start.
+/// The end of a round, or with `signs` the start of one.
 #[inline(always)]
-fn along_lines<L: Lanes>(l: L, block: &mut [f32; BLOCK], key: u32, ahead: &mut Ahead) {
-    for (line, words) in signs_of(l, key).iter().enumerate() {
+fn along_lines<L: Lanes>(l: L, block: &mut [f32; BLOCK], signs: Option<&Signs>, ahead: &mut Ahead) {
+    for line in 0..BLOCK / LINE {
         let mut group = load(l, block, line * LINE, LANES);
         ahead.fetch::<2>();
-        hadamard32::<L, 4, 8>(l, &mut group);
-        flip_signs(l, &mut group, words, [IN_QUAD, QUAD]);
-        ahead.fetch::<2>();
+        if let Some(signs) = signs {
+            flip_signs(l, &mut group, &signs[line], [IN_QUAD, QUAD]);
+        }
         hadamard32::<L, 4, 8>(l, &mut group);
         store(l, block, line * LINE, LANES, &group);
+    }
+}
+
+/// The butterflies that go down the lines, and nothing else.
+#[inline(always)]
+fn down_strips<L: Lanes>(l: L, block: &mut [f32; BLOCK], ahead: &mut Ahead) {
+    for strip in 0..LINE / LANES {
+        let mut group = load(l, block, strip * LANES, LINE);
+        ahead.fetch::<2>();
+        hadamard32::<L, 1, 2>(l, &mut group);
+        store(l, block, strip * LANES, LINE, &group);
     }
 }
 
@@ -108,10 +123,10 @@ fn begin<L: Lanes>(
     values: &[f32; BLOCK],
     factors: Option<&Factors>,
     block: &mut [f32; BLOCK],
-    key: u32,
+    signs: &Signs,
     ahead: &mut Ahead,
 ) -> f32 {
-    let (mut squares, signs) = ([l.splat(0_u32); 8], signs_of(l, key));
+    let mut squares = [l.splat(0_u32); 8];
     for (strip, squares) in squares.iter_mut().enumerate() {
         let mut group = load(l, values, strip * LANES, LINE);
         ahead.fetch::<2>();
@@ -154,6 +169,7 @@ impl Kernel for EncodeBlock<'_> {
             packed,
             mut ahead,
         } = self;
+        let signs = [signs_of(l, keys[0]), signs_of(l, keys[1])];
         let (packed, row_codes) = packed.split_at_mut(width.block_bytes());
         let Norm { squares, prescale } = if let Some(rows) = rows {
             let norm = rows::choose(l, values, rows, block, factors, row_codes);
@@ -164,14 +180,14 @@ impl Kernel for EncodeBlock<'_> {
                 scaled = prescaled(values, norm.prescale);
                 &scaled
             };
-            begin(l, values, Some(factors), block, keys[0], &mut ahead);
+            begin(l, values, Some(factors), block, &signs[0], &mut ahead);
             norm
         } else {
-            let mut squares = begin(l, values, None, block, keys[0], &mut ahead);
+            let mut squares = begin(l, values, None, block, &signs[0], &mut ahead);
             let prescale = rot::prescale(squares);
             if prescale != 1.0 {
                 let scaled = prescaled(values, prescale);
-                squares = begin(l, &scaled, None, block, keys[0], &mut ahead);
+                squares = begin(l, &scaled, None, block, &signs[0], &mut ahead);
             }
             Norm { squares, prescale }
         };
@@ -180,55 +196,53 @@ impl Kernel for EncodeBlock<'_> {
             codes.fill(0);
             return header.copy_from_slice(&scale.to_le_bytes());
         }
-        along_lines(l, block, keys[1], &mut ahead);
+        let gain = rot::gain(width, squares);
+        along_lines(l, block, None, &mut ahead);
+        along_lines(l, block, Some(&signs[1]), &mut ahead);
+        down_strips(l, block, &mut ahead);
         let mut cells: Cells = [[0; LINE]; 2];
-        let dot = finish(
-            l,
-            block,
-            width,
-            rot::gain(width, squares),
-            &mut cells,
-            &mut ahead,
-        );
+        let dot = if width == Width::One {
+            round::<_, true>(l, block, width, gain, &mut cells)
+        } else {
+            round::<_, false>(l, block, width, gain, &mut cells)
+        };
         header.copy_from_slice(&rot::scale(squares, dot, prescale).to_le_bytes());
         planes::write(width, &cells, codes);
     }
 }
 
-/// The last butterflies, and rounding. Returns the dot product with the centred codes.
+/// Rounds a rotated block to its codes. Returns the dot product with the centred codes.
 #[inline(always)]
-fn finish<L: Lanes>(
+fn round<L: Lanes, const ONE_BIT: bool>(
     l: L,
     block: &[f32; BLOCK],
     width: Width,
     gain: f32,
     cells: &mut Cells,
-    ahead: &mut Ahead,
 ) -> f32 {
-    let (zero, top) = (l.splat(0_u32), rot::top(width));
-    let (bits, overlap) = (width.bits(), planes::overlap(width));
+    let (zero, top, weight) = (l.splat(0_u32), rot::top(width), rot::code_weight(width));
+    let (bits, overlap) = (width.bits() as u32, planes::overlap(width));
+    // Rounding leaves `WHOLE` added to each code. When the bits of four codes are joined, those of
+    // `WHOLE` come along, and starting from `wholes` cancels them.
+    let wholes = (0..4).fold(0, |all, v| all ^ WHOLE.to_bits() << (v * bits));
     let mut dots = [zero; 8];
     for (strip, dot) in dots.iter_mut().enumerate() {
-        let mut group = load(l, block, strip * LANES, LINE);
-        ahead.fetch::<2>();
-        hadamard32::<L, 1, 2>(l, &mut group);
-        let mut halves = [zero; 2];
+        let group = load(l, block, strip * LANES, LINE);
+        let mut halves = [l.splat(wholes); 2];
         each!(v => {
             let place = l.mul_add(group[v], l.splat(gain), l.splat(0.5_f32));
             let place = l.min(l.max(place, zero), l.splat(1.0_f32));
-            let code = l.sub(l.mul_add(place, l.splat(top), l.splat(WHOLE)), l.splat(WHOLE));
-            let centred = l.mul_add(code, l.splat(rot::code_weight(width)), l.splat(-0.5 * top));
+            let code = l.mul_add(place, l.splat(top), l.splat(WHOLE));
+            let centred = if ONE_BIT {
+                l.sub(l.sub(code, l.splat(WHOLE)), l.splat(0.5_f32))
+            } else {
+                l.mul_add(code, l.splat(weight), l.splat(-(WHOLE * weight + 0.5 * top)))
+            };
             *dot = l.mul_add(group[v], centred, *dot);
-            group[v] = code;
+            halves[v / 4] = l.xor(halves[v / 4], l.shift_left(code, l.splat(v as u32 % 4 * bits)));
         });
-        // Two codes at a time are joined as floats, where that is one exact operation.
-        each!(v => {
-            let pair = l.mul_add(group[v + 1], l.splat(top + 1.0), l.add(group[v], l.splat(WHOLE)));
-            let pair = l.shift_left(l.and(pair, l.splat(0xffff_u32)), l.splat((v % 4 * bits) as u32));
-            halves[v / 4] = l.xor(halves[v / 4], pair);
-        }; 0 2 4 6);
         if overlap > 0 {
-            halves[0] = l.xor(halves[0], l.shift_left(halves[1], l.splat(4 * bits as u32)));
+            halves[0] = l.xor(halves[0], l.shift_left(halves[1], l.splat(4 * bits)));
         }
         l.store(&mut cells[0], strip * LANES, halves[0]);
         l.store(
@@ -239,6 +253,11 @@ fn finish<L: Lanes>(
     }
     total(l, dots)
 }
+
+/// A code becomes a float when it is put into the bits of `BASE`, from `CODE_BIT` up. That bit is
+/// worth one step, which is 2 / 1,024, and the ten below it keep the sums of a round exact.
+const BASE: f32 = 16.0;
+const CODE_BIT: u32 = 10;
 
 pub(super) struct DecodeBlock<'a> {
     pub(super) width: Width,
@@ -278,30 +297,41 @@ fn decode<L: Lanes>(l: L, job: DecodeBlock<'_>) {
     }
     let mut cells: Cells = [[0; LINE]; 2];
     planes::read(width, codes, &mut cells);
-    let (bits, overlap) = (width.bits(), planes::overlap(width));
-    // The last place of this float is worth one step, which is 2 / 1,024.
-    let base = WHOLE / 512.0;
-    let (mask, centre) = ((1_u32 << bits) - 1, rot::top(width) / 1024.0);
+    let signs = [signs_of(l, keys[0]), signs_of(l, keys[1])];
+    let (bits, overlap) = (width.bits() as u32, planes::overlap(width));
+    let mask = ((1_u32 << bits) - 1) << CODE_BIT;
     for strip in 0..LINE / LANES {
         let low = l.load(&cells[0], strip * LANES);
         let mut high = l.shift_left(l.load(&cells[1], strip * LANES), l.splat(overlap));
         if overlap > 0 {
-            high = l.xor(high, l.shift_right(low, l.splat(4 * bits as u32)));
+            high = l.xor(high, l.shift_right(low, l.splat(4 * bits)));
         }
-        let mut group = [low, low, low, low, high, high, high, high];
+        let two_codes = l.splat(2 * bits);
+        let pairs = [
+            low,
+            l.shift_right(low, two_codes),
+            high,
+            l.shift_right(high, two_codes),
+        ];
+        let mut group = [low; 8];
         ahead.fetch::<2>();
         each!(v => {
-            let code = l.and(l.shift_right(group[v], l.splat((v % 4 * bits) as u32)), l.splat(mask));
-            group[v] = l.sub(l.sub(l.xor(code, l.splat(base)), l.splat(base)), l.splat(centre));
+            let code = l.shift_left(pairs[v / 2], l.splat(CODE_BIT - v as u32 % 2 * bits));
+            group[v] = l.xor(l.and(code, l.splat(mask)), l.splat(BASE));
         });
         hadamard32::<L, 1, 2>(l, &mut group);
         store(l, block, strip * LANES, LINE, &group);
     }
-    along_lines(l, block, keys[1], &mut ahead);
-    for (strip, words) in signs_of(l, keys[0]).iter().enumerate() {
+    along_lines(l, block, None, &mut ahead);
+    // What was added to every value has been gathered in the first.
+    let mut offsets = [0.0; LANES];
+    offsets[0] = BLOCK as f32 * BASE + rot::top(width);
+    let first = l.sub(l.load(block, 0), l.load(&offsets, 0));
+    l.store(block, 0, first);
+    along_lines(l, block, Some(&signs[1]), &mut ahead);
+    down_strips(l, block, &mut ahead);
+    for (strip, words) in signs[0].iter().enumerate() {
         let mut group = load(l, block, strip * LANES, LINE);
-        ahead.fetch::<2>();
-        hadamard32::<L, 1, 2>(l, &mut group);
         flip_signs(l, &mut group, words, [QUAD, IN_QUAD]);
         let scales = match rows {
             Some(_) => factors.of_strip(l, strip),
