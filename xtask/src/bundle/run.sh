@@ -11,7 +11,7 @@ usage: run.sh [tests|sanitize|bench|links|all] [FILTER]
   tests     the GPU tests and the examples; under pytest, the Python package's and scripts/test_*.py
   sanitize  the GPU tests under memcheck and racecheck, but for those named *unsanitized*
   bench     the benchmarks, `gradwire bench`, and the other scripts that do not start with _
-  links     DDP and FSDP2 on NCCL between hosts with shaped links; needs root, and iproute2's ip and tc
+  links     DDP, FSDP2 and the probe on NCCL between hosts with shaped links; needs root, and iproute2's ip and tc
   all       the first three (the default)
 
 FILTER keeps what has it in its name: a package, a test, an example, a benchmark or a script.
@@ -125,6 +125,7 @@ run_benchmarks() {
 run_links() {
     named_job "host_bytes" xtask shaped --rate 25gbit --hosts 4,4 "$python" links/host_bytes.py --gpu
     named_job "ddp_speed" xtask shaped --rate 1gbit,10gbit,25gbit "$python" links/ddp_speed.py --gpt2
+    named_job "probe_accuracy" xtask shaped --rate 10gbit,1gbit,100mbit "$python" links/probe_accuracy.py --device gpu
     named_job "fsdp_speed" xtask shaped --rate 10gbit --hosts 2,2 "$python" links/fsdp_speed.py
     named_job "fsdp_speed, 2 ranks" xtask shaped --rate 10gbit "$python" links/fsdp_speed.py
 }

@@ -85,6 +85,7 @@ fn the_table_names_the_device_and_what_it_left_out() {
         "leave out 1 with a NaN",
         "\ncntk64 ",
         "No link was measured",
+        "`gradwire probe`",
     ] {
         assert!(table.contains(part), "no {part:?} in {table}");
     }

@@ -10,6 +10,7 @@ mod npy;
 #[path = "../../../gpu-select/tests/support/old_file_system.rs"]
 mod old_file_system;
 mod pack;
+mod probe;
 mod residual;
 #[path = "../support/mod.rs"]
 mod support;

@@ -11,6 +11,7 @@ mod host;
 mod output;
 mod pack;
 mod pieces;
+mod probe;
 mod rewrite;
 mod terminal;
 mod timing;
@@ -40,6 +41,8 @@ enum Command {
     Bench(bench::Args),
     /// Check the driver, the GPUs, the lock folder and NVIDIA's libraries
     Doctor(doctor::Args),
+    /// Measure a job's links and recommend a way to train; start it with torchrun, mpirun or srun
+    Probe(probe::Args),
 }
 
 fn main() -> ExitCode {
@@ -49,6 +52,7 @@ fn main() -> ExitCode {
         Ok(Command::Unpack(args)) => unpack::run(&args),
         Ok(Command::Bench(args)) => bench::run(&args),
         Ok(Command::Doctor(args)) => doctor::run(&args),
+        Ok(Command::Probe(args)) => probe::run(&args),
         Err(mistake) if mistake.use_stderr() => mistake.exit(),
         Err(help) => terminal::printed(help.print()),
     };

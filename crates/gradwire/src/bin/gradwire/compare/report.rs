@@ -105,7 +105,8 @@ impl Report<'_> {
              ERROR   squared error over squared norm, after one encode\n\
              WORST   the same, for the tensor that fares worst\n\
              ENCODE  timed on {} of {} in columns of {}; CNTK's codecs with a residual\n\n\
-             No link was measured, so these figures do not tell whether a job gets faster.",
+             No link was measured, so these figures do not tell whether a job gets faster.\n\
+             `gradwire probe` measures a job's links and predicts its step.",
             printable(engine),
             printable(about),
             terminal::table(header, 1, self.codecs.iter().map(Row::cells)),
