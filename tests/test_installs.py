@@ -1,8 +1,13 @@
-"""Each documented way to install the last commit, outside the checkout: `cargo xtask installs`."""
+"""Each documented way to install, outside the checkout: `cargo xtask installs`.
+
+That builds the wheel and the source archive from the working tree. The rest uses the last commit.
+"""
 
 import json
 import os
 import re
+import shutil
+import socket
 import subprocess
 import sys
 import sysconfig
@@ -15,6 +20,8 @@ import pytest
 ROOT = Path(__file__).parent.parent
 UUID = "GPU-00c0ffee-1234-5678-9abc-def012345678"
 LICENCES = {"LICENSE-APACHE", "LICENSE-MIT"}
+WHEEL, ARCHIVE = os.environ["TEST_WHEEL"], os.environ["TEST_SOURCE_ARCHIVE"]
+INSTALLERS = Path(os.environ["TEST_INSTALLERS"])
 
 
 @pytest.fixture(scope="module")
@@ -58,10 +65,26 @@ def check_gpu_select(command, folder):
     assert seen.strip() == UUID
 
 
-def check_python_package(requirement, folder):
+def check_commands(programs, folder):
+    for name, check in ("gradwire", check_gradwire), ("gpu-select", check_gpu_select):
+        # A native program, and not a script that would wait for Python to start.
+        assert (programs / name).read_bytes().startswith(b"\x7fELF")
+        check(programs / name, folder)
+
+
+def path_without_compilers(folder):
+    """A PATH that has only what the installers use to find out about the system."""
+    (folder / "bare").mkdir()
+    for name in ["sh", "uname"]:
+        (folder / "bare" / name).symlink_to(shutil.which(name))
+    return str(folder / "bare")
+
+
+def check_python_package(requirement, folder, **variables):
     run(folder, sys.executable, "-m", "venv", "clean")
     python = folder / "clean/bin/python"
-    run(folder, python, "-m", "pip", "install", "--quiet", requirement)
+    run(folder, python, "-m", "pip", "install", "--quiet", requirement, **variables)
+    check_commands(python.parent, folder)
     round_trip = "import gradwire as g, numpy; print(g.decode(g.encode(numpy.ones(4096))).mean())"
     assert float(run(folder, python, "-c", round_trip)) == pytest.approx(1, abs=0.02)
     assert {path.name for path in folder.glob("clean/**/gradwire-*/licenses/*")} == LICENCES
@@ -74,6 +97,12 @@ def check_python_package(requirement, folder):
     example = ROOT / "crates/gradwire-py/examples/train.py"
     output = run(folder, *torchrun, *local, example, GLOO_SOCKET_IFNAME="lo")
     assert float(re.search(r"([\d.]+) times", output)[1]) > 7, output
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = f"--master-port={server.getsockname()[1]}"
+    probe = [python.with_name("gradwire"), "probe", "--parameters=100k", "--step-time=1h"]
+    output = run(folder, *torchrun[:4], port, "--no-python", *probe, GLOO_SOCKET_IFNAME="lo")
+    assert output.splitlines()[-1].startswith("Use nothing"), output
 
 
 def test_the_packed_crates(outside, tmp_path):
@@ -109,11 +138,26 @@ def test_cargo_install_from_git(outside, tmp_path, name, check):
     check(tmp_path / "bin" / name, tmp_path)
 
 
-def test_the_wheel(outside, tmp_path):
-    package = outside / "gradwire/crates/gradwire-py"
-    run(tmp_path, sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", package)
-    (wheel,) = tmp_path.glob("gradwire-*-abi3-*.whl")
-    check_python_package(wheel, tmp_path)
+def test_pip_installs_the_wheel_without_a_compiler(outside, tmp_path):
+    check_python_package(WHEEL, tmp_path, PATH=path_without_compilers(tmp_path))
+
+
+@pytest.mark.parametrize("installer", ["pipx install", "uv tool install"])
+def test_a_tool_installs_the_wheel_without_a_compiler(outside, tmp_path, installer):
+    places = {
+        "PATH": path_without_compilers(tmp_path),
+        **dict.fromkeys(["PIPX_BIN_DIR", "UV_TOOL_BIN_DIR"], str(tmp_path / "bin")),
+        **dict.fromkeys(["PIPX_HOME", "PIPX_MAN_DIR", "UV_TOOL_DIR"], str(tmp_path / "tools")),
+        # uv then trusts the certificates that the system trusts, and not only its own list.
+        "UV_SYSTEM_CERTS": "1",
+    }
+    program, *words = installer.split()
+    run(tmp_path, INSTALLERS / program, *words, "--python", sys.executable, WHEEL, **places)
+    check_commands(tmp_path / "bin", tmp_path)
+
+
+def test_pip_install_from_the_source_archive(outside, tmp_path):
+    check_python_package(ARCHIVE, tmp_path)
 
 
 def test_pip_install_from_git(outside, tmp_path):

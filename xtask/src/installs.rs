@@ -2,16 +2,28 @@
 
 use anyhow::Result;
 
-use crate::run as execute;
 use crate::tools::Tools;
+use crate::{run as execute, wheel};
 
 pub(crate) const TESTS: &str = "tests/test_installs.py";
 
-/// They take PyTorch from the environment that they run in.
-pub(crate) fn run() -> Result<()> {
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    /// Run only the tests that pytest's `-k` picks by this, such as `wheel`
+    #[arg(default_value = "")]
+    filter: String,
+}
+
+/// The tests take PyTorch from the environment that they run in.
+pub(crate) fn run(options: &Options) -> Result<()> {
+    let installers = Tools::fetch_for_wheels()?;
+    let [wheel, archive] = wheel::build(&installers)?;
     execute(
         Tools::fetch_torch()?
             .command("pytest")?
-            .args(["--verbose", "--durations=0", TESTS]),
+            .args(["--verbose", "--durations=0", "-k", &options.filter, TESTS])
+            .env("TEST_WHEEL", wheel)
+            .env("TEST_SOURCE_ARCHIVE", archive)
+            .env("TEST_INSTALLERS", installers.programs()),
     )
 }

@@ -9,6 +9,7 @@ mod ptx;
 mod python;
 mod shaped;
 mod tools;
+mod wheel;
 mod workspace;
 
 use std::ffi::OsString;
@@ -31,8 +32,10 @@ enum Task {
     Ci(ci::Options),
     /// Write each library's public interface into tests/api/
     Api(api::Options),
-    /// Install the last commit in every documented way, outside the checkout, and run what that gives
-    Installs,
+    /// Build the manylinux wheel and the source archive into target/wheels/
+    Wheel,
+    /// Install the project in every documented way, outside the checkout, and run what that gives
+    Installs(installs::Options),
     /// Make gpu-bundle/, which runs the GPU tests and benchmarks on a machine without Rust
     GpuBundle(bundle::Options),
     /// Run ranks over slow links between network namespaces; by default, the all-reduce benchmark
@@ -71,7 +74,8 @@ fn dispatch(task: Task) -> Result<()> {
         Task::Ptx(options) => ptx::run(&options),
         Task::Ci(options) => ci::run(&options),
         Task::Api(options) => api::run(&options),
-        Task::Installs => installs::run(),
+        Task::Wheel => wheel::run(),
+        Task::Installs(options) => installs::run(&options),
         Task::GpuBundle(options) => bundle::run(&options),
         Task::Shaped(options) => shaped::run(&options),
         Task::Exec { command } => run(Tools::fetch(Group::ALL)?

@@ -14,7 +14,8 @@ pub(crate) const PACKAGE: &str = "crates/gradwire-py";
 
 static IS_INSTALLED: AtomicBool = AtomicBool::new(false);
 
-/// Installs the package into `folder` with pip, as a user would, but with the pinned maturin.
+/// Installs the package into `folder` with pip, as a user would, but with the pinned maturin and
+/// without the commands, which Cargo's tests build.
 pub(crate) fn install(folder: &Path, profile: &str) -> Result<()> {
     let args = "-m pip install --quiet --disable-pip-version-check --no-build-isolation \
                 --no-deps --no-compile --upgrade --target";
@@ -23,6 +24,7 @@ pub(crate) fn install(folder: &Path, profile: &str) -> Result<()> {
             .command("python")?
             .args(args.split(' '))
             .args([folder, &Path::new(".").join(PACKAGE)])
+            .env("GRADWIRE_BUILD_COMMANDS", "0")
             .env("MATURIN_PEP517_ARGS", format!("--profile {profile}")),
     )
 }

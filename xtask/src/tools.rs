@@ -51,6 +51,11 @@ impl Tools {
         Self::fetch_into("torch", &[Group::LINT, Group("torch.txt")])
     }
 
+    /// What builds and installs a release, in an environment that no other task needs.
+    pub(crate) fn fetch_for_wheels() -> Result<Self> {
+        Self::fetch_into("wheel", &[Group("wheel.txt")])
+    }
+
     fn fetch_into(venv: &str, groups: &[Group]) -> Result<Self> {
         let folder = env::var_os("GRADWIRE_TOOLS").filter(|folder| !folder.is_empty());
         let folder = std::path::absolute(folder.unwrap_or("target/tools".into()))?;
@@ -109,6 +114,11 @@ impl Tools {
     /// A place for what is kept between runs.
     pub(crate) fn cache(&self, name: &str) -> PathBuf {
         self.folder.join("cache").join(name)
+    }
+
+    /// The folder of the environment's programs.
+    pub(crate) fn programs(&self) -> PathBuf {
+        self.venv.join("bin")
     }
 
     pub(crate) fn wheel_path(&self, path: &str) -> PathBuf {
