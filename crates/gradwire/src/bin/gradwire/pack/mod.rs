@@ -21,7 +21,9 @@ use feedback::ResidualPlan;
 use losses::Losses;
 
 #[derive(Debug, clap::Args)]
-#[command(after_help = "The codecs rot3, rot5 and rot6 exist too, for the sizes in between.")]
+#[command(after_help = "\
+The codecs rot3, rot5 and rot6 exist too, for the sizes in between.
+The default codec is for gradients, and harms a model's weights. For those, use rot8 or exact.")]
 pub(crate) struct Args {
     /// A safetensors or .npy file
     #[arg(value_name = "IN")]
