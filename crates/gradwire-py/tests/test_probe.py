@@ -255,3 +255,6 @@ def test_without_a_step_time_it_gives_the_one_where_the_advice_changes():
 
     no_gain = hosts._replace(costs=dict.fromkeys(DDP, Cost(1e-9, 1)))
     assert report.as_json(no_gain, None, None)["recommendation"]["way"] == "ddp"
+    only_bf16_gains = no_gain._replace(costs=no_gain.costs | {"ddp-bf16": Cost(5e-10, 1)})
+    advice = report.as_json(only_bf16_gains, None, None)["recommendation"]
+    assert advice["way"] is None and advice["text"].startswith("Use nothing from gradwire")

@@ -66,8 +66,9 @@ def recommend(
             "Give --parameters and --step-time for a prediction."
         )
     else:
-        way = model.choose(survey, layout, parameters or BILLION, 0)
-        text = f"{ADVICE[way]}."
+        # Whether the bf16 hook is worth having still depends on the step time.
+        way = layout if model.choose(survey, layout, parameters or BILLION, 0) == layout else None
+        text = "Use nothing from gradwire: at no step time does it clearly beat PyTorch's own ways."
     if parameters and not model.fits(survey, layout, parameters):
         text += " Even sharded, the model needs more memory than these ranks have."
     return way, text
