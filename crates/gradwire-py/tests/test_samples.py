@@ -36,12 +36,17 @@ def test_a_sample_does_what_it_says(code):
         "shard": torch.zeros(8192, device=DEVICE),
         "values": noise(8192, 0),
         "step": 3,
+        "batches": [torch.tensor([dist.get_rank(), step], device=DEVICE) for step in range(40)],
+        "loss_of": lambda batch: model(batch).square().mean(),
     }
     exec(code, names)
     if "register_comm_hook" in code or "compress(" in code:
         names["ddp_model"](torch.tensor([dist.get_rank()], device=DEVICE)).sum().backward()
         assert names["state"].bytes_sent > 0
         assert_same_on_all_ranks(model.head.weight.grad)
+    elif "DiLoCo(" in code:
+        assert names["sites"].step == 40 and names["sites"].bytes_sent > 0
+        assert_same_on_all_ranks(model.head.weight.detach())
     elif "reduce_scatter" in code:
         assert_same_on_all_ranks(names["change"])
         assert_error(names["shard"], torch.ones_like(names["shard"]), below=0.013)

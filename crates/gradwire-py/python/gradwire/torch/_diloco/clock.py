@@ -1,0 +1,97 @@
+"""Counts the steps of a training loop from its optimizers, also those that a GradScaler skips."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+ATTRIBUTE = "_gradwire_clock"
+
+
+def unwrapped(optimizer: Any) -> Any:
+    """Accelerate and Lightning wrap the user's optimizer, and keep it under this name."""
+    inner = getattr(optimizer, "optimizer", None)
+    return unwrapped(inner) if isinstance(inner, Optimizer) else optimizer
+
+
+def listed(given: Any) -> list[Optimizer]:
+    optimizers = list(given) if isinstance(given, list | tuple) else [given]
+    for each in optimizers:
+        if not isinstance(each, Optimizer):
+            raise TypeError(
+                f"optimizer must be an optimizer or a list of them, not {type(each).__name__}"
+            )
+    if not optimizers:
+        raise ValueError("the list of optimizers is empty")
+    return list(dict.fromkeys(map(unwrapped, optimizers)))
+
+
+class Clock:
+    """Calls `before` ahead of each optimizer's step, and `tick` once all have stepped.
+
+    An optimizer has one clock, so a new clock stops the one that its optimizers had.
+    """
+
+    def __init__(
+        self, optimizers: list[Optimizer], before: Callable[[], None], tick: Callable[[], None]
+    ) -> None:
+        self.optimizers, self.before, self.tick = optimizers, before, tick
+        self.stepping: Optimizer | None = None
+        self.stepped: set[Optimizer] = set()
+        self.calls, self.is_stopped = 0, False
+        # A compiled step must run the hooks as they are, and not trace them.
+        enter, leave = torch.compiler.disable(self.enter), torch.compiler.disable(self.leave)
+        self.hooks = [each.register_step_pre_hook(enter) for each in optimizers]
+        self.hooks += [each.register_step_post_hook(leave) for each in optimizers]
+        for each in optimizers:
+            if hasattr(each, ATTRIBUTE):
+                getattr(each, ATTRIBUTE).stop()
+            setattr(each, ATTRIBUTE, self)
+        _count_skipped_steps()
+
+    def stop(self) -> None:
+        self.is_stopped = True
+        for hook in self.hooks:
+            hook.remove()
+        for each in self.optimizers:
+            delattr(each, ATTRIBUTE)
+
+    def enter(self, optimizer: Optimizer, *_: Any) -> None:
+        self.before()
+        self.stepping = optimizer
+
+    def leave(self, optimizer: Optimizer, *_: Any) -> None:
+        # A step that calls its parent class's step runs the hooks twice.
+        if self.stepping is None:
+            return
+        self.stepping, self.calls = None, self.calls + 1
+        # An optimizer that steps again does not wait for one that is seldom or never used.
+        is_repeated = optimizer in self.stepped
+        self.stepped = {optimizer} if is_repeated else self.stepped | {optimizer}
+        is_complete = len(self.stepped) == len(self.optimizers)
+        if is_complete:
+            self.stepped = set()
+        if is_complete or is_repeated:
+            self.tick()
+
+
+@functools.cache
+def _count_skipped_steps() -> None:
+    """After an overflow, a GradScaler does not call an optimizer that is not fused, and it has no
+    hook of its own. A site that missed such a step would fall behind the others for good."""
+    plain_step = torch.amp.GradScaler.step
+
+    @functools.wraps(plain_step)
+    def step(self: torch.amp.GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        inner = unwrapped(optimizer)
+        clock: Clock | None = getattr(inner, ATTRIBUTE, None)
+        calls = clock and clock.calls
+        result = plain_step(self, optimizer, *args, **kwargs)
+        if clock and clock.calls == calls:
+            clock.enter(inner)
+            clock.leave(inner)
+        return result
+
+    torch.amp.GradScaler.step = step  # type: ignore[method-assign]

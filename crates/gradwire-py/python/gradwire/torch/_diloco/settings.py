@@ -1,0 +1,42 @@
+"""DiLoCo's arguments, checked and with their defaults filled in."""
+
+import math
+from typing import NamedTuple
+
+from ..._arrays import whole_number
+from ..._gradwire import codec_name
+
+USUAL_FRAGMENTS = 6
+
+
+class Settings(NamedTuple):
+    """All sites must agree on these. Each field has the name of its argument."""
+
+    every: int
+    codec: str
+    fragments: int
+    delay: int
+    outer_lr: float
+    outer_momentum: float
+
+
+def checked(
+    every: int, codec: str, fragments: int | None, delay: int | None, rate: float, momentum: float
+) -> Settings:
+    if (every := whole_number(every, "every")) < 1:
+        raise ValueError("every must be at least 1")
+    if (codec := codec_name(codec)).startswith("cntk"):
+        raise ValueError(f"DiLoCo has no error feedback, which {codec} needs; use a rot codec")
+    count = min(USUAL_FRAGMENTS, every) if fragments is None else fragments
+    if not 1 <= (count := whole_number(count, "fragments")) <= every:
+        raise ValueError(f"fragments must be from 1 to every ({every}), not {count}")
+    if (delay := whole_number(every // 5 if delay is None else delay, "delay")) >= every:
+        raise ValueError(f"delay must be less than every ({every}), not {delay}")
+    for name, value in ("outer_lr", rate), ("outer_momentum", momentum):
+        if not isinstance(value, int | float):
+            raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    if not 0 < rate < math.inf:
+        raise ValueError(f"outer_lr must be positive and finite, not {rate}")
+    if not 0 <= momentum < 1:
+        raise ValueError(f"outer_momentum must be at least 0 and less than 1, not {momentum}")
+    return Settings(every, codec, count, delay, float(rate), float(momentum))
