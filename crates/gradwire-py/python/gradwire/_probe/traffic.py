@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from ..torch import State, all_gather, all_reduce, compress, reduce_scatter
+from ..torch import DiLoCo, State, all_gather, all_reduce, compress, reduce_scatter
 
 Work = Callable[[], object]
 Group = dist.ProcessGroup | None
@@ -77,9 +77,16 @@ def hsdp(gradients: torch.Tensor, inside: Group, across: Group, compressed: bool
     return lambda: (sharded(), replicated())
 
 
-def outer_step(changes: torch.Tensor) -> Work:
-    """What DiLoCo sends once in each period."""
-    return partial(all_reduce, changes.clone(), State("rot2"))
+def outer_step(gradients: torch.Tensor) -> Work:
+    """What DiLoCo does once in each period, with its arithmetic, which is slow on a CPU."""
+    # Weights that start alike on all ranks need not cross the link first.
+    model = Weights(torch.zeros_like(gradients).split(ROWS_OF_A_LAYER))
+    for layer, gradient in zip(model.layers, gradients.split(ROWS_OF_A_LAYER), strict=True):
+        layer.grad = gradient
+    optimizer = torch.optim.SGD(model.parameters())
+    # It hooks into the optimizer, each of whose steps is now a whole outer step.
+    DiLoCo(model, optimizer, every=1, delay=0)
+    return optimizer.step
 
 
 def ring(values: torch.Tensor, group: Group) -> Work:
