@@ -1,0 +1,123 @@
+"""Times DiLoCo's steps on a slow and long link, and fails unless the link costs less than 10%.
+
+    cargo xtask shaped --rate 100mbit --torch \
+        python scripts/links/delay.py 50 python scripts/links/sites_speed.py --gpu
+
+The packed change takes half a period to send. With --gpu, both sites train GPT-2 on GPU 0, with a
+batch that makes it so, and the yardstick is the same loop without DiLoCo.
+
+No CPU trains that fast, so there a sleep stands in for each step, and the model is as large as
+gives GPT-2's period at this rate. The link and the outer steps are real. Those cost a CPU far more
+than a GPU, so the yardstick is then DiLoCo on one site.
+"""
+
+import argparse
+import copy
+import os
+import time
+from typing import Any
+
+import gpt2
+import gradwire.torch
+import torch
+import torch.distributed as dist
+
+EVERY, WARM_PERIODS, TIMED_PERIODS, MOST_SLOWDOWN = 30, 2, 4, 0.1
+ROT2_BYTES_A_VALUE = 260 / 1024
+
+
+def slowest(seconds: float) -> float:
+    dist.all_reduce(most := torch.tensor(seconds), dist.ReduceOp.MAX)
+    return float(most)
+
+
+def stand_in(mbit: int) -> torch.nn.Module:
+    """It has 123 million parameters at 100 Mbit/s, about as many as GPT-2."""
+    return torch.nn.ParameterList(torch.zeros(100 * mbit, 1024) for _ in range(12))
+
+
+class Trainer:
+    def __init__(self, is_gpu: bool, mbit: int) -> None:
+        torch.manual_seed(0)
+        self.model: torch.nn.Module = gpt2.Gpt2().cuda() if is_gpu else stand_in(mbit)
+        torch.manual_seed(1 + dist.get_rank())
+        self.first_weights = copy.deepcopy(self.model.state_dict()) if is_gpu else {}
+        values = sum(each.numel() for each in self.model.parameters())
+        self.seconds_to_send = values * ROT2_BYTES_A_VALUE * 8 / (mbit * 1e6)
+        self.wanted_step = 2 * self.seconds_to_send / EVERY
+        self.is_gpu, self.rows = is_gpu, 8
+        # A step's time is not quite in proportion to its rows, so the estimate is repeated.
+        for _ in range(3 if is_gpu else 0):
+            step = self.seconds_a_step(self.new_optimizer(), warm=3, timed=10)
+            self.rows = max(1, round(self.rows * self.wanted_step / step))
+
+    def new_optimizer(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.model.parameters(), 1e-4, fused=True)
+
+    def train(self, optimizer: torch.optim.Optimizer, steps: int) -> float:
+        """Gives the time at which the steps have ended. An exchange may still be under way."""
+        for _ in range(steps):
+            optimizer.zero_grad()
+            if self.is_gpu:
+                tokens = torch.randint(gpt2.VOCABULARY, (self.rows, gpt2.CONTEXT), device="cuda")
+                self.model(tokens).backward()
+            else:
+                time.sleep(self.wanted_step)
+            optimizer.step()
+        if self.is_gpu:
+            torch.cuda.current_stream().synchronize()
+        return time.perf_counter()
+
+    def seconds_a_step(self, optimizer: torch.optim.Optimizer, warm: int, timed: int) -> float:
+        # Sites that share a GPU must start together, or each would have it alone for a while.
+        slowest(0.0)
+        began = self.train(optimizer, warm)
+        return slowest((self.train(optimizer, timed) - began) / timed)
+
+    def measure(self, settings: dict[str, Any] | None) -> float:
+        """The seconds of a step under DiLoCo with these settings, or with None without it."""
+        # Equal weights need not cross the link at the start.
+        if self.is_gpu:
+            self.model.load_state_dict(self.first_weights)
+        optimizer, sites = self.new_optimizer(), None
+        if settings is not None:
+            sites = gradwire.torch.DiLoCo(self.model, optimizer, EVERY, **settings)
+        seconds = self.seconds_a_step(optimizer, WARM_PERIODS * EVERY, TIMED_PERIODS * EVERY)
+        if sites is not None:
+            sites.synchronize()
+            assert sites.skipped == 0
+        return seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--gpu", action="store_true", help="train on GPU 0, over gloo and NCCL")
+    is_gpu, mbit = parser.parse_args().gpu, int(os.environ.get("SHAPED_MBIT", 0))
+    if not mbit or os.environ["WORLD_SIZE"] != "2":
+        parser.error("run this under `cargo xtask shaped`, with a rate and two hosts")
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo")
+    trainer = Trainer(is_gpu, mbit)
+    schemes: dict[str, dict[str, Any] | None] = {
+        "no network": None if is_gpu else {"process_group": dist.new_subgroups(1)[0]},
+        "gloo": {},
+    }
+    if is_gpu:
+        schemes["gloo, offloaded"] = {"offload": True}
+        schemes["NCCL"] = {"process_group": dist.new_group(backend="nccl")}
+    schemes["no overlap"] = {"delay": 0}
+    seconds = {name: trainer.measure(settings) for name, settings in schemes.items()}
+    slowdowns = {name: own / seconds["no network"] - 1 for name, own in seconds.items()}
+    if dist.get_rank() == 0:
+        step = seconds["no network"] if is_gpu else trainer.wanted_step
+        share = trainer.seconds_to_send / (EVERY * step)
+        print(f"{mbit} Mbit/s: the packed change takes {share:.0%} of a period's computing to send")
+        for name, own in seconds.items():
+            print(f"{name:16} {1e3 * own:7.1f} ms a step {slowdowns[name]:+7.1%}", flush=True)
+    dist.barrier()
+    dist.destroy_process_group()
+    assert all(slowdowns[name] < MOST_SLOWDOWN for name in schemes if name != "no overlap")
+
+
+if __name__ == "__main__":
+    main()
