@@ -65,7 +65,9 @@ def settings_of(trial: Trial, steppers: list[torch.optim.Optimizer]) -> dict[str
 
 
 def loss_of(model: nn.Module, rows: Tensor) -> Tensor:
-    with torch.autocast("cuda", torch.bfloat16, enabled=rows.is_cuda):
+    """In mixed precision, where the processor has instructions for bfloat16."""
+    is_fast = rows.is_cuda or torch.cpu._is_avx512_bf16_supported()
+    with torch.autocast(rows.device.type, torch.bfloat16, enabled=is_fast):
         loss: Tensor = model(rows[:, :-1], rows[:, 1:])
     return loss
 
@@ -90,6 +92,10 @@ def simulated(model: Any, state: gradwire.torch.State, ranks: int, whitens: bool
             parameter.grad = gradient
 
     return backward
+
+
+def real(model: nn.Module) -> Backward:
+    return lambda batches: loss_of(model, batches[dist.get_rank()]).backward()
 
 
 def wrapped(model: Any, shards: bool) -> nn.Module:
@@ -118,14 +124,13 @@ def train(options: argparse.Namespace, trial: Trial) -> dict[str, Any]:
     steppers = optimizers(bare, trial.optimizer, trial.rate)
     settings = settings_of(trial, steppers)
     if dist.is_initialized():
-        weights = {"weight_codec": "exact"} if trial.scheme == "exact" else {}
-        state = gradwire.torch.compress(model, **settings, **weights)
-
-        def backward(batches: Tensor) -> None:
-            loss_of(model, batches[dist.get_rank()]).backward()
+        if trial.scheme == "exact":
+            settings["weight_codec"] = "exact"
+        state = gradwire.torch.compress(model, **settings)
+        backward = real(model)
     else:
         state = gradwire.torch.State(**settings)
-        backward = simulated(model, state, options.ranks, "+whiten" in trial.scheme)  # type: ignore[assignment]
+        backward = simulated(model, state, options.ranks, "+whiten" in trial.scheme)
 
     for step, pick in enumerate(picks):
         model.zero_grad()

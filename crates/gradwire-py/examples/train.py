@@ -24,11 +24,9 @@ def main() -> None:
     teacher = nn.Linear(64, 16).requires_grad_(False).to(device)
     layers = [nn.Linear(64, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 16)]
     model = DistributedDataParallel(nn.Sequential(*layers).to(device))
-
-    state = gradwire.torch.State()
-    model.register_comm_hook(state, gradwire.torch.hook)
-
     optimizer = torch.optim.AdamW(model.parameters())
+    state = gradwire.torch.compress(model, optimizer)
+
     torch.manual_seed(1 + dist.get_rank())
     for step in range(101):
         batch = torch.randn(32, 64, device=device)
@@ -39,9 +37,8 @@ def main() -> None:
         if dist.get_rank() == 0 and step % 20 == 0:
             print(f"step {step:3} on {device}: loss {loss.item():.4f}")
 
-    if dist.get_rank() == 0 and state.bytes_sent:
-        ratio = 1 + state.bytes_saved / state.bytes_sent
-        print(f"sent {state.bytes_sent / 1e6:.1f} MB, {ratio:.1f} times less than without the hook")
+    if dist.get_rank() == 0:
+        print(state.report())
     dist.destroy_process_group()
 
 

@@ -1,5 +1,6 @@
 """DDP's communication hook."""
 
+import weakref
 from collections.abc import Sequence
 from functools import partial
 
@@ -42,7 +43,7 @@ def hook(state: State, bucket: GradBucket) -> Future[torch.Tensor]:
     elif whole := run.whole_models[wrapper]:
         future = whole.add(bucket)
         if bucket.is_last():
-            whole.send(partial(flat_layout, run, wrapper.ddp()), reduce)  # type: ignore[misc, arg-type]
+            whole.send(reduce)
     else:
         future = reduce(parameters, None, buffer)
     if bucket.is_last():
@@ -72,7 +73,8 @@ def _whole_model(run: Run, wrapper: Wrapper) -> WholeModel | None:
     lengths = [each.numel() for each in parameters]
     if ddp is None or not repays_sharing(lengths, _shared_settings(run, ddp, parameters)):
         return None
-    return WholeModel(ddp)
+    # The run holds the result, and must not keep the DDP alive.
+    return WholeModel(ddp, partial(flat_layout, run, weakref.proxy(ddp)))
 
 
 def flat_layout(run: Run, model: torch.nn.Module, parameters: Sequence[torch.Tensor]) -> FlatList:

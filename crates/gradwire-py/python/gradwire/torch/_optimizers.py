@@ -21,7 +21,7 @@ class Setting(NamedTuple):
     feedback: bool | None = None
 
     def __str__(self) -> str:
-        return (self.codec or "the state's codec") + " with error feedback" * bool(self.feedback)
+        return (self.codec or "the default codec") + " with error feedback" * bool(self.feedback)
 
 
 DEFAULT = Setting()

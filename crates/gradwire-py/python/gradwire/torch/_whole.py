@@ -40,13 +40,15 @@ def embeddings(model: nn.Module) -> list[nn.Embedding | nn.EmbeddingBag]:
     return [each for each in model.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)]
 
 
+LayOut = Callable[[Sequence[torch.Tensor]], FlatList]
 Reduce = Callable[[Sequence[torch.Tensor], FlatList, torch.Tensor], Future[torch.Tensor]]
 """Starts to reduce the flat gradients of these parameters, which have this layout."""
 
 
 class WholeModel:
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, lay_out: LayOut) -> None:
         self.places = {id(each): place for place, each in enumerate(model.parameters())}
+        self.lay_out = lay_out
         self.layout: FlatList | None = None
         self.waiting: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         """Each parameter that this pass has presented and its gradient, by its place."""
@@ -64,11 +66,11 @@ class WholeModel:
         # Asking for the value raises the error, if there was one.
         return self.done.then(lambda whole: (whole.value(), buffer)[1])
 
-    def send(self, lay_out: Callable[[Sequence[torch.Tensor]], FlatList], reduce: Reduce) -> None:
+    def send(self, reduce: Reduce) -> None:
         """Reduces all that was held back as one flat tensor. DDP presents the same parameters in
         every pass, so they are laid out once."""
         parameters, vectors = zip(*map(self.waiting.pop, sorted(self.waiting)), strict=True)
-        self.layout = layout = self.layout or lay_out(parameters)
+        self.layout = layout = self.layout or self.lay_out(parameters)
         done = self.done
 
         def hand_back(reduced: Future[torch.Tensor]) -> None:
