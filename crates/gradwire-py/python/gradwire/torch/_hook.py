@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Sequence
 from functools import partial
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -74,7 +75,8 @@ def _whole_model(run: Run, wrapper: Wrapper) -> WholeModel | None:
     if ddp is None or not repays_sharing(lengths, _shared_settings(run, ddp, parameters)):
         return None
     # The run holds the result, and must not keep the DDP alive.
-    return WholeModel(ddp, partial(flat_layout, run, weakref.proxy(ddp)))
+    model = cast(torch.nn.Module, weakref.proxy(ddp))
+    return WholeModel(ddp, partial(flat_layout, run, model))
 
 
 def flat_layout(run: Run, model: torch.nn.Module, parameters: Sequence[torch.Tensor]) -> FlatList:
