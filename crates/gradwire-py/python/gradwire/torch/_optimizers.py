@@ -43,17 +43,29 @@ class Choices(NamedTuple):
     """The largest of any group, or 0."""
 
 
+def unwrapped(optimizer: Any) -> Any:
+    """Accelerate and Lightning wrap the user's optimizer, and keep it under this name."""
+    inner = getattr(optimizer, "optimizer", None)
+    return unwrapped(inner) if isinstance(inner, optim.Optimizer) else optimizer
+
+
+def listed(given: Any) -> list[optim.Optimizer]:
+    optimizers = list(given) if isinstance(given, list | tuple) else [given]
+    for each in optimizers:
+        if not isinstance(each, optim.Optimizer):
+            raise TypeError(
+                f"optimizer must be an optimizer or a list of them, not {type(each).__name__}"
+            )
+    return list(dict.fromkeys(map(unwrapped, optimizers)))
+
+
 def choose(optimizers: Optimizers, allows_feedback: bool) -> Choices:
     settings: dict[torch.Tensor, Setting] = {}
     reasons: dict[str, None] = {}
     most = 0.0
-    for optimizer in optimizers if isinstance(optimizers, list | tuple) else [optimizers]:
-        if not isinstance(optimizer, optim.Optimizer):
-            raise TypeError(
-                f"optimizer must be an optimizer or a list of them, not {type(optimizer).__name__}"
-            )
-        # Accelerate, Lightning and ZeroRedundancyOptimizer wrap the user's optimizer.
-        kind = type(getattr(optimizer, "optimizer", getattr(optimizer, "optim", optimizer)))
+    for optimizer in listed(optimizers):
+        # ZeroRedundancyOptimizer keeps the optimizer that it shards under this name.
+        kind = type(getattr(optimizer, "optim", optimizer))
         for group in optimizer.param_groups:
             momentum = float(group.get("momentum") or group.get("betas", [0])[0] or 0)
             setting = _setting_for(kind, allows_feedback and momentum >= LEAST_MOMENTUM)

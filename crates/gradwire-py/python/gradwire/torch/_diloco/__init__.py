@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from .._optimizers import Optimizers
+from .._optimizers import Optimizers, listed
 from .._state import State
-from .clock import Clock, listed
+from .clock import Clock
 from .exchange import Exchange, Verdict
 from .fragment import EXACT_BELOW, Fragment
 from .layout import Layout
@@ -46,7 +46,7 @@ class DiLoCo:
         process_group: A group or a one-dimensional mesh of ranks that hold the same part of the
             model, on all sites. By default all ranks.
         fragments: The parts that are sent at different steps. By default 6, or `every` if less.
-        delay: The steps that an exchange may take before it is waited for. By default a fifth of
+        delay: The steps that an exchange may take before it is waited for. By default a third of
             `every`, and with 0 nothing overlaps.
         outer_lr: The learning rate of the outer step.
         outer_momentum: Its momentum.
@@ -70,7 +70,8 @@ class DiLoCo:
     ) -> None:
         if not isinstance(model, torch.nn.Module):
             raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
-        optimizers = listed(optimizer)
+        if not (optimizers := listed(optimizer)):
+            raise ValueError("the list of optimizers is empty")
         settings = checked(every, codec, fragments, delay, outer_lr, outer_momentum)
         self._group = group = group_of(process_group)
         self._site = site = Site(model, optimizers, group)

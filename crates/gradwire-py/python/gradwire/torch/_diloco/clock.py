@@ -7,25 +7,9 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from .._optimizers import unwrapped
+
 ATTRIBUTE = "_gradwire_clock"
-
-
-def unwrapped(optimizer: Any) -> Any:
-    """Accelerate and Lightning wrap the user's optimizer, and keep it under this name."""
-    inner = getattr(optimizer, "optimizer", None)
-    return unwrapped(inner) if isinstance(inner, Optimizer) else optimizer
-
-
-def listed(given: Any) -> list[Optimizer]:
-    optimizers = list(given) if isinstance(given, list | tuple) else [given]
-    for each in optimizers:
-        if not isinstance(each, Optimizer):
-            raise TypeError(
-                f"optimizer must be an optimizer or a list of them, not {type(each).__name__}"
-            )
-    if not optimizers:
-        raise ValueError("the list of optimizers is empty")
-    return list(dict.fromkeys(map(unwrapped, optimizers)))
 
 
 class Clock:

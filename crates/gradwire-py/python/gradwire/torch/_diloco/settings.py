@@ -30,7 +30,7 @@ def checked(
     count = min(USUAL_FRAGMENTS, every) if fragments is None else fragments
     if not 1 <= (count := whole_number(count, "fragments")) <= every:
         raise ValueError(f"fragments must be from 1 to every ({every}), not {count}")
-    if (delay := whole_number(every // 5 if delay is None else delay, "delay")) >= every:
+    if (delay := whole_number(every // 3 if delay is None else delay, "delay")) >= every:
         raise ValueError(f"delay must be less than every ({every}), not {delay}")
     for name, value in ("outer_lr", rate), ("outer_momentum", momentum):
         if not isinstance(value, int | float):
