@@ -12,12 +12,12 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compr
 from torch.nn.parallel import DistributedDataParallel
 
 from ..torch import DiLoCo, State, all_gather, all_reduce, compress, reduce_scatter
+from ..torch._link import plain_all_gather
 
 Work = Callable[[], object]
 Group = dist.ProcessGroup | None
 ROWS_OF_A_LAYER = 1024
-# PyTorch 2.13 renamed these collectives, and warns of the old names.
-plain_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+# PyTorch 2.13 renamed this collective, and warns of the old name.
 plain_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 

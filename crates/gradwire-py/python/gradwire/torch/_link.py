@@ -25,7 +25,10 @@ _ALL_GATHER = (
 
 
 def plain_all_gather(
-    output: torch.Tensor, input: torch.Tensor, group: dist.ProcessGroup, async_op: bool = False
+    output: torch.Tensor,
+    input: torch.Tensor,
+    group: dist.ProcessGroup | None,
+    async_op: bool = False,
 ) -> dist.Work | None:
     work: dist.Work | None = getattr(dist, _ALL_GATHER)(output, input, group, async_op)
     return work
