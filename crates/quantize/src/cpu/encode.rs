@@ -167,7 +167,10 @@ impl<F: Wide> Job<'_, F> {
                 });
             let keys = block_key(seed, self.part.first_block + unit as u64);
             let rows = self.part.rows.map(|rows| rows.after(unit));
-            let packed = self.bytes(unit, 0..self.part.unit_bytes());
+            let size = self.part.unit_bytes();
+            let soon = self.part.packed_offset + (unit + 2) * size;
+            self.packed.lines(soon..soon + size).fetch_all();
+            let packed = self.bytes(unit, 0..size);
             self.simd.run(EncodeBlock {
                 width,
                 rows,

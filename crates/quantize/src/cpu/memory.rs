@@ -90,6 +90,13 @@ impl Lines {
             }
         }
     }
+
+    #[inline(always)]
+    pub(super) fn fetch_all(mut self) {
+        while self.next < self.end {
+            self.fetch::<1>();
+        }
+    }
 }
 
 #[inline(always)]

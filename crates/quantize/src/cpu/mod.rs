@@ -7,7 +7,6 @@ mod encode;
 mod group;
 mod lanes;
 mod memory;
-mod planes;
 mod rot;
 mod rows;
 mod source;

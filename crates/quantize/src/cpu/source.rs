@@ -159,6 +159,8 @@ impl Sum<'_> {
             Family::Rot(width) => {
                 let seed = self.how.seed.wrapping_add(input as u64);
                 let keys = block_key(seed, part.first_block + unit as u64);
+                // The processor does not fetch these by itself, as it reads them in short bursts.
+                Lines::of(packed, 2 * unit_bytes..3 * unit_bytes).fetch_all();
                 let packed = &packed[..unit_bytes];
                 let mut decode = |values: &mut [f32; BLOCK]| {
                     self.simd.run(DecodeBlock {

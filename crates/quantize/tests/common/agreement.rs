@@ -333,3 +333,26 @@ pub(crate) fn slices_are_ranges_of_the_packed_bytes(path: &Path) {
         },
     );
 }
+
+/// The CPU decodes in lanes of 8 and 16 bits, and these codes fill them as far as any can.
+pub(crate) fn the_largest_sums_of_codes_match_the_reference(path: &Path) {
+    // The first round spreads the second pattern evenly over 16 values. With this seed, the signs
+    // of the second round gather those again in its first four stages.
+    const SEED: u64 = 661;
+    let patterns: [fn(usize) -> bool; 4] = [
+        |_| true,
+        |column| (column & column >> 2 & 3).count_ones() == 1,
+        |column| column & 16 == 0,
+        |_| false,
+    ];
+    let layout = Layout::new::<f32>(Codec::Rot4, &[1024]).unwrap();
+    let peaks = patterns.map(|is_top| {
+        let columns = (0..128).flat_map(|column| [if is_top(column) { 0xff } else { 0 }; 4]);
+        let packed: Vec<u8> = 1_f32.to_le_bytes().into_iter().chain(columns).collect();
+        let values: Vec<f32> = path.decode(&layout, SEED, &packed);
+        let expected: Vec<f32> = Path::from(Engine::Reference).decode(&layout, SEED, &packed);
+        assert_eq!(values, expected);
+        values.into_iter().map(f32::abs).fold(0.0, f32::max)
+    });
+    assert_eq!(peaks[1], 30_720.0 / 512.0, "the sums reached their limit");
+}

@@ -19,6 +19,7 @@ macro_rules! conformance {
             agreement::tall_columns_match_the_reference
             agreement::inexact_sums_move_only_the_bounds
             agreement::slices_are_ranges_of_the_packed_bytes
+            agreement::the_largest_sums_of_codes_match_the_reference
             cases::zeros_decode_to_zeros
             cases::empty_and_tiny_shapes_work
             cases::a_non_finite_value_spoils_only_its_unit

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{Kernel, Lanes, per_register};
+use super::{Integers, Kernel, Lanes, per_register};
 
 #[derive(Clone, Copy, Debug)]
 pub(in crate::cpu) struct Avx2(());
@@ -16,10 +16,29 @@ impl Avx2 {
     pub(super) fn run<K: Kernel>(self, kernel: K) -> K::Output {
         #[target_feature(enable = "avx2,fma")]
         fn enabled<K: Kernel>(lanes: Avx2, kernel: K) -> K::Output {
-            kernel.run(lanes)
+            kernel.run_with_integers(lanes)
         }
         // SAFETY: `self` proves that the processor has these features.
         unsafe { enabled(self, kernel) }
+    }
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn unzipped<const DISTANCE: usize>(a: __m256, b: __m256) -> [__m256; 2] {
+    match DISTANCE {
+        1 => [
+            _mm256_blend_ps::<0b1010_1010>(a, _mm256_moveldup_ps(b)),
+            _mm256_blend_ps::<0b1010_1010>(_mm256_movehdup_ps(a), b),
+        ],
+        2 => [
+            _mm256_shuffle_ps::<0b01_00_01_00>(a, b),
+            _mm256_shuffle_ps::<0b11_10_11_10>(a, b),
+        ],
+        _ => [
+            _mm256_permute2f128_ps::<0x20>(a, b),
+            _mm256_permute2f128_ps::<0x31>(a, b),
+        ],
     }
 }
 
@@ -42,6 +61,21 @@ impl Lanes for Avx2 {
     }
 
     #[inline(always)]
+    fn unzip<const DISTANCE: usize>(self, a: Self::Vector, b: Self::Vector) -> [Self::Vector; 2] {
+        if DISTANCE == 8 {
+            return [[a[0], b[0]], [a[1], b[1]]];
+        }
+        // SAFETY: `self` proves that the processor has AVX2.
+        let (low, high) = unsafe {
+            (
+                unzipped::<DISTANCE>(a[0], b[0]),
+                unzipped::<DISTANCE>(a[1], b[1]),
+            )
+        };
+        [[low[0], high[0]], [low[1], high[1]]]
+    }
+
+    #[inline(always)]
     fn swap<const DISTANCE: usize>(self, [a, b]: Self::Vector) -> Self::Vector {
         // SAFETY: `self` proves that the processor has AVX2.
         unsafe {
@@ -61,5 +95,18 @@ impl Lanes for Avx2 {
                 _ => [b, a],
             }
         }
+    }
+}
+
+impl Integers for Avx2 {
+    per_register! { 2
+        sub_bits(a, b) = _mm256_sub_epi32;
+        add_halves(a, b) = _mm256_add_epi16;
+        sub_halves(a, b) = _mm256_sub_epi16;
+        negate_halves(a, signs) = _mm256_sign_epi16;
+        weigh_bytes(a, weights) = _mm256_maddubs_epi16;
+        weigh_halves(a, weights) = _mm256_madd_epi16;
+        zip_low(a, b) = _mm256_unpacklo_ps;
+        zip_high(a, b) = _mm256_unpackhi_ps;
     }
 }

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{Kernel, LANES, Lanes, per_register};
+use super::{Integers, Kernel, LANES, Lanes, per_register};
 
 #[derive(Clone, Copy, Debug)]
 pub(in crate::cpu) struct Avx512(());
@@ -20,7 +20,7 @@ impl Avx512 {
     pub(super) fn run<K: Kernel>(self, kernel: K) -> K::Output {
         #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
         fn enabled<K: Kernel>(lanes: Avx512, kernel: K) -> K::Output {
-            kernel.run(lanes)
+            kernel.run_with_integers(lanes)
         }
         // SAFETY: `self` proves that the processor has these features.
         unsafe { enabled(self, kernel) }
@@ -40,6 +40,12 @@ const fn unzip_sources(distance: usize) -> [[u32; LANES]; 2] {
         lane += 1;
     }
     sources
+}
+
+#[inline]
+#[target_feature(enable = "avx512bw")]
+fn negated_halves(a: __m512i, signs: __m512i) -> __m512i {
+    _mm512_mask_sub_epi16(a, _mm512_movepi16_mask(signs), _mm512_setzero_si512(), a)
 }
 
 impl Lanes for Avx512 {
@@ -69,6 +75,12 @@ impl Lanes for Avx512 {
         let [firsts, seconds] = bytemuck::cast(const { unzip_sources(DISTANCE) });
         // SAFETY: `self` proves that the processor has AVX-512.
         unsafe {
+            if DISTANCE == 8 {
+                return [
+                    [_mm512_shuffle_f32x4::<0b01_00_01_00>(a, b)],
+                    [_mm512_shuffle_f32x4::<0b11_10_11_10>(a, b)],
+                ];
+            }
             [
                 [_mm512_permutex2var_ps(a, firsts, b)],
                 [_mm512_permutex2var_ps(a, seconds, b)],
@@ -87,5 +99,18 @@ impl Lanes for Avx512 {
                 _ => _mm512_shuffle_f32x4::<0b01_00_11_10>(a, a),
             }
         }]
+    }
+}
+
+impl Integers for Avx512 {
+    per_register! { 1
+        sub_bits(a, b) = _mm512_sub_epi32;
+        add_halves(a, b) = _mm512_add_epi16;
+        sub_halves(a, b) = _mm512_sub_epi16;
+        negate_halves(a, signs) = negated_halves;
+        weigh_bytes(a, weights) = _mm512_maddubs_epi16;
+        weigh_halves(a, weights) = _mm512_madd_epi16;
+        zip_low(a, b) = _mm512_unpacklo_ps;
+        zip_high(a, b) = _mm512_unpackhi_ps;
     }
 }

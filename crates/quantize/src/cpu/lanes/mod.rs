@@ -74,6 +74,33 @@ pub(super) trait Lanes: Copy {
     }
 }
 
+/// What decoding in narrow integers needs besides. Only vector instructions gain from that, so the
+/// portable code has none of this.
+pub(super) trait Integers: Lanes {
+    fn sub_bits(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+
+    // These take each lane as two signed halves of 16 bits, which wrap around.
+    fn add_halves(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn sub_halves(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// Negates the halves of `a` whose half in `signs` is negative. No half of `signs` may be zero.
+    fn negate_halves(self, a: Self::Vector, signs: Self::Vector) -> Self::Vector;
+    /// Gives each half the sum of its two unsigned bytes in `a`, each times its weight of 1 or -1.
+    fn weigh_bytes(self, a: Self::Vector, weights: Self::Vector) -> Self::Vector;
+    /// Gives each lane the sum of its two halves in `a`, each times its half of `weights`.
+    fn weigh_halves(self, a: Self::Vector, weights: Self::Vector) -> Self::Vector;
+
+    /// In each quad, the first two lanes of `a` and `b` in turns.
+    fn zip_low(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// The same with the last two lanes.
+    fn zip_high(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+
+    /// The bits of `a` where `mask` has ones, and those of `b` elsewhere.
+    #[inline(always)]
+    fn select(self, mask: u32, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        self.xor(b, self.and(self.xor(a, b), self.splat(mask)))
+    }
+}
+
 const fn second_lanes(distance: usize) -> [u32; LANES] {
     let (mut mask, mut lane) = ([0; LANES], 0);
     while lane < LANES {
@@ -98,9 +125,15 @@ const fn butterfly_signs(distance: usize) -> [f32; LANES] {
 
 /// Work that is written once, and compiled for each instruction set. `run` and all that it calls
 /// must be `#[inline(always)]`, or they are compiled for none.
-pub(super) trait Kernel {
+pub(super) trait Kernel: Sized {
     type Output;
     fn run(self, lanes: impl Lanes) -> Self::Output;
+
+    /// Runs instead of `run` on the instruction sets that have these operations.
+    #[inline(always)]
+    fn run_with_integers(self, lanes: impl Integers) -> Self::Output {
+        self.run(lanes)
+    }
 }
 
 /// A plain loop, which the compiler vectorises by itself. Not `FnOnce`, whose shim is not inlined.
@@ -198,7 +231,7 @@ impl Simd {
             #[cfg(target_arch = "x86_64")]
             Self::Avx2(lanes) => lanes.run(kernel),
             #[cfg(target_arch = "aarch64")]
-            Self::Neon(lanes) => kernel.run(lanes),
+            Self::Neon(lanes) => kernel.run_with_integers(lanes),
             Self::Portable => portable::run(kernel),
         }
     }

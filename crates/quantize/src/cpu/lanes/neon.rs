@@ -2,7 +2,7 @@
 
 use std::arch::aarch64::*;
 
-use super::{Lanes, per_register};
+use super::{Integers, Lanes, per_register};
 
 #[derive(Clone, Copy, Debug)]
 pub(in crate::cpu) struct Neon(());
@@ -31,6 +31,40 @@ fn halves_swapped(a: float32x4_t) -> float32x4_t {
     vextq_f32::<2>(a, a)
 }
 
+#[inline]
+#[target_feature(enable = "neon")]
+fn negated_halves(a: int16x8_t, signs: int16x8_t) -> int16x8_t {
+    vbslq_s16(vcltzq_s16(signs), vnegq_s16(a), a)
+}
+
+#[inline]
+#[target_feature(enable = "neon")]
+fn weighed_bytes(a: uint16x8_t, weights: int16x8_t) -> int16x8_t {
+    let low = vreinterpretq_s16_u16(vandq_u16(a, vdupq_n_u16(0xff)));
+    let high = vreinterpretq_s16_u16(vshrq_n_u16::<8>(a));
+    let low_weights = vshrq_n_s16::<8>(vshlq_n_s16::<8>(weights));
+    vmlaq_s16(vmulq_s16(low, low_weights), high, vshrq_n_s16::<8>(weights))
+}
+
+#[inline]
+#[target_feature(enable = "neon")]
+fn weighed_halves(a: int16x8_t, weights: int16x8_t) -> int32x4_t {
+    let low = vmull_s16(vget_low_s16(a), vget_low_s16(weights));
+    vpaddq_s32(low, vmull_high_s16(a, weights))
+}
+
+#[inline]
+#[target_feature(enable = "neon")]
+fn unzipped<const DISTANCE: usize>(a: float32x4_t, b: float32x4_t) -> [float32x4_t; 2] {
+    match DISTANCE {
+        1 => [vtrn1q_f32(a, b), vtrn2q_f32(a, b)],
+        _ => [
+            vcombine_f32(vget_low_f32(a), vget_low_f32(b)),
+            vcombine_f32(vget_high_f32(a), vget_high_f32(b)),
+        ],
+    }
+}
+
 impl Lanes for Neon {
     type Vector = [float32x4_t; 4];
 
@@ -47,6 +81,22 @@ impl Lanes for Neon {
         mul_bits(a, b) = vmulq_u32;
         shift_left(a, by) = vshlq_u32;
         shift_right(a, by) = shifted_right;
+    }
+
+    #[inline(always)]
+    fn unzip<const DISTANCE: usize>(self, a: Self::Vector, b: Self::Vector) -> [Self::Vector; 2] {
+        match DISTANCE {
+            4 => [[a[0], b[0], a[2], b[2]], [a[1], b[1], a[3], b[3]]],
+            8 => [[a[0], a[1], b[0], b[1]], [a[2], a[3], b[2], b[3]]],
+            _ => {
+                let (mut firsts, mut seconds) = (a, b);
+                for at in 0..4 {
+                    // SAFETY: `self` proves that the processor has NEON.
+                    [firsts[at], seconds[at]] = unsafe { unzipped::<DISTANCE>(a[at], b[at]) };
+                }
+                [firsts, seconds]
+            }
+        }
     }
 
     #[inline(always)]
@@ -70,5 +120,18 @@ impl Lanes for Neon {
                 _ => [c, d, a, b],
             }
         }
+    }
+}
+
+impl Integers for Neon {
+    per_register! { 4
+        sub_bits(a, b) = vsubq_u32;
+        add_halves(a, b) = vaddq_s16;
+        sub_halves(a, b) = vsubq_s16;
+        negate_halves(a, signs) = negated_halves;
+        weigh_bytes(a, weights) = weighed_bytes;
+        weigh_halves(a, weights) = weighed_halves;
+        zip_low(a, b) = vzip1q_f32;
+        zip_high(a, b) = vzip2q_f32;
     }
 }
