@@ -6,6 +6,7 @@ That builds the wheel and the source archive from the working tree. The rest use
 import json
 import os
 import re
+import shlex
 import shutil
 import socket
 import subprocess
@@ -22,6 +23,8 @@ UUID = "GPU-00c0ffee-1234-5678-9abc-def012345678"
 LICENCES = {"LICENSE-APACHE", "LICENSE-MIT"}
 WHEEL, ARCHIVE = os.environ["TEST_WHEEL"], os.environ["TEST_SOURCE_ARCHIVE"]
 INSTALLERS = Path(os.environ["TEST_INSTALLERS"])
+ROUND_TRIP = "import gradwire as g, numpy; print(g.decode(g.encode(numpy.ones(4096))).mean())"
+ABOUT_ONE = pytest.approx(1, abs=0.02)
 
 
 @pytest.fixture(scope="module")
@@ -52,11 +55,11 @@ def check_gradwire(command, folder):
     assert "rot4" in run(folder, command, "compare", "--timed-mib=1")
 
 
-def check_gpu_select(command, folder):
+def check_gpu_select(command, folder, compiler="cc"):
     """It gives a job the one card of the crate's double of NVML."""
     double = ROOT / "crates/gpu-select/tests/support/double.c"
     flags = ["-shared", "-fPIC", "-DNVML", "-DPROCESS_API=3"]
-    run(folder, "cc", *flags, "-olibnvidia-ml.so.1", double)
+    run(folder, compiler, *flags, "-olibnvidia-ml.so.1", double)
     card = f"{UUID}|NVIDIA H100|81920 81920 1 0 16896 9 0 0 0 0 -1 0 0 0 0 0"
     (folder / "cards").write_text(f"0 1\n{card}\n")
     machine = dict.fromkeys(["FAKE_MACHINE", "LD_LIBRARY_PATH"], str(folder))
@@ -85,8 +88,7 @@ def check_python_package(requirement, folder, **variables):
     python = folder / "clean/bin/python"
     run(folder, python, "-m", "pip", "install", "--quiet", requirement, **variables)
     check_commands(python.parent, folder)
-    round_trip = "import gradwire as g, numpy; print(g.decode(g.encode(numpy.ones(4096))).mean())"
-    assert float(run(folder, python, "-c", round_trip)) == pytest.approx(1, abs=0.02)
+    assert float(run(folder, python, "-c", ROUND_TRIP)) == ABOUT_ONE
     assert {path.name for path in folder.glob("clean/**/gradwire-*/licenses/*")} == LICENCES
 
     # PyTorch is lent only now, to spare its download.
@@ -154,6 +156,32 @@ def test_a_tool_installs_the_wheel_without_a_compiler(outside, tmp_path, install
     program, *words = installer.split()
     run(tmp_path, INSTALLERS / program, *words, "--python", sys.executable, WHEEL, **places)
     check_commands(tmp_path / "bin", tmp_path)
+
+
+def test_the_wheel_of_another_processor_under_emulation(outside, tmp_path):
+    """QEMU_LD_PREFIX names a folder with that processor's libraries and Python."""
+    platform = Path(WHEEL).stem.split("-")[-1]
+    arch = platform.removeprefix("manylinux_2_28_")
+
+    def emulated(program):
+        script = tmp_path / program.name
+        script.write_text(f'#!/bin/sh\nexec qemu-{arch} {shlex.quote(str(program))} "$@"\n')
+        script.chmod(0o755)
+        return script
+
+    python = emulated(Path(os.environ["QEMU_LD_PREFIX"], "usr/bin/python3"))
+    version = run(tmp_path, python, "--version").split()[1]
+    wanted = [f"--platform={platform}", f"--python-version={version}", "--only-binary=:all:"]
+    run(tmp_path, sys.executable, "-m", "pip", "install", "-q", "--target=site", *wanted, WHEEL)
+    check_gradwire(emulated(tmp_path / "site/bin/gradwire"), tmp_path)
+    check_gpu_select(emulated(tmp_path / "site/bin/gpu-select"), tmp_path, f"{arch}-linux-gnu-gcc")
+    assert float(run(tmp_path, python, "-c", ROUND_TRIP, PYTHONPATH="site")) == ABOUT_ONE
+
+    # Hosts of both kinds may be in one job, so a file from x86-64 must decode to the same bits.
+    data = ROOT / "crates/gradwire/tests/data"
+    run(tmp_path, "./gradwire", "unpack", data / "v1-packed.safetensors", "out.safetensors")
+    unpacked = (tmp_path / "out.safetensors").read_bytes()
+    assert unpacked == (data / "v1-unpacked.safetensors").read_bytes()
 
 
 def test_pip_install_from_the_source_archive(outside, tmp_path):

@@ -33,7 +33,7 @@ enum Task {
     /// Write each library's public interface into tests/api/
     Api(api::Options),
     /// Build the manylinux wheel and the source archive into target/wheels/
-    Wheel,
+    Wheel(wheel::Options),
     /// Install the project in every documented way, outside the checkout, and run what that gives
     Installs(installs::Options),
     /// Make gpu-bundle/, which runs the GPU tests and benchmarks on a machine without Rust
@@ -74,7 +74,7 @@ fn dispatch(task: Task) -> Result<()> {
         Task::Ptx(options) => ptx::run(&options),
         Task::Ci(options) => ci::run(&options),
         Task::Api(options) => api::run(&options),
-        Task::Wheel => wheel::run(),
+        Task::Wheel(options) => wheel::run(&options),
         Task::Installs(options) => installs::run(&options),
         Task::GpuBundle(options) => bundle::run(&options),
         Task::Shaped(options) => shaped::run(&options),

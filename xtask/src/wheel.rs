@@ -16,13 +16,20 @@ const FOLDER: &str = "target/wheels";
 const GLIBC_MINOR: u32 = 28;
 const MAX_BYTES: u64 = 15_000_000;
 
-pub(crate) fn run() -> Result<()> {
-    build(&Tools::fetch_for_wheels()?).map(drop)
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    /// The processor that the wheel is for. Another than this one needs Rust's target for it
+    #[arg(long, default_value = ARCH, value_parser = ["x86_64", "aarch64"])]
+    pub(crate) arch: String,
+}
+
+pub(crate) fn run(options: &Options) -> Result<()> {
+    build(&Tools::fetch_for_wheels()?, options).map(drop)
 }
 
 /// Returns the wheel and the source archive.
-pub(crate) fn build(tools: &Tools) -> Result<[PathBuf; 2]> {
-    let (triple, compiler) = (format!("{ARCH}_unknown_linux_gnu"), zig()?);
+pub(crate) fn build(tools: &Tools, Options { arch }: &Options) -> Result<[PathBuf; 2]> {
+    let (triple, compiler) = (format!("{arch}_unknown_linux_gnu"), zig(arch)?);
     let linker = format!("CARGO_TARGET_{}_LINKER", triple.to_uppercase());
     let policy = format!("manylinux_2_{GLIBC_MINOR}");
     let args = "-m build --no-isolation --wheel --sdist --outdir";
@@ -31,14 +38,14 @@ pub(crate) fn build(tools: &Tools) -> Result<[PathBuf; 2]> {
             .command("python")?
             .args(args.split(' '))
             .args([FOLDER, PACKAGE])
-            .env("CARGO_BUILD_TARGET", format!("{ARCH}-unknown-linux-gnu"))
+            .env("CARGO_BUILD_TARGET", format!("{arch}-unknown-linux-gnu"))
             .env(linker, &compiler)
             .env(format!("CC_{triple}"), &compiler)
             .env("MATURIN_PEP517_ARGS", format!("--compatibility {policy}")),
     )?;
 
     let stem = format!("{FOLDER}/gradwire-{}", env!("CARGO_PKG_VERSION"));
-    let wheel = std::path::absolute(format!("{stem}-cp310-abi3-{policy}_{ARCH}.whl"))?;
+    let wheel = std::path::absolute(format!("{stem}-cp310-abi3-{policy}_{arch}.whl"))?;
     // A wheel that fails a check must not be left where a release would take it.
     let bytes = check(tools, &wheel).inspect_err(|_| drop(fs::remove_file(&wheel)))?;
     println!("{} has {:.1} MB", wheel.display(), bytes as f64 / 1e6);
@@ -46,8 +53,8 @@ pub(crate) fn build(tools: &Tools) -> Result<[PathBuf; 2]> {
 }
 
 /// Writes a script that compiles C and links for the old glibc, and returns its path.
-fn zig() -> Result<PathBuf> {
-    let target = format!("{ARCH}-linux-gnu.2.{GLIBC_MINOR}");
+fn zig(arch: &str) -> Result<PathBuf> {
+    let target = format!("{arch}-linux-gnu.2.{GLIBC_MINOR}");
     let script = std::path::absolute(format!("target/zig-cc-{target}"))?;
     let line = format!(r#"exec cargo-zigbuild zig cc -- -target {target} "$@""#);
     fs::create_dir_all("target")?;
