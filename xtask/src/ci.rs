@@ -22,14 +22,13 @@ struct Step {
     lane: Lane,
 }
 
+/// The lanes run at once. Some tests expect an answer within seconds, so the lanes beside them have
+/// the lowest priority, and use only the time in which the tests leave a core idle.
 #[derive(Clone, Copy, PartialEq)]
 enum Lane {
-    /// Cargo's checks, which often leave a core idle.
-    Rust,
-    /// Fetching PyTorch and checking types take one core, so they run beside Cargo's checks.
-    Python,
-    /// Tests start when both have ended, since some expect an answer within seconds.
-    Tests,
+    Main,
+    BesideRust,
+    BesidePython,
 }
 
 const fn step(lane: Lane, name: &'static str, check: fn(&Options) -> Result<()>) -> Step {
@@ -37,20 +36,22 @@ const fn step(lane: Lane, name: &'static str, check: fn(&Options) -> Result<()>)
 }
 
 const STEPS: &[Step] = &[
-    step(Lane::Rust, "fmt", fmt),
-    step(Lane::Rust, "ruff", ruff),
-    step(Lane::Rust, "clippy", clippy),
-    step(Lane::Rust, "features", |on| features::check(&on.packages)),
-    step(Lane::Rust, "doc", doc),
-    step(Lane::Rust, "api", |on| api::check(&on.packages)),
-    step(Lane::Rust, "ptx", |_| ptx::run(&ptx::Options::check())),
-    step(Lane::Python, "mypy", mypy),
-    step(Lane::Python, "package", |_| Python::build().map(drop)),
-    step(Lane::Tests, "test", test),
-    step(Lane::Tests, "libs", libs),
-    step(Lane::Tests, "train", train),
-    step(Lane::Tests, "pytest", pytest),
-    step(Lane::Tests, "hosts", |_| shaped::check_hosts()),
+    step(Lane::Main, "fmt", fmt),
+    step(Lane::Main, "ruff", ruff),
+    step(Lane::Main, "clippy", clippy),
+    step(Lane::Main, "ptx", |_| ptx::run(&ptx::Options::check())),
+    step(Lane::Main, "test", test),
+    step(Lane::Main, "libs", libs),
+    step(Lane::Main, "train", train),
+    step(Lane::Main, "pytest", pytest),
+    step(Lane::Main, "hosts", |_| shaped::check_hosts()),
+    step(Lane::BesideRust, "features", |on| {
+        features::check(&on.packages)
+    }),
+    step(Lane::BesideRust, "doc", doc),
+    step(Lane::BesideRust, "api", |on| api::check(&on.packages)),
+    step(Lane::BesidePython, "package", |_| Python::build().map(drop)),
+    step(Lane::BesidePython, "mypy", mypy),
 ];
 
 const QUICK: [&str; 5] = ["fmt", "ruff", "clippy", "ptx", "test"];
@@ -77,13 +78,12 @@ struct Outcome {
 /// Goes on after a failure, so that one run shows all that is wrong.
 pub(crate) fn run(options: &Options) -> Result<()> {
     let start = Instant::now();
-    let mut outcomes = thread::scope(|scope| {
-        let python = scope.spawn(|| run_lane(Lane::Python, options));
-        let mut outcomes = run_lane(Lane::Rust, options);
-        outcomes.extend(python.join().expect("a step panicked"));
-        outcomes
+    let outcomes: Vec<_> = thread::scope(|scope| {
+        let lanes = [Lane::Main, Lane::BesideRust, Lane::BesidePython];
+        let lanes = lanes.map(|lane| scope.spawn(move || run_lane(lane, options)));
+        let outcomes = lanes.map(|lane| lane.join().expect("a step panicked"));
+        outcomes.into_iter().flatten().collect()
     });
-    outcomes.extend(run_lane(Lane::Tests, options));
 
     eprintln!();
     for each in &outcomes {
@@ -102,6 +102,10 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 }
 
 fn run_lane(lane: Lane, options: &Options) -> Vec<Outcome> {
+    if lane != Lane::Main {
+        // On Linux this holds for the calling thread, and for the programs that it starts.
+        rustix::process::nice(19).expect("a thread may always lower its priority");
+    }
     let run_step = |&Step { name, check, .. }: &Step| {
         eprintln!("== {name}");
         let start = Instant::now();

@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::Mutex;
 
 use anyhow::Result;
 
@@ -12,7 +12,7 @@ use crate::tools::{Group, Tools};
 
 pub(crate) const PACKAGE: &str = "crates/gradwire-py";
 
-static IS_INSTALLED: AtomicBool = AtomicBool::new(false);
+static IS_INSTALLED: Mutex<bool> = Mutex::new(false);
 
 /// Installs the package into `folder` with pip, as a user would, but with the pinned maturin and
 /// without the commands, which Cargo's tests build.
@@ -38,12 +38,13 @@ pub(crate) struct Python {
 impl Python {
     pub(crate) fn build() -> Result<Self> {
         let package = std::path::absolute("target/python")?;
-        // Several steps of one `ci` need the package, and pip takes seconds even if it is built.
-        if !IS_INSTALLED.load(Ordering::Relaxed) {
-            install(&package, "release")?;
-            IS_INSTALLED.store(true, Ordering::Relaxed);
-        }
         let tools = Tools::fetch_torch()?;
+        // Several steps of one `ci` need the package, and pip takes seconds even if it is built.
+        let mut is_installed = IS_INSTALLED.lock().expect("an installation panicked");
+        if !*is_installed {
+            install(&package, "release")?;
+            *is_installed = true;
+        }
         Ok(Self { tools, package })
     }
 

@@ -34,6 +34,9 @@ impl Group {
     pub(crate) const ALL: &[Self] = &[Self::PTX, Self::LINT, Self::TEST];
 }
 
+/// Every environment gets this first, and it installs the rest.
+const INSTALLER: Group = Group("installer.txt");
+
 pub(crate) struct Tools {
     folder: PathBuf,
     venv: PathBuf,
@@ -80,7 +83,7 @@ impl Tools {
             .context("the tools need Python 3 with its venv module")?;
             fs::write(venv.join("place"), place.as_bytes())?;
         }
-        for Group(name) in groups {
+        for Group(name) in [INSTALLER].iter().chain(groups) {
             let requirements = Path::new("xtask/requirements").join(name);
             let pins = fs::read_to_string(&requirements)
                 .with_context(|| format!("cannot read {}", requirements.display()))?;
@@ -90,15 +93,14 @@ impl Tools {
                     requirements.display(),
                     folder.display()
                 );
-                let pip = [
-                    "-m",
-                    "pip",
-                    "install",
-                    "--quiet",
-                    "--disable-pip-version-check",
-                    "-r",
-                ];
-                run(Command::new(&python).args(pip).arg(&requirements))?;
+                let mut install = Command::new(&python);
+                if *name == INSTALLER.0 {
+                    install.args(["-m", "pip", "install", "--disable-pip-version-check"]);
+                } else {
+                    // Like pip, uv then trusts the certificates that the system trusts.
+                    install.args(["-m", "uv", "pip", "install", "--system-certs"]);
+                }
+                run(install.args(["--quiet", "-r"]).arg(&requirements))?;
                 fs::write(venv.join(name), pins)?;
             }
         }
@@ -148,6 +150,8 @@ impl Tools {
             )
             .env("PATH", path)
             .env("VIRTUAL_ENV", &self.venv)
+            // uv compiles no bytecode, so without this every process would compile PyTorch again.
+            .env_remove("PYTHONDONTWRITEBYTECODE")
             .env("PTX_JIT_CACHE_DIR", self.cache("nvrtc"))
             .envs(
                 WHEEL_PATHS

@@ -15,6 +15,10 @@ impl Workspace {
             "xtask/requirements/ptx.txt",
             include_str!("../../requirements/ptx.txt"),
         );
+        workspace.write(
+            "xtask/requirements/installer.txt",
+            include_str!("../../requirements/installer.txt"),
+        );
         workspace.write("crates/demo/Cargo.toml", "");
         workspace
     }
