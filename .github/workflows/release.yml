@@ -1,4 +1,4 @@
-# A tag such as v0.1.0 builds and tests the wheel and the source archive, and attaches them to a
+# A tag such as v0.1.0 builds and tests the wheels and the source archive, and attaches them to a
 # GitHub release. Nothing goes to a package registry. A run that is started by hand makes no release.
 name: release
 
@@ -36,6 +36,14 @@ jobs:
           fi
       - name: Build the wheel and the source archive, and install each
         run: cargo xtask installs "wheel or archive"
+      - name: Build the aarch64 wheel, and run it under emulation
+        run: |
+          rustup target add aarch64-unknown-linux-gnu
+          sudo apt-get update
+          sudo apt-get install --yes qemu-user gcc-aarch64-linux-gnu mmdebstrap debian-archive-keyring
+          export QEMU_LD_PREFIX="$RUNNER_TEMP/arm64"
+          sudo mmdebstrap --variant=extract --arch=arm64 --include=python3,libstdc++6 bookworm "$QEMU_LD_PREFIX"
+          cargo xtask installs --arch aarch64
       - uses: actions/upload-artifact@v4
         with:
           name: files
