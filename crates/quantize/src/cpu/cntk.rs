@@ -188,10 +188,17 @@ pub(super) fn decode_rows<F: Wide>(
     let (mut word, mut shift, mut done) = (first % count, first / count * bits, 0);
     let mut lines = *ahead;
     while done < len {
-        let words: [F::Word; LANES] = match packed.get(word * size..(word + LANES) * size) {
-            Some(bytes) => bytemuck::pod_read_unaligned(bytes),
-            None => padded(&packed[word * size..]),
+        // Both arms give an address. If they gave the words, those would pass through the stack
+        // on every turn, which makes this loop three times slower on Zen 4.
+        let last: [F::Word; LANES];
+        let bytes = match packed.get(word * size..(word + LANES) * size) {
+            Some(bytes) => bytes,
+            None => {
+                last = padded(&packed[word * size..]);
+                bytemuck::cast_slice(&last)
+            }
         };
+        let words: [F::Word; LANES] = bytemuck::pod_read_unaligned(bytes);
         lines.fetch::<1>();
         for (value, word) in values[done..done + LANES].iter_mut().zip(words) {
             *value = levels.value(F::of_word(word >> shift & mask | F::WHOLE.word()) - F::WHOLE);
