@@ -69,10 +69,9 @@ pub(super) struct Lines {
 impl Lines {
     fn new<T>(start: *const T, len: usize, range: Range<usize>) -> Self {
         let address = |at: usize| start.wrapping_add(at.min(len)).expose_provenance();
-        Self {
-            next: address(range.start),
-            end: address(range.end),
-        }
+        let (next, end) = (address(range.start), address(range.end));
+        look_up_pages(next..end, address(len));
+        Self { next, end }
     }
 
     pub(super) fn of<T>(slice: &[T], range: Range<usize>) -> Self {
@@ -95,6 +94,21 @@ impl Lines {
     pub(super) fn fetch_all(mut self) {
         while self.next < self.end {
             self.fetch::<1>();
+        }
+    }
+}
+
+/// The first prefetch in a page stalls an AMD core until the page's address is translated, which is
+/// slow in a virtual machine. So whenever the needed bytes enter a new group of pages, this touches
+/// all pages of the group after it, up to `limit`, and their translations overlap.
+#[inline]
+fn look_up_pages(needed: Range<usize>, limit: usize) {
+    const PAGE: usize = 4096;
+    const GROUP: usize = 8 * PAGE;
+    if needed.start / GROUP != needed.end / GROUP {
+        let first = (needed.end / GROUP + 1) * GROUP;
+        for page in (first..limit.min(first + GROUP)).step_by(PAGE) {
+            prefetch(std::ptr::with_exposed_provenance(page));
         }
     }
 }
