@@ -168,6 +168,7 @@ impl<F: Wide> Job<'_, F> {
             let keys = block_key(seed, self.part.first_block + unit as u64);
             let rows = self.part.rows.map(|rows| rows.after(unit));
             let size = self.part.unit_bytes();
+            // As in decoding, the processor does not fetch the coming packed bytes by itself.
             let soon = self.part.packed_offset + (unit + 2) * size;
             self.packed.lines(soon..soon + size).fetch_all();
             let packed = self.bytes(unit, 0..size);

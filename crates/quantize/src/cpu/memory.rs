@@ -59,7 +59,7 @@ impl<T: Pod> Scratch<T> {
     }
 }
 
-/// Memory that will be needed next.
+/// Memory that will be needed next. Making one may start [`look_up_pages`] for what lies beyond it.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Lines {
     next: usize,

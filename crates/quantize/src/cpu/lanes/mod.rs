@@ -48,15 +48,7 @@ pub(super) trait Lanes: Copy {
 
     /// Splits the lanes of `a` and `b` into such pairs. One result has the first of every pair,
     /// and the other the second. A pair of `a` goes to its first lane, and one of `b` to its second.
-    #[inline(always)]
-    fn unzip<const DISTANCE: usize>(self, a: Self::Vector, b: Self::Vector) -> [Self::Vector; 2] {
-        let seconds = bytemuck::cast(const { second_lanes(DISTANCE) });
-        let (swapped_a, swapped_b) = (self.swap::<DISTANCE>(a), self.swap::<DISTANCE>(b));
-        [
-            self.xor(a, self.and(self.xor(a, swapped_b), seconds)),
-            self.xor(swapped_a, self.and(self.xor(swapped_a, b), seconds)),
-        ]
-    }
+    fn unzip<const DISTANCE: usize>(self, a: Self::Vector, b: Self::Vector) -> [Self::Vector; 2];
 
     #[inline(always)]
     fn splat<T: Pod>(self, value: T) -> Self::Vector {
@@ -99,17 +91,6 @@ pub(super) trait Integers: Lanes {
     fn select(self, mask: u32, a: Self::Vector, b: Self::Vector) -> Self::Vector {
         self.xor(b, self.and(self.xor(a, b), self.splat(mask)))
     }
-}
-
-const fn second_lanes(distance: usize) -> [u32; LANES] {
-    let (mut mask, mut lane) = ([0; LANES], 0);
-    while lane < LANES {
-        if lane & distance != 0 {
-            mask[lane] = u32::MAX;
-        }
-        lane += 1;
-    }
-    mask
 }
 
 const fn butterfly_signs(distance: usize) -> [f32; LANES] {

@@ -44,4 +44,13 @@ impl Lanes for Portable {
     fn swap<const DISTANCE: usize>(self, a: Self::Vector) -> Self::Vector {
         from_fn(|lane| a[lane ^ DISTANCE])
     }
+
+    #[inline]
+    fn unzip<const DISTANCE: usize>(self, a: Self::Vector, b: Self::Vector) -> [Self::Vector; 2] {
+        let source = |lane: usize| if lane & DISTANCE == 0 { &a } else { &b };
+        [
+            from_fn(|lane| source(lane)[lane & !DISTANCE]),
+            from_fn(|lane| source(lane)[lane | DISTANCE]),
+        ]
+    }
 }

@@ -145,11 +145,12 @@ fn transpose<L: Integers>(l: L, square: &mut Square<L>) {
 #[inline(always)]
 fn flip_halves<L: Integers>(l: L, halves: &mut Square<L>, signs: &[[u32; 4]]) {
     const TO_THE_TOP: [u32; LANES] = [28, 24, 20, 16, 12, 8, 4, 0, 28, 24, 20, 16, 12, 8, 4, 0];
+    let shifts = l.load(&TO_THE_TOP, 0);
     each!(word => {
         let mut nibbles = [l.splat(0_u32); 2];
         each!(half => {
             let (one, next) = (l.splat(signs[4 * half][word]), l.splat(signs[4 * half + 1][word]));
-            nibbles[half] = l.unzip::<8>(l.shift_left(one, l.load(&TO_THE_TOP, 0)), l.shift_left(next, l.load(&TO_THE_TOP, 0)))[0];
+            nibbles[half] = l.unzip::<8>(l.shift_left(one, shifts), l.shift_left(next, shifts))[0];
         }; 0 1);
         // Each half starts with the signs of four columns. Its last bit keeps it from being zero.
         let both = l.select(0xffff, l.shift_right(nibbles[0], l.splat(16_u32)), nibbles[1]);
