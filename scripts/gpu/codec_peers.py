@@ -1,9 +1,12 @@
 """Times what PyTorch offers in place of the codecs, to set beside `gradwire bench` on one machine.
 
-python scripts/gpu/codec_peers.py [--device cpu]
+    python scripts/gpu/codec_peers.py [--device cpu]
+
+If torchao is installed, its 4-bit quantizer is timed too.
 """
 
 import argparse
+import importlib.util
 import statistics
 import time
 from collections.abc import Callable
@@ -70,6 +73,28 @@ def gpu_peers() -> None:
     print(f"copy                                {copy:.3f} ms")
     print(f"torch.compile, 1 bit with residual  {quantizer:.3f} ms, {share:.0%} of the ceiling")
     print(f"bf16 hook, to and from              {there:.3f} + {back:.3f} = {there + back:.3f} ms")
+    if importlib.util.find_spec("torchao"):
+        torchao_peer()
+
+
+def torchao_peer() -> None:
+    """MXFP4: 4-bit floats with a scale for every 32 values, and no rotation."""
+    from torchao.prototype.mx_formats.mx_tensor import to_dtype, to_mx
+
+    encode, decode, four_bits = torch.compile(to_mx), torch.compile(to_dtype), torch.float4_e2m1fn_x2
+
+    def measure(dtype: torch.dtype) -> None:
+        gradient = torch.randn(2**28 // ROWS, ROWS, dtype=dtype, device="cuda")
+        scales, codes = encode(gradient, four_bits, 32)
+        lost = (decode(codes, scales, four_bits, 32, dtype) - gradient).float()
+        error = float(lost.square().mean())
+        assert error < 0.02, error
+        there = on_gpu(lambda: encode(gradient, four_bits, 32))
+        back = on_gpu(lambda: decode(codes, scales, four_bits, 32, dtype))
+        print(f"torchao MXFP4, {dtype!s:20} {there:.3f} + {back:.3f} ms, error {error:.4f}")
+
+    measure(torch.float32)
+    measure(torch.bfloat16)
 
 
 def cpu_peers() -> None:

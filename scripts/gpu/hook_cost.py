@@ -15,7 +15,7 @@ from unittest import mock
 import gradwire.torch
 import torch
 import torch.distributed as dist
-from gradwire.torch import _link
+from gradwire.torch import _link, _sample
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 from torch.multiprocessing.spawn import start_processes
 
@@ -51,7 +51,7 @@ def microseconds(call: Callable[[], Any]) -> tuple[float, float]:
     for _ in range(REPEATS):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         cache.max()
-        torch.cuda._sleep(4_000_000)
+        torch.cuda._sleep(10_000_000)
         start.record()
         began = time.perf_counter()
         future = call()
@@ -119,6 +119,8 @@ def work(rank: int, ranks: int, scratch: str) -> None:
         measure(codec, gradwire.torch.hook, gradwire.torch.State(codec), dtype, limit)
     plain = gradwire.torch.State(row_scales=False)
     measure("no rows", gradwire.torch.hook, plain, torch.float32, 0.03)
+    with mock.patch.object(_sample, "PERIOD", 1):
+        measure("sampled", gradwire.torch.hook, gradwire.torch.State(), torch.float32, 0.03)
     if ranks == 4:
         os.environ["GRADWIRE_HOST"] = str(rank // 2)
         measure("rot4, 2x2", gradwire.torch.hook, gradwire.torch.State(), torch.float32, 0.03)

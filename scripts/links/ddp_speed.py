@@ -26,10 +26,11 @@ ERRORS = {"exact": 1e-12, "bf16": 1e-4, "rot4": 0.03, "rot4 flat": 0.03, "rot2":
 
 
 class Trainer:
-    def __init__(self, scheme: str, batch: int | None, is_gpt2: bool) -> None:
+    def __init__(self, scheme: str, batch: int | None, is_gpt2: bool, on_gpu: bool) -> None:
         torch.manual_seed(0)
+        device = torch.device("cuda" if on_gpu else "cpu")
         if is_gpt2:
-            with torch.device("cuda"):
+            with device:
                 module: nn.Module = gpt2.Gpt2()
             self.optimizer: torch.optim.Optimizer = torch.optim.AdamW(
                 module.parameters(), lr=1e-4, fused=True
@@ -37,7 +38,7 @@ class Trainer:
         else:
             module = nn.Sequential(
                 *[nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh()) for _ in range(LAYERS)]
-            )
+            ).to(device)
             self.optimizer = torch.optim.SGD(module.parameters(), lr=1e-3)
         # The seed has made the weights alike, so they need not cross the slow link.
         self.model = DistributedDataParallel(module, gradient_as_bucket_view=True, init_sync=False)
@@ -51,9 +52,9 @@ class Trainer:
         self.syncing = self.model.no_sync if scheme == "alone" else contextlib.nullcontext
         torch.manual_seed(1 + dist.get_rank())
         if is_gpt2:
-            self.batch = torch.randint(gpt2.VOCABULARY, (batch or 8, gpt2.CONTEXT), device="cuda")
+            self.batch = torch.randint(gpt2.VOCABULARY, (batch or 8, gpt2.CONTEXT), device=device)
         else:
-            self.batch = torch.randn(batch or 1, WIDTH)
+            self.batch = torch.randn(batch or (8192 if on_gpu else 1), WIDTH, device=device)
 
     def steps(self, count: int) -> float:
         """The seconds for each of some steps in a row."""
@@ -103,7 +104,7 @@ def main() -> None:
     dist.init_process_group("cpu:gloo,cuda:nccl" if options.gpt2 else "gloo")
     mbit = int(os.environ.get("SHAPED_MBIT", 0))
     trainers = {
-        scheme: Trainer(scheme, options.batch, options.gpt2) for scheme in ["alone", *ERRORS]
+        scheme: Trainer(scheme, options.batch, options.gpt2, options.gpt2) for scheme in ["alone", *ERRORS]
     }
     gradients = {scheme: trainer.first_gradient() for scheme, trainer in trainers.items()}
     for scheme, limit in ERRORS.items():

@@ -3,9 +3,9 @@
     pip install torch ./crates/gradwire-py
     cargo xtask shaped --rate 10gbit,1gbit,100mbit python scripts/links/probe_accuracy.py
 
-The models are those of ddp_speed.py: an MLP on CPUs, or GPT-2 with `--device gpu`. The probe is
-told only the model's size and its step time without communication. The script fails if a
-prediction is off by more than 20%.
+The models are those of ddp_speed.py: an MLP, or with `--device gpu` GPT-2 unless the link is under
+1 Gbit/s, where its exact step would take 40 seconds. The probe is told only the model's size and
+its step time without communication. The script fails if a prediction is off by more than 20%.
 """
 
 import argparse
@@ -28,11 +28,13 @@ TOLERANCE = 0.2
 def time_steps(on_gpu: bool, batch: int | None) -> tuple[int, dict[str, float]]:
     """Returns the number of parameters, and rank 0's median seconds for each scheme."""
     dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo")
-    trainers = {scheme: Trainer(scheme, batch, on_gpu) for scheme in ["alone", *WAYS]}
+    mbit = int(os.environ.get("SHAPED_MBIT", 0))
+    is_gpt2 = on_gpu and not 0 < mbit < 1000
+    trainers = {scheme: Trainer(scheme, batch, is_gpt2, on_gpu) for scheme in ["alone", *WAYS]}
     # DDP rebuilds its buckets in its second step.
     for trainer in trainers.values():
         trainer.steps(2)
-    is_slow = 0 < int(os.environ.get("SHAPED_MBIT", 0)) < (2000 if on_gpu else 500)
+    is_slow = 0 < mbit < (2000 if on_gpu else 500)
     turns, in_a_row = (1, 1) if is_slow else (7, 2)
     rows = [[trainer.steps(in_a_row) for trainer in trainers.values()] for _ in range(turns)]
     medians = torch.tensor([statistics.median(column) for column in zip(*rows, strict=True)])

@@ -1,6 +1,8 @@
 """A transformer that predicts the next token, in three sizes, and its optimizers."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -41,6 +43,15 @@ class Block(nn.Module):
         return result
 
 
+class Head(nn.Module):
+    def __init__(self, size: Size) -> None:
+        super().__init__()
+        self.logits = nn.Linear(size.width, size.vocabulary, bias=False)
+
+    def forward(self, x: Tensor, following: Tensor) -> Tensor:
+        return functional.cross_entropy(self.logits(x).flatten(0, 1), following.flatten())
+
+
 class Transformer(nn.Module):
     """Takes tokens and the tokens that follow them, and returns the loss."""
 
@@ -50,12 +61,30 @@ class Transformer(nn.Module):
         self.positions = nn.Parameter(0.02 * torch.randn(size.context, size.width))
         blocks = (Block(size.width, size.heads) for _ in range(size.layers))
         self.blocks = nn.Sequential(*blocks, nn.LayerNorm(size.width))
-        self.head = nn.Linear(size.width, size.vocabulary, bias=False)
+        self.head = Head(size)
         nn.init.normal_(self.tokens.weight, std=0.02)
 
     def forward(self, tokens: Tensor, following: Tensor) -> Tensor:
-        logits = self.head(self.blocks(self.tokens(tokens) + self.positions))
-        return functional.cross_entropy(logits.flatten(0, 1), following.flatten())
+        loss: Tensor = self.head(self.blocks(self.tokens(tokens) + self.positions), following)
+        return loss
+
+    def capture(self, rows: Tensor, compiles: bool) -> None:
+        """From now on, training passes over so many rows are replays of CUDA graphs in bfloat16.
+        Each backward pass then overwrites the gradients that the last one gave."""
+        for part in [*self.blocks[:-1], self.head] if compiles else []:
+            part.compile()
+        torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(False)
+        with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
+            torch.cuda.make_graphed_callables(self, (rows[:, :-1].clone(), rows[:, 1:].clone()))
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    was_training = model.training
+    model.eval()
+    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        yield
+    model.train(was_training)
 
 
 def optimizers(model: Transformer, kind: str, rate: float) -> list[torch.optim.Optimizer]:

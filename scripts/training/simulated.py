@@ -5,7 +5,7 @@ that DDP's would, as `test_study.py` checks.
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import Any, cast
@@ -74,17 +74,21 @@ class SimulatedRanks:
         # On a GPU all threads use the default stream, which runs a copy after the one it awaited.
         self.place = (_arrays.gpu(device.index), 0) if device.type == "cuda" else _arrays.host()
 
-    def mean(self, gradients: Sequence[Sequence[torch.Tensor]]) -> None:
-        """Replaces the first rank's gradients with the mean that every rank gets."""
-        progress, vectors = self.run.progress, [[g.view(-1) for g in own] for own in gradients]
+    def mean(self, gradients: Iterable[Sequence[torch.Tensor]]) -> Sequence[torch.Tensor]:
+        """The mean that every rank gets. A rank's gradients are copied before the next rank's are
+        asked for, and the last rank's are overwritten with the result."""
+        progress, flats = self.run.progress, []
+        for own in gradients:
+            flats.append(self.layout.flatten(vectors := [each.view(-1) for each in own]))
 
-        def reduce(bucket: Bucket, own: list[torch.Tensor]) -> torch.Tensor:
-            flat, when = self.layout.flatten(own), (progress.seed, progress.step)
-            job = bucket.job(bucket.coded, when, 0, flat, flat, lambda _: None)
+        def reduce(bucket: Bucket, flat: torch.Tensor) -> None:
+            job = bucket.job(
+                bucket.coded, (progress.seed, progress.step), 0, flat, flat, lambda _: None
+            )
             job.work(self.place, cast(Any, bucket.link).mover)
-            return flat
 
-        means = list(self.threads.map(reduce, self.buckets, vectors))
-        self.layout.unflatten(means[0], vectors[0])
+        list(self.threads.map(reduce, self.buckets, flats))
+        self.layout.unflatten(flats[0], vectors)
         self.run.count(self.buckets[0].coded.traffic, self.buckets[0].plain_bytes)
         progress.step += 1
+        return own

@@ -22,7 +22,7 @@ import torch
 import torch._dynamo  # Optimizers need it; imported here, it is loaded once for all ranks.
 import torch.distributed as dist
 from corpus import windows
-from language_model import SIZES, Size, Transformer, optimizers, rate_factor
+from language_model import SIZES, Size, Transformer, evaluating, optimizers, rate_factor
 from torch.multiprocessing.spawn import start_processes
 from torch.nn.parallel import DistributedDataParallel
 
@@ -61,7 +61,6 @@ class Training:
     def __init__(self, run: Run, options: argparse.Namespace) -> None:
         (size, rows, self.rate), device = RECIPES[run.size], torch.device(options.device)
         self.text, self.held_out = windows(options.corpus, size.context, device)
-        self.autocast = torch.autocast(device.type, torch.bfloat16, enabled=options.bfloat16)
         torch.manual_seed(run.seed)
         self.module = Transformer(size).to(device)
         parameters = sum(each.numel() for each in self.module.parameters())
@@ -70,6 +69,8 @@ class Training:
         order = torch.cat([torch.randperm(len(self.text)) for _ in range(self.passes)])
         picks = order[: self.steps * rows].view(self.steps, dist.get_world_size(), -1)
         self.picks = picks[:, dist.get_rank()].to(device)
+        if device.type == "cuda":
+            self.module.capture(self.text[self.picks[0]], compiles=True)
         self.model: torch.nn.Module = self.module
         self.optimizers, self.sites = optimizers(self.module, run.optimizer, self.rate), None
         settings = settings_of(run.scheme)
@@ -83,19 +84,17 @@ class Training:
     def take(self, step: int) -> None:
         batch = self.text[self.picks[step]]
         self.model.zero_grad()
-        with self.autocast:
-            loss = self.model(batch[:, :-1], batch[:, 1:])
-        loss.backward()
+        self.model(batch[:, :-1], batch[:, 1:]).backward()
         torch.nn.utils.clip_grad_norm_(self.module.parameters(), 1.0, foreach=True)
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = self.rate * rate_factor(step, self.steps)
             optimizer.step()
 
-    @torch.no_grad()
     def validation_loss(self) -> float:
         own = self.held_out[dist.get_rank() :: dist.get_world_size()]
-        loss = self.module(own[:, :-1], own[:, 1:]).cpu()
+        with evaluating(self.module):
+            loss = self.module(own[:, :-1], own[:, 1:]).cpu()
         dist.all_reduce(loss)
         return round(float(loss) / dist.get_world_size(), 5)
 
@@ -139,7 +138,6 @@ def parser_of(description: str) -> argparse.ArgumentParser:
     parser.add_argument("corpus", type=Path)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--size", choices=RECIPES, default="small")
-    parser.add_argument("--bfloat16", action="store_true", help="train under autocast")
     return parser
 
 

@@ -12,6 +12,7 @@ be followed by `/CODEC` for the mean, and by these:
     +plain     no row scales
     +whiten    the trial in whitening.py
 
+Given several `--rates`, the exact run tries each with the first seed, and all others take the best.
 Ranks are simulated in one process. Under torchrun they are real, and `--fsdp` shards the model.
 With one seed, all schemes get the same weights and batches. Each run prints a line of JSON.
 """
@@ -22,7 +23,7 @@ import json
 import multiprocessing
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -33,7 +34,7 @@ import gradwire.torch
 import torch
 import torch.distributed as dist
 from corpus import windows
-from language_model import SIZES, Transformer, optimizers, rate_factor
+from language_model import SIZES, Transformer, evaluating, optimizers, rate_factor
 from pretrained import Pretrained
 from simulated import SimulatedRanks
 from torch import Tensor, nn
@@ -81,14 +82,17 @@ def simulated(model: Any, state: gradwire.torch.State, ranks: int, whitens: bool
         if whitens and each.dim() == 2 and each in inner
     }
 
-    def backward(batches: Tensor) -> None:
-        gradients = [torch.autograd.grad(loss_of(model, rows), parameters) for rows in batches]
-        for (index, whitening), own in itertools.product(whitened.items(), gradients):
-            whitening.apply(own[index])
-        network.mean(gradients)
+    def gradients(rows: Tensor) -> Sequence[Tensor]:
+        own = torch.autograd.grad(loss_of(model, rows), parameters)
         for index, whitening in whitened.items():
-            whitening.undo(gradients[0][index])
-        for parameter, gradient in zip(parameters, gradients[0], strict=True):
+            whitening.apply(own[index])
+        return own
+
+    def backward(batches: Tensor) -> None:
+        means = network.mean(map(gradients, batches))
+        for index, whitening in whitened.items():
+            whitening.undo(means[index])
+        for parameter, gradient in zip(parameters, means, strict=True):
             parameter.grad = gradient
 
     return backward
@@ -120,6 +124,8 @@ def train(options: argparse.Namespace, trial: Trial) -> dict[str, Any]:
     order = torch.cat([torch.randperm(len(training)) for _ in range(-(-count // len(training)))])
     picks = order[:count].view(options.steps, options.ranks, -1).to(device)
 
+    if size and device.type == "cuda" and not options.fsdp:
+        bare.capture(training[picks[0, 0]], options.compile)
     model = wrapped(bare, options.fsdp) if dist.is_initialized() else bare
     steppers = optimizers(bare, trial.optimizer, trial.rate)
     settings = settings_of(trial, steppers)
@@ -141,7 +147,7 @@ def train(options: argparse.Namespace, trial: Trial) -> dict[str, Any]:
                 group["lr"] = trial.rate * rate_factor(step, options.steps)
             stepper.step()
     bits = 32 * state.bytes_sent / (state.bytes_sent + state.bytes_saved)
-    with torch.no_grad():
+    with evaluating(model):
         loss = mean(float(loss_of(model, rows)) for rows in held_out[: options.held_out].split(16))
     result = {
         **trial._asdict(),
@@ -173,6 +179,26 @@ def print_table(results: list[dict[str, Any]]) -> None:
         )
 
 
+def tuned_runs(options: argparse.Namespace, run_all: Any) -> list[dict[str, Any]]:
+    """`run_all` is like `map`."""
+    run, rates = partial(train, options), dict.fromkeys(options.optimizers, options.rates[0])
+    done: dict[Trial, dict[str, Any]] = {}
+    if len(options.rates) > 1:
+        choices = itertools.product(options.optimizers, options.rates)
+        trials = [Trial(*choice, "exact", options.seeds[0]) for choice in choices]
+        done = dict(zip(trials, run_all(run, trials), strict=True))
+        for optimizer in rates:
+            own = [each for each in trials if each.optimizer == optimizer]
+            rates[optimizer] = min((done[each]["loss"], each.rate) for each in own)[1]
+    trials = [
+        Trial(optimizer, rates[optimizer], scheme, seed)
+        for optimizer, scheme, seed in itertools.product(rates, options.schemes, options.seeds)
+    ]
+    missing = [each for each in trials if each not in done]
+    done |= zip(missing, run_all(run, missing), strict=True)
+    return [done[each] for each in trials]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -192,9 +218,8 @@ def main() -> None:
     parser.add_argument("--fsdp", action="store_true", help="under torchrun, shard the model")
     parser.add_argument("--device", default="cuda:0" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--jobs", type=int, default=1, help="simulated runs at once")
+    parser.add_argument("--compile", action="store_true", help="on a GPU, use torch.compile")
     options = parser.parse_args()
-    choices = options.optimizers, options.rates, options.schemes, options.seeds
-    trials = list(itertools.starmap(Trial, itertools.product(*choices)))
     is_real = "RANK" in os.environ
     if is_real and (options.jobs > 1 or any("+whiten" in each for each in options.schemes)):
         parser.error("--jobs and +whiten are for simulated ranks")
@@ -204,9 +229,9 @@ def main() -> None:
         dist.init_process_group("gloo" if options.device == "cpu" else "nccl")
     if options.jobs > 1:
         with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-            results = list(pool.map(partial(train, options), trials))
+            results = tuned_runs(options, pool.map)
     else:
-        results = [train(options, trial) for trial in trials]
+        results = tuned_runs(options, map)
     if not is_real or dist.get_rank() == 0:
         print_table(results)
     if is_real:
