@@ -8,8 +8,8 @@
 template <bool RESIDUAL>
 INLINE void run(const Table& table, const Element* values, Residuals residuals, u64 mixed_seed, u8* packed) {
     const Warp warp = this_warp();
-    if (warp.index >= table.warps) return;
-    Block block = block_of(table, find_entry(table, warp.index), warp.index);
+    if (warp.index >= table.workers) return;
+    Block block = block_of(table, table.find(warp.index), warp.index);
     const Keys keys(mixed_seed, block);
     // The next block is not prefetched: that gains 2% on an H200, and loses 10% on an H100.
     do {
@@ -19,10 +19,10 @@ INLINE void run(const Table& table, const Element* values, Residuals residuals, 
     } while (block.next());
 }
 
-BLOCK_KERNEL(1) encode_blocks(Table table, const Element* values, Residuals residuals, u64 mixed_seed, u8* packed) {
+BLOCK_KERNEL(7) encode_blocks(Table table, const Element* values, Residuals residuals, u64 mixed_seed, u8* packed) {
     run<false>(table, values, residuals, mixed_seed, packed);
 }
 
-BLOCK_KERNEL(2) encode_blocks_residual(Table table, const Element* values, Residuals residuals, u64 mixed_seed, u8* packed) {
+BLOCK_KERNEL(4) encode_blocks_residual(Table table, const Element* values, Residuals residuals, u64 mixed_seed, u8* packed) {
     run<true>(table, values, residuals, mixed_seed, packed);
 }

@@ -6,8 +6,8 @@
 template <bool RESIDUAL>
 INLINE void run(const Table& from, const Inputs& inputs, const Table& to, Residuals residuals, u64 mixed_seed, u8* packed) {
     const Warp warp = this_warp();
-    if (warp.index >= from.warps) return;
-    const u32 found = find_entry(from, warp.index);
+    if (warp.index >= from.workers) return;
+    const u32 found = from.find(warp.index);
     Block source = block_of(from, found, warp.index), target = block_of(to, found, warp.index);
     const Keys source_keys(inputs.mixed_seed, source), target_keys(mixed_seed, target);
     do {
@@ -21,7 +21,7 @@ INLINE void run(const Table& from, const Inputs& inputs, const Table& to, Residu
     } while (source.next() && target.next());
 }
 
-BLOCK_KERNEL(2) recode_blocks(Table from, Inputs inputs, Table to, Residuals residuals, u64 mixed_seed, u8* packed) {
+BLOCK_KERNEL(4) recode_blocks(Table from, Inputs inputs, Table to, Residuals residuals, u64 mixed_seed, u8* packed) {
     run<false>(from, inputs, to, residuals, mixed_seed, packed);
 }
 

@@ -2,9 +2,12 @@
 // are cut into blocks too, so that one launch serves a list of both kinds.
 #pragma once
 #include "rows.cuh"
+#include "table.cuh"
+#include "tensor_cores.cuh"
 
-// Must match `Format` in src/gpu/arguments.rs.
+// Must match `Blocks` in src/gpu/arguments.rs.
 struct Format {
+    u64 first_block;
     u32 bits;
     float gain_at_unit_norm;
     u64 row_bytes, row_len, row_reciprocal, skipped;
@@ -29,27 +32,7 @@ struct RowsOfRun {
     }
 };
 
-// Must match `Entry` there: one tensor.
-struct Entry {
-    u64 first_warp;
-    // Bytes from the kernel's `values`, which is null where each tensor has a buffer of its own.
-    u64 address;
-    u64 offset;
-    u64 len;
-    u64 packed_offset;
-    u64 first_block;
-    Format format;
-};
-
-// Must match `Table` there. A single tensor travels as `only`, which saves a trip to memory.
-struct Table {
-    Entry only;
-    const Entry* entries;
-    u64 count;
-    u64 warps;
-    // Blocks for each warp, at most 32. Several share the cost of finding their tensor and their keys.
-    u64 run;
-};
+using Table = TableOf<Format>;
 
 // The block that a warp is at, in its run of blocks of one tensor.
 struct Block {
@@ -65,9 +48,7 @@ struct Block {
     // All lanes must call these two together.
     INLINE Rows rows() const { return rows_of_run.of(step); }
     INLINE u32 bytes() const { return rows().bytes + (exact() ? BLOCK * sizeof(Wide) : packed_bytes(bits)); }
-    template <class T> INLINE T* in(T* values) const {
-        return reinterpret_cast<T*>(__cvta_global_to_generic(u64(values) + address));
-    }
+    template <class T> INLINE T* in(T* values) const { return displaced(values, address); }
 
     INLINE void advance(u64 blocks) {
         address += blocks * BLOCK * sizeof(Element);
@@ -108,25 +89,11 @@ INLINE Warp this_warp() {
     return {u64(blockIdx.x) * WARPS + in_block, tiles[in_block]};
 }
 
-// The last entry that starts at or before this warp: each round, the lanes try 32 places.
-INLINE u32 find_entry(const Table& table, u64 warp) {
-    u32 first = 0;
-    for (u32 count = table.count; count > 1;) {
-        const u32 stride = (count + WARP - 1) / WARP, probe = lane() * stride;
-        const bool started = probe < count && __ldg(&table.entries[first + probe].first_warp) <= warp;
-        const u32 skipped = (__popc(__ballot_sync(ALL_LANES, started)) - 1) * stride;
-        first += skipped;
-        count = min(stride, count - skipped);
-    }
-    return first;
-}
-
 INLINE Block block_of(const Table& table, u32 found, u64 warp) {
-    Entry entry = table.only;
-    if (table.count > 1) entry = table.entries[found];
-    const u64 first = (warp - entry.first_warp) * table.run;
+    const Entry<Format> entry = table.entry(found);
+    const u64 first = (warp - entry.first_worker) * table.run;
     const int left = min(entry.len - first * BLOCK, table.run * BLOCK);
-    Block block = {entry.address, entry.offset, entry.packed_offset, entry.first_block, left, uniform(entry.format.bits), 0,
+    Block block = {entry.address, entry.offset, entry.packed_offset, entry.format.first_block, left, uniform(entry.format.bits), 0,
                    entry.format.gain_at_unit_norm, {entry.format, first}};
     block.advance(first);
     return block;
@@ -177,11 +144,21 @@ INLINE void decode_input(const u8* packed, u64 key, const Block& block, Rows row
     with_width<true>(block.bits, [&](u32 bits) {
         Packed codes;
         with_each_width(bits, [&](u32 bits) { codes = load_packed(packed, bits); });
-        scale = unpack(codes, bits, decoded);
+        begin_decoding(codes, bits, decoded);
+        scale = codes.scale;
     });
-    rotate_back(decoded, signs_of(key), tile);
+    finish_decoding(decoded, signs_of(key), tile);
     apply_scale(decoded, scale, rows, row_codes, first_code, tile);
     UNROLL for (int i = 0; i < HELD; i++) v[i] = decoded[i];
+}
+
+// A packed block of b bits lies in b + 1 cache lines.
+INLINE void prefetch_packed(const u8* at, const Block& block) {
+    if (lane() <= block.bits % WORD_BITS) prefetch(at + lane() * 128);
+}
+
+INLINE u64 key_of_input(const Inputs& inputs, u32 input, const Block& block) {
+    return key_of(mix64(inputs.seed + input), block.index);
 }
 
 // `keys` are the first input's. Without SEVERAL it is the only one, and no registers are spent on a sum.
@@ -194,7 +171,7 @@ INLINE void sum_inputs(const Inputs& inputs, Keys keys, const Block& block, Tile
         UNROLL for (int i = 0; i < HELD; i++) sum[i] = -0.0;
         _Pragma("unroll 1") for (u32 input = 0; input < inputs.count; input++) {
             Wide term[HELD];
-            if (input > 0) key = key_of(mix64(inputs.seed + input), block.index);
+            if (input > 0) key = key_of_input(inputs, input, block);
             decode_input(inputs.packed + input * inputs.stride, key, block, rows, tile, term);
             UNROLL for (int i = 0; i < HELD; i++) sum[i] += term[i];
         }
@@ -236,17 +213,16 @@ INLINE void encode_block(Wide (&v)[HELD], const Block& block, Residuals residual
             });
         }
         if constexpr (RESIDUAL) {
-            const float scale = unpack(codes, block.bits, work);
-            rotate_back(work, signs, tile);
+            begin_decoding(codes, block.bits, work);
+            finish_decoding(work, signs, tile);
             // Each lane reads back only the row codes that it wrote.
-            apply_scale(work, scale, rows, row_codes, first_code, tile);
+            apply_scale(work, codes.scale, rows, row_codes, first_code, tile);
             UNROLL for (int i = 0; i < HELD; i++) v[i] = finite_or_zero(v[i] - work[i]);
         }
     }
     if constexpr (RESIDUAL) store_block(residuals.next + block.offset, block.len(), v);
 }
 
-// Thread blocks that must fit a multiprocessor, where a thread holds `blocks` blocks at once. Left
-// alone, the assembler either spills or takes more registers than it needs.
-#define BLOCK_KERNEL(blocks) \
-    extern "C" __global__ void __launch_bounds__(WARPS * WARP, sizeof(Wide) == 8 ? 2 : blocks == 1 ? 7 : 6 - blocks)
+// `blocks` thread blocks must fit a multiprocessor. Left alone, the assembler either spills or takes more
+// registers than it needs.
+#define BLOCK_KERNEL(blocks) extern "C" __global__ void __launch_bounds__(WARPS * WARP, sizeof(Wide) == 8 ? 2 : blocks)

@@ -11,6 +11,24 @@ using u64 = unsigned long long;
 
 constexpr u32 WARP = 32, ALL_LANES = 0xffffffff;
 
+// Starts a line of assembly that needs compute capability 8.0. The line is a comment, which
+// src/gpu/modules.rs uncovers for such a GPU. So one module serves all, and must be right either way.
+#define ON_AMPERE "//sm_80 "
+
+// The assembler knows the answer, and drops the branch that is not taken.
+INLINE bool is_ampere() {
+    u32 answer;
+    asm("mov.u32 %0, 0;\n" ON_AMPERE "mov.u32 %0, 1;\n" : "=r"(answer));
+    return answer;
+}
+
+// The assembler can read this again wherever it is needed, which saves the encoder a register.
+INLINE u32 lane() {
+    u32 index;
+    asm("mov.u32 %0, %%laneid;" : "=r"(index));
+    return index;
+}
+
 struct f16 { u16 bits; };
 struct bf16 { u16 bits; };
 
@@ -100,22 +118,30 @@ template <class T> INLINE void load_quad(const T* p, Wide* values) {
     UNROLL for (int k = 0; k < 4; k++) values[k] = widen(quad.at[k]);
 }
 
+// Left to itself, the compiler takes three operations for each pair.
+INLINE void load_quad(const bf16* p, float* values) {
+    const uint2 quad = *reinterpret_cast<const uint2*>(p);
+    UNROLL for (int k = 0; k < 4; k++) {
+        const u32 pair = k < 2 ? quad.x : quad.y;
+        values[k] = __uint_as_float(k % 2 ? pair & 0xffff0000 : pair << 16);
+    }
+}
+
 // Stores values that are known to be in T's range, or not finite.
-template <class T> INLINE void store_quad(T* p, const Wide* values) {
+template <class T, class Float> INLINE void store_quad(T* p, const Float* values) {
     Quad<T> quad;
     UNROLL for (int k = 0; k < 4; k++) round_to(quad.at[k], values[k]);
     *reinterpret_cast<Quad<T>*>(p) = quad;
 }
 
-#if __CUDA_ARCH__ >= 800
 // Rounding to bf16 takes six operations a value before Ampere, and half of one from then on.
 INLINE void store_quad(bf16* p, const float* values) {
-    uint2 quad;
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(quad.x) : "f"(values[1]), "f"(values[0]));
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(quad.y) : "f"(values[3]), "f"(values[2]));
+    if (!is_ampere()) return store_quad<bf16, float>(p, values);
+    uint2 quad = {};
+    asm(ON_AMPERE "cvt.rn.bf16x2.f32 %0, %1, %2;\n" : "+r"(quad.x) : "f"(values[1]), "f"(values[0]));
+    asm(ON_AMPERE "cvt.rn.bf16x2.f32 %0, %1, %2;\n" : "+r"(quad.y) : "f"(values[3]), "f"(values[2]));
     *reinterpret_cast<uint2*>(p) = quad;
 }
-#endif
 
 // Brings values into T's range, at one operation a value when they already are.
 template <class T, int N> INLINE void fit(Wide (&values)[N]) {

@@ -13,13 +13,6 @@ constexpr u32 WARPS = 4;
 // A warp's shared memory. The padding keeps both sides of a transpose free of bank conflicts.
 struct alignas(16) Tile { float at[WARP][HELD + 4]; };
 
-// The assembler can read this again wherever it is needed, which saves the encoder a register.
-INLINE u32 lane() {
-    u32 index;
-    asm("mov.u32 %0, %%laneid;" : "=r"(index));
-    return index;
-}
-
 // Register `i` holds value `lane_start() + held(i)` of the block. The constant is kept apart so that it
 // becomes part of an instruction, where the sum would take a register for each `i`.
 INLINE int lane_start() { return 4 * lane(); }
@@ -82,16 +75,22 @@ INLINE void transpose(float (&v)[HELD], Tile& tile) {
         *reinterpret_cast<float4*>(&tile.at[lane()][i]) = {v[i], v[i + 1], v[i + 2], v[i + 3]};
     }
     __syncwarp();
-    UNROLL for (int i = 0; i < HELD; i++) v[i] = tile.at[i][lane()];
+    if (is_ampere()) {
+        // One instruction reads four rows, each as a matrix of eight lines of 16 bytes.
+        const u32 line = __cvta_generic_to_shared(&tile.at[lane() / 8][lane() % 8 * 4]);
+        UNROLL for (int i = 0; i < HELD; i += 4) {
+            asm volatile(ON_AMPERE "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];\n"
+                         : "=f"(v[i]), "=f"(v[i + 1]), "=f"(v[i + 2]), "=f"(v[i + 3])
+                         : "r"(line + i * u32(sizeof(tile.at[0]))) : "memory");
+        }
+    } else {
+        UNROLL for (int i = 0; i < HELD; i++) v[i] = tile.at[i][lane()];
+    }
     __syncwarp();
 }
 
-// Transform, signs, transform. This is its own inverse, up to a factor of 2^20.
-INLINE void two_rounds(float (&v)[HELD], u32 signs, Tile& tile) {
-    hadamard32(v);
-    transpose(v, tile);
-    hadamard32(v);
-    flip(v, signs);
+// The Hadamard transform of the whole block, which it leaves transposed.
+INLINE void one_round(float (&v)[HELD], Tile& tile) {
     hadamard32(v);
     transpose(v, tile);
     hadamard32(v);
@@ -136,7 +135,9 @@ INLINE Norm scale_whole(float (&v)[HELD]) {
 
 INLINE void rotate(float (&v)[HELD], Signs signs, Tile& tile) {
     flip(v, signs.first);
-    two_rounds(v, signs.second, tile);
+    one_round(v, tile);
+    flip(v, signs.second);
+    one_round(v, tile);
 }
 
 INLINE float reciprocal_root(float x) {
@@ -178,8 +179,8 @@ INLINE Packed quantize(const float (&v)[HELD], u32 bits, float gain_at_unit_norm
 INLINE bool is_trivial(Norm norm) { return in_all_lanes(norm.squares == 0 || !finite(norm.squares)); }
 INLINE Packed trivial(Norm norm) { return {norm.squares == 0 ? 0 : __uint_as_float(0x7fc00000)}; }
 
-// Gives each code's level over 1,024, and the scale.
-INLINE float unpack(const Packed& packed, u32 bits, float (&v)[HELD]) {
+// Gives each code's level over 1,024.
+INLINE void unpack(const Packed& packed, u32 bits, float (&v)[HELD]) {
     // A code is read where it lies, into a float whose exponent makes that bit worth 2 / 1,024.
     // It is moved up one place first, so that half a step can be subtracted in the same addition.
     const u32 top = (1 << bits) - 1;
@@ -194,13 +195,6 @@ INLINE float unpack(const Packed& packed, u32 bits, float (&v)[HELD]) {
             v[4 * line + k] = __uint_as_float(level) - centre;
         }
     }
-    return packed.scale;
-}
-
-// Turns levels back into values, which still lack their scale.
-INLINE void rotate_back(float (&v)[HELD], Signs signs, Tile& tile) {
-    two_rounds(v, signs.second, tile);
-    flip(v, signs.first);
 }
 
 // Calls `work(bits)`. With CONSTANT, the default width gets a copy of it in which that is a constant.

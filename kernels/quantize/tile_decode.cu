@@ -6,10 +6,12 @@
 #include "tiles.cuh"
 
 template <bool SEVERAL>
-INLINE void run(const Matrix& matrix, const Tiling& tiling, const Inputs& inputs, Element* values) {
-    const Tile tile = tile_of(matrix, tiling, values);
+INLINE void run(const Table& table, const Inputs& inputs, Element* values) {
+    const Entry<Format> entry = table.entry(table.find(blockIdx.x));
+    values = displaced(values, entry.address);
+    const Tile tile = tile_over(entry, values);
     const Window<Element> output(tile, values);
-    decode_tile<SEVERAL>(matrix, tiling, tile, inputs);
+    decode_tile<SEVERAL>(entry, tile, inputs);
     stream_quads(
         tile,
         [&](u32 at, Four& old, Four&) {
@@ -22,10 +24,10 @@ INLINE void run(const Matrix& matrix, const Tiling& tiling, const Inputs& inputs
         });
 }
 
-TILE_KERNEL decode_tiles(Matrix matrix, Tiling tiling, Inputs inputs, Element* values) {
-    run<false>(matrix, tiling, inputs, values);
+TILE_KERNEL decode_tiles(Table table, Inputs inputs, Element* values) {
+    run<false>(table, inputs, values);
 }
 
-TILE_KERNEL sum_tiles(Matrix matrix, Tiling tiling, Inputs inputs, Element* values) {
-    run<true>(matrix, tiling, inputs, values);
+TILE_KERNEL sum_tiles(Table table, Inputs inputs, Element* values) {
+    run<true>(table, inputs, values);
 }

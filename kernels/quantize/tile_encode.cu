@@ -5,10 +5,13 @@
 // variant f64: ELEMENT=double
 #include "tiles.cuh"
 
-TILE_KERNEL encode_tiles(Matrix matrix, Tiling tiling, const Element* values, Residuals residuals, u8* packed) {
-    const Tile tile = tile_of(matrix, tiling, values);
+TILE_KERNEL encode_tiles(Table table, const Element* values, Residuals residuals, u8* packed) {
+    const u32 found = table.find(blockIdx.x);
+    const Entry<Format> entry = table.entry(found);
+    values = displaced(values, entry.address);
+    const Tile tile = tile_over(entry, values);
     const Window<const Element> input(tile, values);
-    const Window<const Wide> old(tile, residuals.old);
+    const Window<const Wide> old(tile, residuals.old + entry.offset);
     stream_quads(
         tile,
         [&](u32 at, Four& v, Four& residual) {
@@ -19,5 +22,5 @@ TILE_KERNEL encode_tiles(Matrix matrix, Tiling tiling, const Element* values, Re
             if (residuals.old) add_quad(v, residual);
             store_quad(tile.padded + at, v);
         });
-    encode_tile(matrix, tiling, tile, residuals.next, packed);
+    encode_tile(table, found, tile.shift, residuals.next, packed);
 }

@@ -3,12 +3,13 @@
 // variant f64: ELEMENT=double
 #include "tiles.cuh"
 
-// The two tilings differ only in their words.
-TILE_KERNEL recode_tiles(Matrix from, Tiling from_tiling, Inputs inputs, Matrix to, Tiling to_tiling,
-                         Residuals residuals, u8* packed) {
-    Tile tile = tile_of(from, from_tiling, residuals.old);
-    const Window<const Wide> old(tile, residuals.old);
-    decode_tile<true>(from, from_tiling, tile, inputs);
+// The two tables' tilings differ only in their words.
+TILE_KERNEL recode_tiles(Table from, Inputs inputs, Table to, Residuals residuals, u8* packed) {
+    const u32 found = from.find(blockIdx.x);
+    const Entry<Format> source = from.entry(found);
+    const Tile tile = tile_over(source, residuals.old + source.offset);
+    decode_tile<true>(source, tile, inputs);
+    const Window<const Wide> old(tile, residuals.old + source.offset);
     stream_quads(
         tile,
         [&](u32 at, Four& residual, Four&) {
@@ -19,6 +20,5 @@ TILE_KERNEL recode_tiles(Matrix from, Tiling from_tiling, Inputs inputs, Matrix 
             if (residuals.old) add_quad(v, residual);
             store_quad(tile.padded + at, v);
         });
-    tile.words = to.words;
-    encode_tile(to, to_tiling, tile, residuals.next, packed);
+    encode_tile(to, found, tile.shift, residuals.next, packed);
 }

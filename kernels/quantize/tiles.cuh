@@ -3,6 +3,7 @@
 // interleaving of codes happens in shared memory.
 #pragma once
 #include "cntk.cuh"
+#include "table.cuh"
 
 // Must match `Tiling` in src/gpu/arguments.rs.
 struct Tiling {
@@ -13,6 +14,15 @@ struct Tiling {
     // 2^32 / words, rounded up, or 0 for one word: enough to divide a word's index in a tile.
     u32 words_reciprocal;
 };
+
+// Must match `Columns` there.
+struct Format {
+    Matrix matrix;
+    Tiling tiling;
+    u32 unused;
+};
+
+using Table = TableOf<Format>;
 
 struct Tile {
     u64 first_column, first_value;
@@ -27,20 +37,27 @@ struct Tile {
 };
 
 // Must match `Tiles::new` in src/gpu/plan.rs.
-template <class T> INLINE Tile tile_of(const Matrix& matrix, const Tiling& tiling, const T* values) {
+INLINE Tile tile_of(const Entry<Format>& entry, u32 shift) {
+    const Matrix& matrix = entry.format.matrix;
+    const Tiling& tiling = entry.format.tiling;
     extern __shared__ Levels shared[];
     Tile tile;
-    tile.first_column = u64(blockIdx.x) * tiling.columns;
+    tile.first_column = (blockIdx.x - entry.first_worker) * tiling.columns;
     tile.first_value = tile.first_column * matrix.rows;
     tile.columns = min(u64(tiling.columns), matrix.columns - tile.first_column);
     tile.rows = matrix.rows;
     tile.words = matrix.words;
     tile.len = tile.columns * tile.rows;
-    tile.shift = (u64(values) / sizeof(T) + tile.first_value) % WARP;
+    tile.shift = shift;
     tile.levels = shared;
     tile.partial = reinterpret_cast<ShortSums*>(shared + tiling.columns);
     tile.padded = reinterpret_cast<Wide*>(shared + tiling.columns + max(tiling.columns, WARP));
     return tile;
+}
+
+// The tile whose quads are aligned as those of the tensor's `values` are.
+template <class T> INLINE Tile tile_over(const Entry<Format>& entry, const T* values) {
+    return tile_of(entry, (u64(values) / sizeof(T) + tile_of(entry, 0).first_value) % WARP);
 }
 
 using Four = Wide[4];
@@ -115,8 +132,12 @@ struct TileWord {
         Wide* values = tile.column(column) + word;
         const u32 rows_left = tile.rows - word;
         if (BITS > 0 && tile.words >= WARP) {
+            // The addition is assembly, or the compiler would keep each field's offset in a register.
+            u32 address = __cvta_generic_to_shared(values);
+            const u32 end = address + rows_left * sizeof(Wide);
             UNROLL for (u32 field = 0; field < WORD_BITS / (BITS ? BITS : 1); field++) {
-                if (field * tile.words < rows_left) visit(values[field * tile.words], field * BITS);
+                if (address < end) visit(*static_cast<Wide*>(__cvta_shared_to_generic(address)), field * BITS);
+                asm("mad.lo.u32 %0, %1, %2, %0;" : "+r"(address) : "r"(tile.words), "n"(sizeof(Wide)));
             }
             return;
         }
@@ -175,8 +196,10 @@ INLINE void decode_words(const Matrix& matrix, const Tiling& tiling, const Tile&
 
 // Leaves the sum of the inputs in the tile, not yet scaled.
 template <bool SEVERAL>
-INLINE void decode_tile(const Matrix& matrix, const Tiling& tiling, const Tile& tile, const Inputs& inputs) {
-    const u8* packed = inputs.packed + tile.first_column * matrix.column_bytes();
+INLINE void decode_tile(const Entry<Format>& entry, const Tile& tile, const Inputs& inputs) {
+    const Matrix& matrix = entry.format.matrix;
+    const Tiling& tiling = entry.format.tiling;
+    const u8* packed = inputs.packed + entry.packed_offset + tile.first_column * matrix.column_bytes();
     if constexpr (SEVERAL) {
         // Adding to minus zero changes no bit.
         for (u32 i = threadIdx.x; i < tile.len; i += blockDim.x) tile.column(0)[i] = -0.0;
@@ -231,11 +254,15 @@ INLINE void encode_words(const Matrix& matrix, const Tiling& tiling, const Tile&
 }
 
 // Packs the values in the tile, and writes their new residual if `residual` is not null.
-INLINE void encode_tile(const Matrix& matrix, const Tiling& tiling, const Tile& tile, Wide* residual, u8* packed) {
-    packed += tile.first_column * matrix.column_bytes();
+INLINE void encode_tile(const Table& table, u32 found, u32 shift, Wide* residual, u8* packed) {
+    __syncthreads();
+    // The entry is read anew for each part of the work, since there are no registers to keep it in.
+    const Entry<Format> entry = table.entry(found);
+    const Matrix& matrix = entry.format.matrix;
+    const Tiling& tiling = entry.format.tiling;
+    const Tile tile = tile_of(entry, shift);
     const bool owner = threadIdx.x < tile.columns;
     Wide mean = 0;
-    __syncthreads();
     if (matrix.split_at_mean) {
         mean = measure_tile<TOTAL>(tiling, tile, false).rest / Wide(tile.rows);
         if (owner) tile.levels[threadIdx.x].gauge = mean;
@@ -243,6 +270,7 @@ INLINE void encode_tile(const Matrix& matrix, const Tiling& tiling, const Tile& 
     }
     const ShortSums sums = matrix.bits == 1 ? measure_tile<SPLIT>(tiling, tile, matrix.split_at_mean)
                                             : measure_tile<SQUARES>(tiling, tile, false);
+    packed += table.entry(found).packed_offset + tile.first_column * matrix.column_bytes();
     if (owner) {
         const Bounds bounds = bounds_of(matrix, sums, mean);
         store_bounds(packed + threadIdx.x * matrix.column_bytes(), bounds);
@@ -252,10 +280,10 @@ INLINE void encode_tile(const Matrix& matrix, const Tiling& tiling, const Tile& 
     FOR_WIDTH(matrix, encode_words<WIDTH, BITS>(matrix, tiling, tile, packed))
     if (!residual) return;
     __syncthreads();
-    const Window<Wide> next(tile, residual);
+    const Window<Wide> next(tile, residual + table.entry(found).offset);
     stream_quads(
         tile, [&](u32 at, Four& v, Four&) { load_quad(tile.padded + at, v); },
         [&](u32 at, Four& v, Four&) { next.store(at, v); });
 }
 
-#define TILE_KERNEL extern "C" __global__ void __launch_bounds__(512, 2)
+#define TILE_KERNEL extern "C" __global__ void __launch_bounds__(512, sizeof(Wide) == 8 ? 1 : 2)

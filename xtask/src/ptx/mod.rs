@@ -1,7 +1,7 @@
 //! `cargo xtask ptx`: compiles `kernels/CRATE/NAME.cu` into `crates/CRATE/ptx/NAME.ptx`.
 //!
 //! Each line `// variant SUFFIX: A=1 B=float` in a source makes `NAME_SUFFIX.ptx` instead, with
-//! those macros defined. Modules are for compute capability 7.0, unless a variant defines `ARCH`.
+//! those macros defined. Modules are for compute capability 7.0.
 
 mod assemble;
 mod sources;
@@ -138,17 +138,14 @@ fn build(module: &Module, compiler: &Compiler, assembler: &Assembler) -> Result<
         .fold(program, |program, (name, value)| {
             program.define(name, value)
         });
-    let oldest = match module.defines.iter().find(|(name, _)| name == "ARCH") {
-        Some((_, arch)) => arch.parse().context("ARCH is not a number")?,
-        None => OLDEST,
-    };
-    let compiled = compiler.compile(&program, Target::Ptx(Arch::sm(oldest)))?;
+    let compiled = compiler.compile(&program, Target::Ptx(Arch::sm(OLDEST)))?;
     let ptx = without_target_constants(compiled.ptx());
     let mut usage = Vec::new();
-    for arch in [oldest, NEWEST].map(|number| format!("sm_{number}")) {
+    for (number, ptx) in [(OLDEST, &ptx), (NEWEST, &for_ampere(&ptx))] {
+        let arch = format!("sm_{number}");
         usage.extend(
             assembler
-                .usage(&ptx, &arch)?
+                .usage(ptx, &arch)?
                 .into_iter()
                 .map(|function| (arch.clone(), function)),
         );
@@ -160,6 +157,12 @@ fn build(module: &Module, compiler: &Compiler, assembler: &Assembler) -> Result<
         warnings: compiled.log().to_owned(),
         usage,
     })
+}
+
+/// The module as `quantize` links it on compute capability 8.0 and later.
+fn for_ampere(ptx: &str) -> String {
+    ptx.replacen(".target sm_70", ".target sm_80", 1)
+        .replace("//sm_80 ", "")
 }
 
 /// NVRTC 12.0 defines some forty `nv::target` constants in every module. If a kernel ever used one,

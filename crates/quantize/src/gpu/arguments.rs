@@ -69,19 +69,22 @@ impl Inputs {
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Entry {
-    pub(super) first_warp: u64,
+    pub(super) first_worker: u64,
     pub(super) address: u64,
     pub(super) offset: u64,
     pub(super) len: u64,
     pub(super) packed_offset: u64,
-    pub(super) first_block: u64,
     pub(super) format: Format,
 }
+
+/// The bytes of a [`Blocks`] or of a [`Columns`].
+pub(super) type Format = [u64; 6];
 
 /// How a tensor's blocks are packed.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Format {
+pub(super) struct Blocks {
+    first_block: u64,
     bits: u32,
     gain_at_unit_norm: f32,
     /// This field and the following ones are zero unless the tensor has row scales.
@@ -92,7 +95,7 @@ pub(super) struct Format {
     skipped: u64,
 }
 
-impl Format {
+impl Blocks {
     pub(super) fn new(part: &Part) -> Self {
         let gain = match part.codec.family() {
             // These are the cases of `with_each_width` in rot.cuh, which a new width needs too.
@@ -108,6 +111,7 @@ impl Format {
             Family::Cntk { .. } | Family::Exact => None,
         };
         Self {
+            first_block: part.first_block,
             bits: part.bits() as u32,
             gain_at_unit_norm: gain.unwrap_or_default(),
             row_bytes: part.rows.map_or(0, |rows| rows.bytes as u64),
@@ -124,7 +128,7 @@ pub(super) struct Table {
     pub(super) only: Entry,
     pub(super) entries: u64,
     pub(super) count: u64,
-    pub(super) warps: u64,
+    pub(super) workers: u64,
     pub(super) run: u64,
 }
 
@@ -156,6 +160,15 @@ pub(super) struct Tiling {
     pub(super) columns: u32,
     pub(super) team: u32,
     pub(super) words_reciprocal: u32,
+}
+
+/// How a tensor's columns are packed, and cut into tiles.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Columns {
+    pub(super) matrix: Matrix,
+    pub(super) tiling: Tiling,
+    pub(super) unused: u32,
 }
 
 /// The values of `enum Measure`.

@@ -7,14 +7,15 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use bytemuck::Zeroable;
 use gpu_device::{CudaSlice, CudaStream, DevicePtr, During};
 
-use super::arguments::{Entry, Format, Table};
+use super::arguments::{Entry, Table};
 use super::call::Values;
-use super::plan;
+use super::plan::Work;
 use crate::layout::Parts;
 use crate::{Layout, Result};
 
-/// Tables kept for one layout, which differ in their stream or in their tensors' addresses.
-const TABLES_FOR_A_LAYOUT: usize = 16;
+/// Tables kept for one layout, which differ in their kernels, their stream or their tensors'
+/// addresses.
+const TABLES_FOR_A_LAYOUT: usize = 32;
 const SCRATCH_BUFFERS: usize = 32;
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -45,6 +46,7 @@ impl Allocation {
 
 struct KeptTable {
     layout: Weak<Parts>,
+    work: Work,
     element_size: usize,
     addresses: Vec<u64>,
     table: Table,
@@ -58,32 +60,29 @@ pub(super) struct Cache {
 }
 
 impl Cache {
-    /// Returns the kernels' table of a layout's rotated and exact tensors. With it comes the device
-    /// memory that holds the entries, which the caller must keep until the launch is queued.
+    /// The table of those tensors of a layout that `work` takes, and the memory of its entries.
     pub(super) fn table(
         &self,
         stream: &Arc<CudaStream>,
         layout: &Layout,
         values: Values<'_>,
-        longest_run: u64,
+        work: Work,
     ) -> Result<(Table, Option<Arc<Allocation>>)> {
-        let (mut warps, run) = (0, plan::run(layout, longest_run));
+        let (mut workers, run) = (0, work.run());
         let parts = layout.parts().iter().enumerate();
-        let mut entries = parts
-            .filter(|(_, part)| part.codec.family().has_blocks() && part.len > 0)
-            .map(|(tensor, part)| {
-                let entry = Entry {
-                    first_warp: warps,
-                    address: values.address(tensor, part) - values.base(),
-                    offset: part.offset as u64,
-                    len: part.len as u64,
-                    packed_offset: part.packed_offset as u64,
-                    first_block: part.first_block,
-                    format: Format::new(part),
-                };
-                warps += (part.units() as u64).div_ceil(run);
-                entry
-            });
+        let mut entries = parts.filter_map(|(tensor, part)| {
+            let (own_workers, format) = work.share_of(part)?;
+            let entry = Entry {
+                first_worker: workers,
+                address: values.address(tensor, part) - values.base(),
+                offset: part.offset as u64,
+                len: part.len as u64,
+                packed_offset: part.packed_offset as u64,
+                format,
+            };
+            workers += own_workers;
+            Some(entry)
+        });
         let Some(only) = entries.next() else {
             return Ok((Table::zeroed(), None));
         };
@@ -93,7 +92,7 @@ impl Cache {
                     only,
                     entries: 0,
                     count: 1,
-                    warps,
+                    workers,
                     run,
                 },
                 None,
@@ -105,7 +104,7 @@ impl Cache {
         let found = tables.iter().find(|kept| {
             of_layout(kept)
                 && kept.entries.is_on(stream)
-                && kept.table.run == run
+                && kept.work == work
                 && (kept.element_size, &kept.addresses[..])
                     == (values.element_size(), values.list())
         });
@@ -122,7 +121,7 @@ impl Cache {
             only,
             entries: entries.address,
             count: list.len() as u64,
-            warps,
+            workers,
             run,
         };
         if is_per_thread(stream) {
@@ -135,6 +134,7 @@ impl Cache {
         });
         tables.push(KeptTable {
             layout: Arc::downgrade(&layout.0),
+            work,
             element_size: values.element_size(),
             addresses: values.list().to_vec(),
             table,

@@ -1,8 +1,10 @@
 //! The codecs on a CUDA GPU.
 
 mod arguments;
+mod blocks;
 mod cache;
 mod call;
+mod columns;
 mod modules;
 mod plan;
 
@@ -23,9 +25,10 @@ pub type DeviceResidual<'a, F> = Residual<'a, dyn DevicePtr<F> + 'a, dyn DeviceP
 /// Runs the codecs on one GPU, on any cudarc stream and slices of its context.
 ///
 /// Each call is the one of the same name on [`Cpu`](crate::Cpu), and returns once its kernels are
-/// queued. All rotated and exact tensors of a layout share one launch; each tensor with one of
-/// CNTK's codecs has its own. Kernels are linked on first use, and clones share them. A little device
-/// memory is kept for each stream, so a borrowed stream must outlive this value.
+/// queued. All rotated and exact tensors of a layout share one launch, and those with CNTK's codecs
+/// another, unless their columns have over 8,192 rows. Kernels are linked on first use, and clones
+/// share them. A little device memory is kept for each stream, so a borrowed stream must outlive
+/// this value.
 ///
 /// ```no_run
 /// use quantize::{Codec, Decode, DeviceResidual, Encode, Gpu, Layout, gpu_device::Device};
@@ -71,13 +74,19 @@ impl Gpu {
     /// # Errors
     /// If the driver cannot describe the device.
     pub fn new(context: &Arc<CudaContext>) -> Result<Self> {
+        let (major, _) = context
+            .compute_capability()
+            .during("query the compute capability", context)?;
+        Self::with_capability(context, major)
+    }
+
+    /// For tests: runs the instructions of an older GPU, of this major compute capability.
+    #[doc(hidden)]
+    pub fn with_capability(context: &Arc<CudaContext>, major: i32) -> Result<Self> {
         let limit = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN;
         let limit = context
             .attribute(limit)
             .during("query the shared memory limit", context)?;
-        let (major, _) = context
-            .compute_capability()
-            .during("query the compute capability", context)?;
         Ok(Self(Arc::new(Shared {
             context: context.clone(),
             shared_limit: limit as usize,

@@ -38,11 +38,14 @@ static PTX: [&[&str]; 8] = [
     ptx!("tall_decode": "f32" "f64" "f16" "bf16"),
 ];
 
-/// The bf16 decode for compute capability 8.0 and later, where it is faster than the one in `PTX`.
-static BLOCK_DECODE_BF16_SM80: &str = include_str!("../../ptx/block_decode_bf16_sm80.ptx");
+/// Uncovers the instructions that need compute capability 8.0; see `ON_AMPERE` in common.cuh.
+fn for_ampere(ptx: &str) -> String {
+    ptx.replacen(".target sm_70", ".target sm_80", 1)
+        .replace("//sm_80 ", "")
+}
 
 pub(super) struct Modules {
-    rounds_to_bf16: bool,
+    is_ampere: bool,
     linked: [[Slot; 4]; 8],
 }
 
@@ -56,7 +59,7 @@ struct Slot {
 }
 
 impl Slot {
-    fn get_or_link(&self, context: &Arc<CudaContext>, ptx: &str) -> Result<&Module> {
+    fn get_or_link(&self, link: impl FnOnce() -> Result<Module>) -> Result<&Module> {
         if let Some(module) = self.module.get() {
             return Ok(module);
         }
@@ -64,7 +67,7 @@ impl Slot {
         if let Some(module) = self.module.get() {
             return Ok(module);
         }
-        let module = Module::from_ptx(context, ptx)?;
+        let module = link()?;
         Ok(self.module.get_or_init(|| module))
     }
 }
@@ -72,7 +75,7 @@ impl Slot {
 impl Modules {
     pub(super) fn new(capability_major: i32) -> Self {
         Self {
-            rounds_to_bf16: capability_major >= 8,
+            is_ampere: capability_major >= 8,
             linked: Default::default(),
         }
     }
@@ -90,13 +93,14 @@ impl Modules {
             ElementType::F16 => 2,
             ElementType::Bf16 => 3,
         };
-        let ptx = match (source, element) {
-            (Source::BlockDecode, ElementType::Bf16) if self.rounds_to_bf16 => {
-                BLOCK_DECODE_BF16_SM80
-            }
-            _ => PTX[source as usize][variant],
-        };
-        let module = self.linked[source as usize][variant].get_or_link(context, ptx)?;
+        let module = self.linked[source as usize][variant].get_or_link(|| {
+            let ptx = PTX[source as usize][variant];
+            Ok(if self.is_ampere {
+                Module::from_ptx(context, &for_ampere(ptx))
+            } else {
+                Module::from_ptx(context, ptx)
+            }?)
+        })?;
         Ok(module.kernel(name)?)
     }
 }

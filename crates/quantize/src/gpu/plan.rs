@@ -3,7 +3,7 @@
 
 use ptx_jit::LaunchConfig;
 
-use super::arguments::Tiling;
+use super::arguments::{Blocks, Columns, Format, Matrix, Table, Tiling};
 use crate::layout::Part;
 use crate::{Error, Layout, Result};
 
@@ -32,16 +32,121 @@ pub(super) fn grid(blocks: usize, threads: usize, shared_bytes: usize) -> Result
 pub(super) const ENCODE_RUN: u64 = 4;
 pub(super) const DECODE_RUN: u64 = 2;
 
-/// How many blocks each warp takes, up to `most`. It takes several only in a layout so large that
-/// all multiprocessors stay busy with fewer warps.
-pub(super) fn run(layout: &Layout, most: u64) -> u64 {
-    (layout.len() as u64 >> 23).clamp(1, most)
+/// The warps that share each block of a sum of many inputs. `None` unless the blocks are so few
+/// that a warp for each would leave most of the GPU idle.
+pub(super) fn team(layout: &Layout, inputs: u32) -> Option<usize> {
+    if inputs < 16 || layout.len() > 1 << 19 {
+        return None;
+    }
+    let part = layout.parts().iter().find(|part| has_blocks(part))?;
+    Some(32 / part.word_bytes)
+}
+
+fn has_blocks(part: &Part) -> bool {
+    part.codec.family().has_blocks() && part.len > 0
+}
+
+pub(super) fn has_columns(part: &Part) -> bool {
+    !part.codec.family().has_blocks() && part.len > 0
+}
+
+/// Which tensors of a layout one launch takes, and how its workers share them.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Work {
+    /// Each warp takes `run` blocks of a rotated or exact tensor.
+    Blocks { run: u64 },
+    /// Each thread block takes a tile of a tensor whose columns are of this [`height_class`].
+    Tiles { shared_limit: usize, class: usize },
+}
+
+impl Work {
+    /// A warp takes several blocks, up to `most`, only in a layout so large that all
+    /// multiprocessors stay busy with fewer warps.
+    pub(super) fn blocks(layout: &Layout, most: u64) -> Self {
+        let run = (layout.len() as u64 >> 23).clamp(1, most);
+        Self::Blocks { run }
+    }
+
+    pub(super) fn run(self) -> u64 {
+        match self {
+            Self::Blocks { run } => run,
+            Self::Tiles { .. } => 1,
+        }
+    }
+
+    /// The workers that a tensor needs, and what they are told of it. `None` if it is not taken.
+    pub(super) fn share_of(self, part: &Part) -> Option<(u64, Format)> {
+        let (each, format) = match self {
+            Self::Blocks { run } if has_blocks(part) => (run, bytemuck::cast(Blocks::new(part))),
+            Self::Tiles {
+                shared_limit,
+                class,
+            } if has_columns(part) && height_class(part) == class => {
+                let (matrix, tiling) = (Matrix::new(part), Tiles::new(part, shared_limit)?.tiling);
+                let columns = Columns {
+                    matrix,
+                    tiling,
+                    unused: 0,
+                };
+                (tiling.columns.into(), bytemuck::cast(columns))
+            }
+            _ => return None,
+        };
+        Some(((part.units() as u64).div_ceil(each), format))
+    }
+}
+
+/// The values in a tile, unless one column has more.
+const TILE: usize = 8192;
+const HEIGHT_CLASSES: usize = 4;
+
+/// Every thread block of a launch gets the shared memory of its largest tile. So only tensors with
+/// tiles of about one size share a launch, which those of up to `TILE` rows all have.
+fn height_class(part: &Part) -> usize {
+    let tiles = part.unit_len.div_ceil(TILE).next_power_of_two();
+    (tiles.ilog2() as usize).min(HEIGHT_CLASSES - 1)
+}
+
+pub(super) struct TileLaunch {
+    pub(super) work: Work,
+    threads: usize,
+    shared_bytes: usize,
+}
+
+impl TileLaunch {
+    pub(super) fn config(&self, table: &Table) -> Result<LaunchConfig> {
+        grid(table.workers as usize, self.threads, self.shared_bytes)
+    }
+}
+
+/// The launches that take all columns of up to `shared_limit` bytes. More threads than a tile needs
+/// do not change the order of its sums.
+pub(super) fn tile_launches(
+    layout: &Layout,
+    shared_limit: usize,
+) -> impl Iterator<Item = TileLaunch> {
+    let mut launches: [_; HEIGHT_CLASSES] = std::array::from_fn(|class| TileLaunch {
+        work: Work::Tiles {
+            shared_limit,
+            class,
+        },
+        threads: 0,
+        shared_bytes: 0,
+    });
+    for part in layout.parts().iter().filter(|part| has_columns(part)) {
+        if let Some(tiles) = Tiles::new(part, shared_limit) {
+            let launch = &mut launches[height_class(part)];
+            launch.threads = launch.threads.max(tiles.threads);
+            launch.shared_bytes = launch.shared_bytes.max(tiles.shared_bytes);
+        }
+    }
+    launches.into_iter().filter(|launch| launch.threads > 0)
 }
 
 /// Whole columns in shared memory.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Tiles {
-    pub(super) tiling: Tiling,
+    tiling: Tiling,
     threads: usize,
     shared_bytes: usize,
 }
@@ -52,7 +157,7 @@ impl Tiles {
         let rows = part.unit_len;
         // These sizes are tuned on an H100. With smaller tiles, or under 28 values for each thread,
         // the threads spend their time waiting at the barriers.
-        let columns = (8192 / rows).clamp(1, 256);
+        let columns = (TILE / rows).clamp(1, 256);
         let threads = (columns * rows)
             .div_ceil(56)
             .next_power_of_two()
@@ -72,14 +177,6 @@ impl Tiles {
             threads,
             shared_bytes,
         })
-    }
-
-    pub(super) fn config(&self, part: &Part) -> Result<LaunchConfig> {
-        grid(
-            part.units().div_ceil(self.tiling.columns as usize),
-            self.threads,
-            self.shared_bytes,
-        )
     }
 }
 

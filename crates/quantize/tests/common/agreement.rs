@@ -196,6 +196,17 @@ pub(crate) fn lists_match_the_reference(path: &Path) {
     each_type!(of_type(path));
 }
 
+pub(crate) fn sums_of_many_inputs_match_the_reference(path: &Path) {
+    fn of_type<T: Element>(path: &Path) {
+        let tensors = prop::collection::vec(tensor::<T>([0..3_usize, 1..900_usize]), 1..4);
+        let cases = (tensors, any::<bool>(), options(), 15..34_usize);
+        run(8, cases, |(tensors, as_list, options, inputs)| {
+            check::<T>(path, &tensors, as_list, &Options { inputs, ..options });
+        });
+    }
+    each_type!(of_type(path));
+}
+
 pub(crate) fn tall_columns_match_the_reference(path: &Path) {
     fn of_type<T: Element>(path: &Path) {
         for codec in codecs::<T>().filter(|codec| codec.is_cntk()) {
@@ -355,4 +366,16 @@ pub(crate) fn the_largest_sums_of_codes_match_the_reference(path: &Path) {
         values.into_iter().map(f32::abs).fold(0.0, f32::max)
     });
     assert_eq!(peaks[1], 30_720.0 / 512.0, "the sums reached their limit");
+}
+
+/// A GPU keeps the first sums in f16. Codes at the top, with a few just below, make those as large
+/// as they can be, with all their low bits in use.
+pub(crate) fn the_largest_sums_of_every_width_match_the_reference(path: &Path) {
+    for codec in codecs::<f32>().filter(|codec| codec.is_rotated()) {
+        let layout = Layout::new::<f32>(codec, &[1024]).unwrap();
+        let codes = (4..layout.packed_len()).map(|i| if i * i % 29 < 5 { 0xfe } else { 0xff });
+        let packed: Vec<u8> = 1_f32.to_le_bytes().into_iter().chain(codes).collect();
+        let expected: Vec<f32> = Path::from(Engine::Reference).decode(&layout, 3, &packed);
+        assert_same(&path.decode(&layout, 3, &packed), &expected, codec.name());
+    }
 }

@@ -16,10 +16,12 @@ macro_rules! conformance {
             stored::golden_buffers_of_more_widths_and_row_scales_match
             agreement::single_tensors_match_the_reference
             agreement::lists_match_the_reference
+            agreement::sums_of_many_inputs_match_the_reference
             agreement::tall_columns_match_the_reference
             agreement::inexact_sums_move_only_the_bounds
             agreement::slices_are_ranges_of_the_packed_bytes
             agreement::the_largest_sums_of_codes_match_the_reference
+            agreement::the_largest_sums_of_every_width_match_the_reference
             cases::zeros_decode_to_zeros
             cases::empty_and_tiny_shapes_work
             cases::a_non_finite_value_spoils_only_its_unit

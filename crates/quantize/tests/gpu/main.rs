@@ -25,8 +25,14 @@ fn gpu() -> Engine {
     Engine::Gpu(gpu.clone(), device.stream().unwrap())
 }
 
-fn paths() -> [Path; 1] {
-    [gpu().into()]
+/// Also the instructions of compute capability 7, which decode without tensor cores.
+fn paths() -> [Path; 2] {
+    static OLDEST: OnceLock<Gpu> = OnceLock::new();
+    let Engine::Gpu(newest, stream) = gpu() else {
+        unreachable!()
+    };
+    let oldest = OLDEST.get_or_init(|| Gpu::with_capability(newest.context(), 7).unwrap());
+    [newest, oldest.clone()].map(|gpu| Engine::Gpu(gpu, stream.clone()).into())
 }
 
 common::conformance!(

@@ -78,6 +78,8 @@ fn check_extents<T: Element>(rig: &Rig) {
         (Codec::Rot3, &[5000]),
         (Codec::Cntk2, &[3, 65]),
         (Codec::Exact, &[1027]),
+        (Codec::Cntk1, &[9, 3000]),
+        (Codec::Cntk4, &[9000]),
     ]);
     let mut builder = Layout::builder::<T>();
     builder
@@ -145,7 +147,7 @@ fn with_table_and_scratch() -> Layout {
 }
 
 #[test]
-fn rotated_and_exact_tensors_share_one_launch_and_each_cntk_tensor_has_its_own() {
+fn tensors_share_launches_unless_their_columns_are_tall() {
     recorded(|rig| {
         let check = |tensors: &[(Codec, &[usize])], expected: &str| {
             let mut case = Case::new(rig, &layout::<f32>(tensors));
@@ -154,8 +156,10 @@ fn rotated_and_exact_tensors_share_one_launch_and_each_cntk_tensor_has_its_own()
         };
         let many = [Codec::Rot1, Codec::Exact, Codec::Rot8].map(|codec| (codec, &[2000][..]));
         check(&many.repeat(20), "encode_blocks decode_blocks");
+        let short = [(Codec::Cntk1, &[4, 100][..]), (Codec::Cntk4, &[2, 8192])];
+        check(&short.repeat(20), "encode_tiles decode_tiles");
         check(
-            &[(Codec::Cntk1, &[4, 100][..]); 2],
+            &[short[0], (Codec::Cntk1, &[8193]), (Codec::Cntk2, &[16_000])],
             "encode_tiles encode_tiles decode_tiles decode_tiles",
         );
         check(&[(Codec::Cntk1, &[20_000])], "encode_tiles decode_spans");
@@ -167,6 +171,27 @@ fn rotated_and_exact_tensors_share_one_launch_and_each_cntk_tensor_has_its_own()
             &[(Codec::Cntk1Mean, &[TALL])],
             "measure_spans bound_columns measure_spans bound_columns encode_spans decode_spans",
         );
+    });
+}
+
+#[test]
+fn many_inputs_of_few_blocks_are_summed_in_teams() {
+    recorded(|rig| {
+        let layout = layout::<f32>(&[(Codec::Rot4, &[3000]), (Codec::Exact, &[9])]);
+        let (to, from) = (Encode::new(&layout), Decode::new(&layout).inputs(16));
+        let inputs = rig.buffer::<u8>(16 * layout.packed_len(), 1);
+        let [first, second] = [0, 0xff].map(|byte| {
+            let mut sum = rig.buffer::<u8>(layout.packed_len(), byte);
+            let residual = DeviceResidual::<f32>::None;
+            let (result, log) = calls_of(|| {
+                rig.gpu
+                    .recode(&rig.stream, from, &inputs, to, residual, &mut sum)
+            });
+            result.unwrap();
+            assert_eq!(log.kernels().join(" "), "sum_blocks_in_teams encode_blocks");
+            rig.bytes(&sum)
+        });
+        assert_eq!(first, second);
     });
 }
 

@@ -4,7 +4,9 @@
 //! real kernel uses, and fills every unit of its outputs with a hash of that unit of its inputs.
 //! So a result changes if any input is stale, and not with addresses or with how a call is cut up.
 
+use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
@@ -80,9 +82,10 @@ fn element_size(ptx: &Arc<str>) -> usize {
         return *size;
     }
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../quantize/ptx");
+    // A module's first line has its hash.
     let file = folder.read_dir().unwrap().map(Result::unwrap).find(|file| {
-        file.metadata().unwrap().len() == ptx.len() as u64
-            && std::fs::read(file.path()).unwrap() == ptx.as_bytes()
+        let mut lines = BufReader::new(File::open(file.path()).unwrap()).lines();
+        ptx.starts_with(&lines.next().unwrap().unwrap())
     });
     let name = file.unwrap().file_name().into_string().unwrap();
     let sizes = [("f16", 2), ("f32", 4), ("f64", 8)];
@@ -103,7 +106,11 @@ impl Kernel<'_, '_> {
                     self.encode(vec![self.values(1, tensor)], tensor, 2, 4);
                 }
             }
-            "decode_blocks" | "sum_blocks" => {
+            "decode_blocks"
+            | "sum_blocks"
+            | "sum_blocks_in_teams"
+            | "decode_tiles"
+            | "sum_tiles" => {
                 for tensor in self.table(0) {
                     self.decode(tensor, 1, 2);
                 }
@@ -114,11 +121,15 @@ impl Kernel<'_, '_> {
                 }
             }
             "encode_tiles" => {
-                let tensor = self.tiles(0);
-                self.encode(vec![self.values(2, tensor)], tensor, 3, 4);
+                for tensor in self.table(0) {
+                    self.encode(vec![self.values(1, tensor)], tensor, 2, 3);
+                }
             }
-            "decode_tiles" | "sum_tiles" => self.decode(self.tiles(0), 2, 3),
-            "recode_tiles" => self.encode(self.inputs(2, self.tiles(0)).0, self.tiles(3), 5, 6),
+            "recode_tiles" => {
+                for (from, to) in self.table(0).into_iter().zip(self.table(2)) {
+                    self.encode(self.inputs(1, from).0, to, 3, 4);
+                }
+            }
             "measure_spans" => {
                 let tensor = self.spans(TALL_THREADS * 8 * self.wide, 0);
                 let mut inputs = vec![self.values(3, tensor)];
@@ -126,7 +137,7 @@ impl Kernel<'_, '_> {
                 self.hash(&inputs, &[self.sums(6, tensor)]);
             }
             "bound_columns" => {
-                let tensor = self.matrix(0);
+                let tensor = self.matrix(self.argument(0));
                 assert_eq!(self.launch.thread_blocks, tensor.len / tensor.unit_len);
                 self.hash(&[self.sums(3, tensor)], &[self.packed(4, tensor)]);
             }
@@ -150,58 +161,63 @@ impl Kernel<'_, '_> {
         Fields(&self.launch.arguments[index])
     }
 
-    /// The tensors of a `Table`. Each warp takes one run of blocks, and every run needs a warp.
+    /// The tensors of a `Table`. Every run of blocks, or every tile, needs a worker.
     fn table(&mut self, index: usize) -> Vec<Tensor> {
         let table = &self.launch.arguments[index];
         let (only, rest) = table.split_at(table.len() - 32);
-        let [list, count, warps, run] = Fields(rest).all([8; 4]);
+        let [list, count, workers, run] = Fields(rest).all([8; 4]);
         let entries = match count {
             1 => only.to_vec(),
             _ => self.memory.read(list, count * only.len()),
         };
-        let mut next_warp = 0;
+        let (launch, mut next_worker) = (self.launch, 0);
+        let has_tiles = launch.kernel.ends_with("_tiles");
         let tensors = entries.chunks(only.len()).map(|entry| {
-            let [
-                first_warp,
-                address,
-                offset,
-                len,
-                packed_offset,
-                _,
-                bits,
-                _,
-                row_bytes,
-            ] = {
-                let mut entry = Fields(entry);
-                [8, 8, 8, 8, 8, 8, 4, 4, 8].map(|size| entry.take(size))
+            let (head, format) = entry.split_at(40);
+            let [first_worker, address, offset, len, packed_offset] = Fields(head).all([8; 5]);
+            let (tensor, each) = match has_tiles {
+                true => self.tiles(format),
+                false => (self.blocks(len, format), BLOCK * run),
             };
-            assert_eq!(first_warp, next_warp);
-            next_warp += len.div_ceil(BLOCK * run);
-            let block = row_bytes + 4 + BLOCK / 8 * bits;
-            let (packed_len, packed_unit) = match bits == 8 * self.wide {
-                true => (len * self.wide, BLOCK * self.wide),
-                false => (len.div_ceil(BLOCK) * block, block),
-            };
+            assert_eq!((first_worker, len), (next_worker, tensor.len));
+            next_worker += len.div_ceil(each);
             let starts = [address, offset, packed_offset];
-            Tensor {
-                len,
-                unit_len: BLOCK,
-                starts,
-                packed_len,
-                packed_unit,
-            }
+            Tensor { starts, ..tensor }
         });
         let tensors = tensors.collect();
-        assert_eq!((warps, self.launch.threads), (next_warp, 128));
-        assert!(
-            4 * self.launch.thread_blocks >= warps,
-            "some blocks have no warp"
-        );
+        assert_eq!(workers, next_worker);
+        if launch.kernel.ends_with("_in_teams") {
+            assert_eq!((run, launch.threads), (1, BLOCK / self.wide));
+        }
+        if has_tiles || launch.kernel.ends_with("_in_teams") {
+            assert_eq!(launch.thread_blocks, workers);
+        } else {
+            assert_eq!(
+                (launch.thread_blocks, launch.threads),
+                (workers.div_ceil(4), 128)
+            );
+        }
         tensors
     }
 
-    fn matrix(&self, index: usize) -> Tensor {
-        let [rows, columns, words, ..] = self.argument(index).all([8, 8, 8, 4, 4]);
+    fn blocks(&self, len: usize, format: &[u8]) -> Tensor {
+        let [_, bits, _, row_bytes, ..] = Fields(format).all([8, 4, 4, 8, 8, 8, 8]);
+        let block = row_bytes + 4 + BLOCK / 8 * bits;
+        let (packed_len, packed_unit) = match bits == 8 * self.wide {
+            true => (len * self.wide, BLOCK * self.wide),
+            false => (len.div_ceil(BLOCK) * block, block),
+        };
+        Tensor {
+            len,
+            unit_len: BLOCK,
+            starts: [0; 3],
+            packed_len,
+            packed_unit,
+        }
+    }
+
+    fn matrix(&self, fields: Fields<'_>) -> Tensor {
+        let [rows, columns, words, ..] = fields.all([8, 8, 8, 4, 4]);
         let packed_unit = (2 + words) * self.wide;
         Tensor {
             len: rows * columns,
@@ -212,17 +228,19 @@ impl Kernel<'_, '_> {
         }
     }
 
-    /// A `Matrix` and the `Tiling` after it, which must fit the shared memory as `tile_of` cuts it.
-    fn tiles(&self, index: usize) -> Tensor {
-        let (tensor, columns) = (self.matrix(index), self.argument(index + 1).take(4));
-        let tiles = tensor.len.div_ceil(columns * tensor.unit_len);
-        assert_eq!(self.launch.thread_blocks, tiles);
+    /// A `Matrix` and the `Tiling` after it, which must fit the threads, and the shared memory as
+    /// `tile_of` cuts it. The number is that of a tile's values.
+    fn tiles(&self, format: &[u8]) -> (Tensor, usize) {
+        let (matrix, tiling) = format.split_at(32);
+        let (tensor, [columns, team, _]) =
+            (self.matrix(Fields(matrix)), Fields(tiling).all([4; 3]));
+        assert!(columns.max(team) <= self.launch.threads);
         let slots = 4 * (columns + columns.max(32)) + 31 + columns * tensor.unit_len;
         assert!(
             slots.next_multiple_of(4) * self.wide <= self.launch.shared_bytes,
             "a tile leaves shared memory"
         );
-        tensor
+        (tensor, columns * tensor.unit_len)
     }
 
     /// A `Matrix` whose columns are cut into spans of `span_len` values, which may start up to
@@ -242,7 +260,7 @@ impl Kernel<'_, '_> {
             margin == 0 || (margin + span_words) * self.wide <= self.launch.shared_bytes,
             "a span leaves shared memory"
         );
-        self.matrix(0)
+        self.matrix(self.argument(0))
     }
 
     fn values(&self, index: usize, tensor: Tensor) -> Area {
