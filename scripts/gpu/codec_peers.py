@@ -81,7 +81,11 @@ def torchao_peer() -> None:
     """MXFP4: 4-bit floats with a scale for every 32 values, and no rotation."""
     from torchao.prototype.mx_formats.mx_tensor import to_dtype, to_mx
 
-    encode, decode, four_bits = torch.compile(to_mx), torch.compile(to_dtype), torch.float4_e2m1fn_x2
+    encode, decode, four_bits = (
+        torch.compile(to_mx),
+        torch.compile(to_dtype),
+        torch.float4_e2m1fn_x2,
+    )
 
     def measure(dtype: torch.dtype) -> None:
         gradient = torch.randn(2**28 // ROWS, ROWS, dtype=dtype, device="cuda")

@@ -104,7 +104,8 @@ def main() -> None:
     dist.init_process_group("cpu:gloo,cuda:nccl" if options.gpt2 else "gloo")
     mbit = int(os.environ.get("SHAPED_MBIT", 0))
     trainers = {
-        scheme: Trainer(scheme, options.batch, options.gpt2, options.gpt2) for scheme in ["alone", *ERRORS]
+        scheme: Trainer(scheme, options.batch, options.gpt2, options.gpt2)
+        for scheme in ["alone", *ERRORS]
     }
     gradients = {scheme: trainer.first_gradient() for scheme, trainer in trainers.items()}
     for scheme, limit in ERRORS.items():
