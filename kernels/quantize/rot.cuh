@@ -111,7 +111,8 @@ INLINE float sum_of_squares(const float (&v)[HELD]) {
     return total(sums);
 }
 
-// A lane's share of a packed block: the codes of its 4 columns, for lines 0 to 3 and 4 to 7.
+// A lane's share of a packed block: the codes of its 4 columns. `low` has them from line 0 on, as far
+// as they fit, and `high` has those of lines 4 to 7.
 struct Packed {
     float scale;
     u32 low[4], high[4];
@@ -171,6 +172,7 @@ INLINE Packed quantize(const float (&v)[HELD], u32 bits, float gain_at_unit_norm
             asm("mad.lo.u32 %0, %1, %2, %0;" : "+r"(word) : "r"(__float_as_uint(rounded)), "r"(place[i / 4 % 4]));
         }
     }
+    UNROLL for (int k = 0; k < 4; k++) packed.low[k] |= __funnelshift_lc(0, packed.high[k], 4 * bits);
     packed.scale = fminf(norm.squares / total(dots) * 512.0f * norm.restore, 3.40282347e38f);
     return packed;
 }
@@ -236,13 +238,12 @@ INLINE void store_packed(const Packed& packed, u32 bits, u8* block, Tile& tile) 
     u32* words = reinterpret_cast<u32*>(block) + 1;
     if (lane() == 0) words[-1] = __float_as_uint(packed.scale);
     const u32 low_bytes = low_plane_bytes(bits);
-    u32 cell[4];
-    UNROLL for (int k = 0; k < 4; k++) cell[k] = packed.low[k] | __funnelshift_lc(0, packed.high[k], 4 * bits);
-    if (bits == 1) return write_plane(cell, 1, words);
+    if (bits == 1) return write_plane(packed.low, 1, words);
     // A block is aligned to 4 bytes only, so its words are regrouped to make each store contiguous.
     u32* staged = reinterpret_cast<u32*>(&tile);
-    write_plane(cell, low_bytes, staged);
+    write_plane(packed.low, low_bytes, staged);
     if (bits > low_bytes) {
+        u32 cell[4];
         UNROLL for (int k = 0; k < 4; k++) cell[k] = packed.high[k] >> (8 * low_bytes - 4 * bits);
         write_plane(cell, bits - low_bytes, staged + low_bytes * WARP);
     }
