@@ -88,6 +88,17 @@ def test_fragments_take_turns_and_keep_what_was_learned_meanwhile():
 
 
 @on_ranks
+def test_the_usual_momentum_rises_over_twenty_periods():
+    model, optimizer, _ = probe([(5,)], every=2, outer_lr=1, **PLAIN)
+    expected = velocity = 0
+    for period in range(1, 24):
+        drift(model, optimizer, 2)
+        velocity = min(0.04 * period, 0.8) * (velocity + 4)
+        expected -= velocity + 4
+        assert weights(model).tolist() == pytest.approx([expected] * 5, rel=1e-4)
+
+
+@on_ranks
 def test_two_bits_send_a_sixteenth_and_leave_the_codecs_noise():
     changes, sent = [], []
     for settings in [{"codec": "exact"}, {}]:
@@ -157,7 +168,7 @@ def test_muon_beside_adamw_learns_with_a_scheduler():
     model = Net()
     optimizers = muon_and_adamw(model)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizers[0], 0.5)
-    sites, before = DiLoCo(model, optimizers, every=2), model(batch(0))
+    sites, before = DiLoCo(model, optimizers, every=2, outer_momentum=0.7), model(batch(0))
     for _ in range(4):
         train(model, optimizers, [0])
         scheduler.step()

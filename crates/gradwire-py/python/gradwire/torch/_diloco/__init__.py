@@ -15,7 +15,7 @@ from .._optimizers import Optimizers, listed
 from .._state import State
 from .clock import Clock
 from .exchange import Exchange, Verdict
-from .fragment import EXACT_BELOW, Fragment
+from .fragment import EXACT_BELOW, Fragment, Outer
 from .layout import Layout
 from .peers import align, check_alike, gathered, group_of
 from .saved import Saved, Unmerged, read, write
@@ -49,7 +49,7 @@ class DiLoCo:
         delay: The steps that an exchange may take before it is waited for. By default a third of
             `every`, and with 0 nothing overlaps.
         outer_lr: The learning rate of the outer step.
-        outer_momentum: Its momentum.
+        outer_momentum: Its momentum. By default that rises to 0.8 over the first 20 periods.
         offload: Whether to keep the outer state, two float32 copies of the weights, in pinned host
             memory and not on the GPU.
     """
@@ -65,7 +65,7 @@ class DiLoCo:
         fragments: int | None = None,
         delay: int | None = None,
         outer_lr: float = 0.8,
-        outer_momentum: float = 0.7,
+        outer_momentum: float | None = None,
         offload: bool = False,
     ) -> None:
         if not isinstance(model, torch.nn.Module):
@@ -79,7 +79,7 @@ class DiLoCo:
         align([source() for source in [*site.changing, *site.frozen]], 0, group, site.device)
 
         self._state = State(settings.codec, group, exact_below=EXACT_BELOW)
-        self._layout, self._delay = Layout(site, settings, offload), settings.delay
+        self._layout, self._settings = Layout(site, settings, offload), settings
         self._step = self._exchanges = self._skipped = self._unreported = 0
         self._under_way: deque[Exchange] = deque()
         self._verdicts: list[Verdict] = []
@@ -201,8 +201,10 @@ class DiLoCo:
             age = {"the step of their loaded state": self._step, "its outer steps": self._exchanges}
             check_alike(age, inside, "the ranks of a site")
             # Buffers differ as soon as ranks have seen different batches, also inside a site.
-            align([each.anchor for each in fragments if each.outer is None], 0, inside, site.device)
-        has_other_weights = any(each.outer for each in itertools.compress(fragments, moved))
+            align(
+                [each.anchor for each in fragments if not each.is_trained], 0, inside, site.device
+            )
+        has_other_weights = any(each.is_trained for each in itertools.compress(fragments, moved))
         if is_behind := bool(site.anywhere(has_other_weights)):
             site.reshard()
             self._layout.restore_the_weights()
@@ -233,7 +235,7 @@ class DiLoCo:
                 # After a load with other settings, the fragment may still be under way.
                 while any(each.fragment is fragment for each in self._under_way):
                     self._merge_oldest()
-                self._start(fragment, self._step + self._delay)
+                self._start(fragment, self._step + self._settings.delay)
             while self._is_due():
                 self._merge_oldest()
             if all(verdict.is_immediate() for verdict in self._verdicts):
@@ -244,13 +246,16 @@ class DiLoCo:
 
     def _start(self, fragment: Fragment, due: int | None) -> None:
         change = fragment.change()
-        if fragment.outer is None:
+        if not fragment.is_trained:
             self._site.average(change)
         self._under_way.append(Exchange(fragment, change, due))
         self._under_way[-1].start(self._state, self._site)
 
     def _merge_oldest(self) -> bool:
-        verdict, only_averaged = self._under_way.popleft().merge(self._site)
+        # Sites agree on the count of exchanges, but not on the step once one of them has stopped.
+        momentum = self._settings.momentum_after(self._exchanges // len(self._layout.fragments))
+        outer = Outer(self._settings.outer_lr, momentum)
+        verdict, only_averaged = self._under_way.popleft().merge(self._site, outer)
         self._verdicts.append(verdict)
         self._exchanges += 1
         return only_averaged

@@ -9,7 +9,7 @@ from torch.futures import Future
 from .._bucket import Call, Entry
 from .._direct import start
 from .._state import State, run_of
-from .fragment import Fragment, cut
+from .fragment import Fragment, Outer, cut
 from .site import Site
 
 
@@ -21,7 +21,7 @@ class Exchange:
     def start(self, state: State, site: Site) -> None:
         pieces, first = self.fragment.pieces, 0
         # The ranks of a DDP site hold the same change, so each sends one share of it.
-        self.replicas = site.replicas if self.fragment.outer else None
+        self.replicas = site.replicas if self.fragment.is_trained else None
         if self.replicas is not None:
             shares = cut(pieces, self.replicas.size())
             pieces = shares[self.replicas.rank()]
@@ -32,7 +32,7 @@ class Exchange:
         message = torch.cat([self.sent[self.share], is_training])
         self.arrival = _average(message, [*(piece.shape for piece in pieces), (1,)], state)
 
-    def merge(self, site: Site) -> tuple["Verdict", bool]:
+    def merge(self, site: Site, outer: Outer) -> tuple["Verdict", bool]:
         """Takes the outer step. Also tells whether all sites were in `synchronize`."""
         message = self.arrival.wait()
         mean = message[:-1]
@@ -42,7 +42,7 @@ class Exchange:
             site.total(mean)
         is_skipped = site.anywhere(~mean.isfinite().all())
         only_averages = self.due is None and not message[-1].item()
-        self.fragment.merge(mean, self.sent, is_skipped, only_averages)
+        self.fragment.merge(mean, self.sent, is_skipped, None if only_averages else outer)
         return Verdict(is_skipped), only_averages
 
 

@@ -77,7 +77,7 @@ class Outer(NamedTuple):
 
 
 class Fragment:
-    """Pieces of parameters. If `outer` is None they are pieces of buffers, and only averaged.
+    """Pieces of parameters. Unless `is_trained` they are pieces of buffers, and only averaged.
 
     `anchor` holds their last synchronised values, back to back. `momentum` is kept already decayed,
     so that a change can join it between two outer steps. Both may be in pinned host memory, so all
@@ -90,10 +90,10 @@ class Fragment:
         anchor: Tensor,
         momentum: Tensor,
         device: torch.device,
-        outer: Outer | None,
+        is_trained: bool,
     ) -> None:
         self.pieces, self.anchor, self.momentum = pieces, anchor, momentum
-        self.device, self.outer = device, outer
+        self.device, self.is_trained = device, is_trained
         self.start = int(anchor.storage_offset())
         """Where the fragment starts in the whole model's anchor."""
 
@@ -129,24 +129,25 @@ class Fragment:
             if (dtype := piece.source().dtype) != start.dtype:
                 view.copy_(view.to(dtype))
         now = self.read()
-        if self.outer is None:
+        if not self.is_trained:
             # A constant buffer may hold infinities, whose difference would be NaN.
             return torch.where(start.isclose(now, 0, 0, equal_nan=True), 0, start - now)
         return start.sub_(now)
 
-    def merge(self, mean: Tensor, sent: Tensor, is_skipped: Tensor, only_averages: bool) -> None:
-        """Moves the anchor by the sites' mean change, of which `sent` was this site's part."""
+    def merge(self, mean: Tensor, sent: Tensor, is_skipped: Tensor, outer: Outer | None) -> None:
+        """Moves the anchor by the sites' mean change, of which `sent` was this site's part.
+        Without `outer`, the weights are only averaged."""
         anchor, momentum = self.fetched(self.anchor), self.fetched(self.momentum)
         gathered = momentum + mean
-        if self.outer is None or only_averages:
+        if outer is None or not self.is_trained:
             weights = moved = anchor - mean
         else:
-            gathered *= self.outer.momentum
-            moved = anchor.sub(gathered + mean, alpha=self.outer.rate)
+            gathered *= outer.momentum
+            moved = anchor.sub(gathered + mean, alpha=outer.rate)
             # The site keeps what it has learned while the exchange was under way.
             weights = moved - self.change(anchor).sub_(sent)
         # A branch on `is_skipped` would make the host wait for the GPU, and so for the link.
         self.write(torch.where(is_skipped, anchor, weights))
         self.anchor.copy_(torch.where(is_skipped, anchor, moved), non_blocking=True)
-        if self.outer is not None:
+        if self.is_trained:
             self.momentum.copy_(torch.where(is_skipped, momentum, gathered), non_blocking=True)

@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from .fragment import Fragment, Outer, Piece, buffer_pieces, cut
+from .fragment import Fragment, Piece, buffer_pieces, cut
 from .settings import Settings
 from .site import Site
 
@@ -15,13 +15,12 @@ class Layout:
 
     def __init__(self, site: Site, settings: Settings, offload: bool) -> None:
         self.every, count, self.device = settings.every, settings.fragments, site.device
-        outer = Outer(settings.outer_lr, settings.outer_momentum)
         parts = cut([Piece.whole(source) for source in site.trained], count)
-        plans: list[tuple[list[Piece], Outer | None]] = [(part, outer) for part in parts]
+        plans = [(part, True) for part in parts]
         self.phases = [(index + 1) * self.every // count for index in range(count)]
         """For each fragment, the step of a period after which it is sent, counted from 1."""
         if site.averaged:
-            plans.append((buffer_pieces(site.averaged), None))
+            plans.append((buffer_pieces(site.averaged), False))
             self.phases.append(self.every)
         sizes = [sum(piece.size for piece in pieces) for pieces, _ in plans]
         dtypes = {source().dtype for source in [*site.trained, *site.averaged]}
@@ -36,8 +35,8 @@ class Layout:
             for _ in range(2)
         )
         self.fragments = [
-            Fragment(pieces, anchor, momentum, site.device, own_outer)
-            for (pieces, own_outer), anchor, momentum in zip(
+            Fragment(pieces, anchor, momentum, site.device, is_trained)
+            for (pieces, is_trained), anchor, momentum in zip(
                 plans, self.anchor.split(sizes), self.momentum.split(sizes), strict=True
             )
         ]

@@ -7,6 +7,7 @@ from ..._arrays import whole_number
 from ..._gradwire import codec_name
 
 USUAL_FRAGMENTS = 6
+USUAL_MOMENTUM, WARM_UP_PERIODS = 0.8, 20
 
 
 class Settings(NamedTuple):
@@ -17,11 +18,23 @@ class Settings(NamedTuple):
     fragments: int
     delay: int
     outer_lr: float
-    outer_momentum: float
+    outer_momentum: float | None
+
+    def momentum_after(self, periods: int) -> float:
+        """The first changes of a run are far larger than later ones, and soon out of date. So
+        the usual momentum rises from zero, and does not carry them on."""
+        if self.outer_momentum is not None:
+            return self.outer_momentum
+        return USUAL_MOMENTUM * min((periods + 1) / WARM_UP_PERIODS, 1)
 
 
 def checked(
-    every: int, codec: str, fragments: int | None, delay: int | None, rate: float, momentum: float
+    every: int,
+    codec: str,
+    fragments: int | None,
+    delay: int | None,
+    rate: float,
+    momentum: float | None,
 ) -> Settings:
     if (every := whole_number(every, "every")) < 1:
         raise ValueError("every must be at least 1")
@@ -32,11 +45,11 @@ def checked(
         raise ValueError(f"fragments must be from 1 to every ({every}), not {count}")
     if (delay := whole_number(every // 3 if delay is None else delay, "delay")) >= every:
         raise ValueError(f"delay must be less than every ({every}), not {delay}")
-    for name, value in ("outer_lr", rate), ("outer_momentum", momentum):
+    for name, value in ("outer_lr", rate), ("outer_momentum", 0 if momentum is None else momentum):
         if not isinstance(value, int | float):
             raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     if not 0 < rate < math.inf:
         raise ValueError(f"outer_lr must be positive and finite, not {rate}")
-    if not 0 <= momentum < 1:
+    if momentum is not None and not 0 <= momentum < 1:
         raise ValueError(f"outer_momentum must be at least 0 and less than 1, not {momentum}")
-    return Settings(every, codec, count, delay, float(rate), float(momentum))
+    return Settings(every, codec, count, delay, float(rate), momentum and float(momentum))
