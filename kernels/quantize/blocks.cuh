@@ -121,7 +121,7 @@ template <class T> INLINE void store_block(T* values, u32 len, Wide (&v)[HELD]) 
     const bool whole = len == BLOCK && quad_aligned(values);
     values += lane_start();
     if (whole) {
-        UNROLL for (int i = 0; i < HELD; i += 4) store_quad(values + held(i), v + i);
+        UNROLL for (int i = 0; i < HELD; i += 4) stream_quad(values + held(i), v + i);
     } else {
         UNROLL for (int i = 0; i < HELD; i++) {
             if (is_among(len, i)) round_to(values[held(i)], v[i]);

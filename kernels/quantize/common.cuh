@@ -127,20 +127,33 @@ INLINE void load_quad(const bf16* p, float* values) {
     }
 }
 
-// Stores values that are known to be in T's range, or not finite.
-template <class T, class Float> INLINE void store_quad(T* p, const Float* values) {
-    Quad<T> quad;
+// Rounds values that are known to be in T's range, or not finite.
+template <class T, class Float> INLINE void round_quad(Quad<T>& quad, const Float* values) {
     UNROLL for (int k = 0; k < 4; k++) round_to(quad.at[k], values[k]);
-    *reinterpret_cast<Quad<T>*>(p) = quad;
 }
 
 // Rounding to bf16 takes six operations a value before Ampere, and half of one from then on.
-INLINE void store_quad(bf16* p, const float* values) {
-    if (!is_ampere()) return store_quad<bf16, float>(p, values);
-    uint2 quad = {};
-    asm(ON_AMPERE "cvt.rn.bf16x2.f32 %0, %1, %2;\n" : "+r"(quad.x) : "f"(values[1]), "f"(values[0]));
-    asm(ON_AMPERE "cvt.rn.bf16x2.f32 %0, %1, %2;\n" : "+r"(quad.y) : "f"(values[3]), "f"(values[2]));
-    *reinterpret_cast<uint2*>(p) = quad;
+INLINE void round_quad(Quad<bf16>& quad, const float* values) {
+    if (!is_ampere()) return round_quad<bf16, float>(quad, values);
+    uint2 pairs = {};
+    asm(ON_AMPERE "cvt.rn.bf16x2.f32 %0, %1, %2;\n" : "+r"(pairs.x) : "f"(values[1]), "f"(values[0]));
+    asm(ON_AMPERE "cvt.rn.bf16x2.f32 %0, %1, %2;\n" : "+r"(pairs.y) : "f"(values[3]), "f"(values[2]));
+    reinterpret_cast<uint2&>(quad) = pairs;
+}
+
+template <class T, class Float> INLINE void store_quad(T* p, const Float* values) {
+    Quad<T> quad;
+    round_quad(quad, values);
+    *reinterpret_cast<Quad<T>*>(p) = quad;
+}
+
+// Stores to global memory, and tells the cache that the values will not be read soon.
+template <class T> INLINE void stream_quad(T* p, const Wide* values) {
+    Quad<T> quad;
+    round_quad(quad, values);
+    if constexpr (sizeof(quad) == 8) __stcs(reinterpret_cast<uint2*>(p), reinterpret_cast<uint2&>(quad));
+    else if constexpr (sizeof(quad) == 16) __stcs(reinterpret_cast<uint4*>(p), reinterpret_cast<uint4&>(quad));
+    else *reinterpret_cast<Quad<T>*>(p) = quad;
 }
 
 // Brings values into T's range, at one operation a value when they already are.

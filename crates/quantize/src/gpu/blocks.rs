@@ -5,7 +5,7 @@ use ptx_jit::{Arg, args};
 use super::arguments::{Inputs, Residuals, Table};
 use super::call::{Call, Values};
 use super::modules::Source;
-use super::plan::{self, DECODE_RUN, ENCODE_RUN, WARP, Work};
+use super::plan::{self, ENCODE_RUN, WARP, Work};
 use crate::reference::rot::mix64;
 use crate::{Encode, Layout, Result};
 
@@ -44,7 +44,8 @@ impl Call<'_> {
         inputs: Inputs,
         values: Values<'_>,
     ) -> Result<()> {
-        let (table, _entries) = self.table(layout, values, Work::blocks(layout, DECODE_RUN))?;
+        let work = Work::blocks(layout, plan::decode_run(self.element.size()));
+        let (table, _entries) = self.table(layout, values, work)?;
         let args = args![Arg::value(&table), Arg::value(&inputs), values.base()];
         if let Some(team) = plan::team(layout, inputs.count) {
             let config = plan::grid(table.workers as usize, team * WARP, 0)?;
@@ -73,7 +74,7 @@ impl Call<'_> {
                 self.encode_blocks(to, self.flat(sum), residuals, packed)
             });
         }
-        let work = Work::blocks(from, DECODE_RUN);
+        let work = Work::blocks(from, plan::decode_run(self.element.size()));
         let (old, _old_entries) = self.table(from, self.flat(0), work)?;
         let (new, _new_entries) = self.table(to.layout, self.flat(0), work)?;
         let name = if residuals.is_some() {

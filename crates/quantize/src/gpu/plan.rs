@@ -27,10 +27,14 @@ pub(super) fn grid(blocks: usize, threads: usize, shared_bytes: usize) -> Result
     })
 }
 
-/// The most blocks that a warp takes. Encoding is bound by instructions, and gains from sharing its
-/// set-up. Decoding is bound by its stores, which are faster when warps stay close together.
+/// The most blocks that a warp encodes. It is bound by instructions, and gains from sharing its set-up.
 pub(super) const ENCODE_RUN: u64 = 4;
-pub(super) const DECODE_RUN: u64 = 2;
+
+/// The most blocks that a warp decodes. Its stores are faster when warps stay close together in
+/// memory, so the wider the values, the shorter the run.
+pub(super) fn decode_run(value_bytes: usize) -> u64 {
+    (8 / value_bytes as u64).max(2)
+}
 
 /// The warps that share each block of a sum of many inputs. `None` unless the blocks are so few
 /// that a warp for each would leave most of the GPU idle.
