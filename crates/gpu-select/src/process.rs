@@ -48,6 +48,13 @@ impl Process {
         innermost.unwrap_or(self.pid)
     }
 
+    /// Text that no other process with this id gives, nor this one when seen from another namespace.
+    pub(crate) fn fingerprint(self) -> Option<String> {
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+        let (boot, started) = (boot.trim(), self.started);
+        Some(format!("{boot} {} {started}", namespace()?.display()))
+    }
+
     /// Whether it has a lock file open. Only root can tell that of another user's process.
     pub(crate) fn has_open(self, file: FileId) -> bool {
         let descriptors = fs::read_dir(format!("/proc/{}/fd", self.pid));
@@ -76,17 +83,6 @@ fn namespace() -> Option<PathBuf> {
 /// Whether this process is outside any container, so that NVML's process ids are those of `/proc`.
 pub(crate) fn is_on_host() -> bool {
     namespace().is_some_and(|name| name.as_os_str() == HOST_NAMESPACE)
-}
-
-/// Text that is the same only while `pid` is the same living process, seen from the same namespace.
-pub(crate) fn fingerprint(pid: u32) -> Option<String> {
-    let started = Process::find(pid)?.started;
-    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
-    Some(format!(
-        "{} {} {started}",
-        boot.trim(),
-        namespace()?.display()
-    ))
 }
 
 /// Text that no other call gives, in this process or another.

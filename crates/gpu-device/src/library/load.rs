@@ -23,10 +23,13 @@ pub(super) fn find(library: Library) -> Result<LoadedLibrary> {
         stub: None,
     };
 
+    let mut files = vec![&newer, &older];
+    files.dedup();
+
     // The bare name comes first: if it is loaded, it is what cudarc calls.
     // For NVML, which cudarc does not call, that name may be the toolkit's stub.
-    let skipped = usize::from(library == Library::Nvml);
-    for name in [&bare, &newer, &older].into_iter().skip(skipped) {
+    let first = (library != Library::Nvml).then_some(&bare);
+    for name in first.iter().chain(&files) {
         if let Some(loaded) = open(name.as_ref(), libc::RTLD_NOLOAD)
             .ok()
             .and_then(|handle| attempts.accept(handle))
@@ -38,8 +41,6 @@ pub(super) fn find(library: Library) -> Result<LoadedLibrary> {
     let old_driver = !library.comes_with_driver()
         && crate::driver_version().is_ok_and(|version| version.major() < 13);
     let mut searched = Vec::new();
-    let mut files = vec![&newer, &older];
-    files.dedup();
     if library == Library::Driver {
         // The driver's ABI has never changed, and the stub is installed under this name only.
         files.push(&bare);

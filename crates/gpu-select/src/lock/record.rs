@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::holder::{Account, Holder};
-use crate::process::{Process, fingerprint};
+use crate::process::Process;
 use crate::text::printable;
 
 /// The most bytes of a file that are read.
@@ -108,12 +108,14 @@ impl CardRecord {
     /// Makes `pid` the owner, and the record valid for as long as that process lives.
     pub(super) fn tie_to(&mut self, pid: u32) {
         self.owner.pid = pid;
-        self.started = Process::find(pid).map(|process| process.started);
-        self.process = fingerprint(pid);
+        let process = Process::find(pid);
+        self.started = process.map(|process| process.started);
+        self.process = process.and_then(Process::fingerprint);
     }
 
     pub(super) fn job_lives(&self) -> bool {
-        self.process.is_some() && self.process == fingerprint(self.owner.pid)
+        self.process.is_some()
+            && self.process == Process::find(self.owner.pid).and_then(Process::fingerprint)
     }
 }
 
