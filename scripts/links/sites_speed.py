@@ -103,9 +103,7 @@ def main() -> None:
         "no network": None if is_gpu else {"process_group": dist.new_subgroups(1)[0]},
         "gloo": {},
     }
-    if is_gpu:
-        schemes["gloo, offloaded"] = {"offload": True}
-    schemes["no overlap"] = {"delay": 0}
+    schemes |= {"gloo, offloaded": {"offload": True}} if is_gpu else {"no overlap": {"delay": 0}}
     seconds = {name: trainer.measure(settings) for name, settings in schemes.items()}
     slowdowns = {name: own / seconds["no network"] - 1 for name, own in seconds.items()}
     if dist.get_rank() == 0:
