@@ -177,7 +177,7 @@ def pretend_stopwatch():
     """Its work takes no time, and returns the seconds that it pretends to take."""
     watch = object.__new__(stopwatch.Stopwatch)
     watch.cluster = SimpleNamespace(ranks=3, device="cpu")
-    watch.once = lambda work: work()
+    watch.once, watch.most_values = lambda work: work(), stopwatch.MOST_VALUES
     return watch
 
 

@@ -18,6 +18,10 @@ FIRST_VALUES = 2**12
 ENOUGH_SECONDS = 0.25
 # Four of DDP's buckets, so that they overlap each other as in a real step.
 MOST_VALUES = 4 * 25 * 2**20 // 4
+# A GPU codes so fast that the start and the end of a call would weigh too much in that sample.
+TIMES_MORE_ON_A_GPU = 5
+# A sample and the copies that are made of it must leave most of the memory free.
+BYTES_FOR_A_VALUE = 128
 
 
 class Sample(NamedTuple):
@@ -28,7 +32,8 @@ class Sample(NamedTuple):
 class Stopwatch:
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
-        side = 512 if cluster.device.type == "cpu" else 2048
+        side, times = (512, 1) if cluster.device.type == "cpu" else (2048, TIMES_MORE_ON_A_GPU)
+        self.most_values = min(times * MOST_VALUES, cluster.least_memory() // BYTES_FOR_A_VALUE)
         self.matrix = torch.randn(side, side, device=cluster.device)
         self.thread, self.stream = ThreadPoolExecutor(1), cluster.accelerator.Stream()
         self.product_seconds = self.median(lambda: self._compute_beside(lambda: None, 10)) / 10
@@ -48,7 +53,7 @@ class Stopwatch:
         """Finds a size that is large enough to time, and that a slow link still carries soon."""
         # Whole rows for each rank, so that the sample can be sharded.
         unit = COLUMNS * self.cluster.ranks
-        most, wanted = min(most_values or MOST_VALUES, MOST_VALUES), float(FIRST_VALUES)
+        most, wanted = min(most_values or math.inf, self.most_values), float(FIRST_VALUES)
         enough = None
         while True:
             values = unit * math.ceil(min(wanted, most) / unit)

@@ -3,6 +3,7 @@
 Each function takes a stand-in for a model's gradients, and returns the work to time.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -13,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..torch import DiLoCo, State, all_gather, all_reduce, compress, reduce_scatter
 from ..torch._link import plain_all_gather
+from .model import LAST_SHARE
 
 Work = Callable[[], object]
 Group = dist.ProcessGroup | None
@@ -33,7 +35,9 @@ class Weights(torch.nn.Module):
 
 
 def ddp(gradients: torch.Tensor, hook: str | None = None, group: Group = None) -> Work:
-    layers = gradients.split(ROWS_OF_A_LAYER)
+    # As in a language model, the last gradient to be ready is one large tensor.
+    embedding, rest = gradients.tensor_split([math.ceil(LAST_SHARE * len(gradients))])
+    layers = [embedding, *rest.split(ROWS_OF_A_LAYER)]
     model = DistributedDataParallel(
         Weights(layers), process_group=group, gradient_as_bucket_view=True, init_sync=False
     )
