@@ -7,6 +7,7 @@ mod encode;
 mod group;
 mod lanes;
 mod memory;
+mod parts;
 mod rot;
 mod rows;
 mod source;

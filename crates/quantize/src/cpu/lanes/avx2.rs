@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{Integers, Kernel, Lanes, per_register};
+use super::{Integers, Kernel, Lanes, butterfly_signs, per_register};
 
 #[derive(Clone, Copy, Debug)]
 pub(in crate::cpu) struct Avx2(());
@@ -44,6 +44,7 @@ fn unzipped<const DISTANCE: usize>(a: __m256, b: __m256) -> [__m256; 2] {
 
 impl Lanes for Avx2 {
     type Vector = [__m256; 2];
+    const PARTS: usize = 2;
 
     per_register! { 2
         add(a, b) = _mm256_add_ps;
@@ -58,6 +59,18 @@ impl Lanes for Avx2 {
         mul_bits(a, b) = _mm256_mullo_epi32;
         shift_left(a, by) = _mm256_sllv_epi32;
         shift_right(a, by) = _mm256_srlv_epi32;
+    }
+
+    /// To load each quad into both halves of a register is free, and to swap those halves is slow.
+    #[inline(always)]
+    fn load_butterfly(self, values: &[f32], at: usize) -> Self::Vector {
+        let [a, b, c, d]: [[f32; 4]; 4] = bytemuck::cast(self.load(values, at));
+        let signs = bytemuck::cast(const { butterfly_signs(4) });
+        self.mul_add(
+            bytemuck::cast([b, b, d, d]),
+            signs,
+            bytemuck::cast([a, a, c, c]),
+        )
     }
 
     #[inline(always)]

@@ -18,6 +18,8 @@ pub(super) const LANES: usize = 16;
 /// implementing type proves that the processor has its instructions.
 pub(super) trait Lanes: Copy {
     type Vector: Pod;
+    /// 2 if a group of vectors would fill all registers, so that it is best worked on in halves.
+    const PARTS: usize = 1;
 
     fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
@@ -44,6 +46,12 @@ pub(super) trait Lanes: Copy {
             bytemuck::cast(const { butterfly_signs(DISTANCE) }),
             self.swap::<DISTANCE>(a),
         )
+    }
+
+    /// The vector at `at` after a butterfly at distance 4.
+    #[inline(always)]
+    fn load_butterfly(self, values: &[f32], at: usize) -> Self::Vector {
+        self.butterfly::<4>(self.load(values, at))
     }
 
     /// Splits the lanes of `a` and `b` into such pairs. One result has the first of every pair,

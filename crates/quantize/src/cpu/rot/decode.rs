@@ -1,13 +1,14 @@
 //! Rotates a block's codes back into values.
 
 use super::narrow;
-use super::passes::{along_lines, down_strips, hadamard32};
+use super::passes::{along_lines, down_strips, in_strip};
 use super::planes::{self, Cells};
 use super::signs::{IN_QUAD, QUAD, Rounds, Signs, flip_signs};
 use crate::codec::{BLOCK, Width};
-use crate::cpu::group::{Group, each, load, store};
+use crate::cpu::group::{Group, each, store};
 use crate::cpu::lanes::{Integers, Kernel, LANES, Lanes};
 use crate::cpu::memory::Ahead;
+use crate::cpu::parts::{Part, each_part};
 use crate::cpu::rows::{self, Factors};
 use crate::reference::rot::{self, LINE, SAFE_SCALE};
 use crate::rows::Rows;
@@ -30,12 +31,12 @@ impl Kernel for DecodeBlock<'_> {
         let (Rounds(signs), codes) = (&Rounds::new(l, self.keys), &self.packed[4..]);
         let mut ahead = *self.ahead;
         rotate_in_floats(l, self.width, codes, &signs[1], self.values, &mut ahead);
-        *self.ahead = ahead;
         self.scale(
             l,
             &signs[0],
+            ahead,
             #[inline(always)]
-            |block, strip| load(l, block, strip * LANES, LINE),
+            |block, strip, part| part.load_group(block, strip * LANES, LINE),
         );
     }
 
@@ -50,13 +51,10 @@ impl Kernel for DecodeBlock<'_> {
         self.scale(
             l,
             &signs[0],
+            ahead,
             #[inline(always)]
-            |block, strip| {
-                ahead.fetch::<2>();
-                narrow::last_stages(l, block, strip)
-            },
+            |block, strip, part| narrow::last_stages(l, block, strip, part),
         );
-        *self.ahead = ahead;
     }
 }
 
@@ -67,7 +65,8 @@ impl DecodeBlock<'_> {
         &mut self,
         l: L,
         signs: &Signs,
-        mut rotated_strip: impl FnMut(&[f32; BLOCK], usize) -> Group<L>,
+        mut ahead: Ahead,
+        mut rotated_strip: impl FnMut(&[f32; BLOCK], usize, Part<L>) -> Group<L>,
     ) {
         let (block, factors) = (&mut *self.values, &mut *self.factors);
         let scale: f32 = bytemuck::pod_read_unaligned(&self.packed[..4]);
@@ -81,15 +80,19 @@ impl DecodeBlock<'_> {
             );
         }
         for (strip, words) in signs.iter().enumerate() {
-            let mut group = rotated_strip(block, strip);
-            flip_signs(l, &mut group, words, [QUAD, IN_QUAD]);
-            let scales = match self.rows {
-                Some(_) => factors.of_strip(l, strip),
-                None => [l.splat(scale); 8],
-            };
-            each!(v => group[v] = l.mul_add(group[v], scales[v], l.splat(0_u32)));
-            store(l, block, strip * LANES, LINE, &group);
+            ahead.fetch::<2>();
+            each_part!(l, part => {
+                let mut group = rotated_strip(block, strip, part);
+                flip_signs(l, &mut group, words, [QUAD, IN_QUAD]);
+                let scales = match self.rows {
+                    Some(_) => factors.of_strip(l, strip),
+                    None => [l.splat(scale); 8],
+                };
+                each!(v => group[v] = l.mul_add(group[v], scales[v], l.splat(0_u32)));
+                part.store_group(block, strip * LANES, LINE, &group);
+            });
         }
+        *self.ahead = ahead;
         if scale.is_finite() && scale.abs() > SAFE_SCALE {
             block
                 .iter_mut()
@@ -136,15 +139,15 @@ fn rotate_in_floats<L: Lanes>(
             let code = l.shift_left(pairs[v / 2], l.splat(CODE_BIT - v as u32 % 2 * bits));
             group[v] = l.xor(l.and(code, l.splat(mask)), l.splat(BASE));
         });
-        hadamard32::<L, 1, 2>(l, &mut group);
+        in_strip(l, &mut group);
         store(l, block, strip * LANES, LINE, &group);
     }
-    along_lines(l, block, None, ahead);
-    // What was added to every value has been gathered in the first.
+    along_lines(l, block, Some(signs), ahead);
+    // What was added to every value has been gathered in the first, and has taken its sign.
     let mut offsets = [0.0; LANES];
-    offsets[0] = BLOCK as f32 * BASE + rot::top(width);
+    offsets[0] = (BLOCK as f32 * BASE + rot::top(width)).copysign(block[0]);
     let first = l.sub(l.load(block, 0), l.load(&offsets, 0));
     l.store(block, 0, first);
-    along_lines(l, block, Some(signs), ahead);
+    along_lines(l, block, None, ahead);
     down_strips(l, block, ahead);
 }

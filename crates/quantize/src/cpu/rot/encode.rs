@@ -1,13 +1,14 @@
 //! Rotates a block and rounds it to its codes.
 
 use super::Block;
-use super::passes::{along_lines, down_strips, hadamard32};
+use super::passes::{along_lines, down_strips, in_strip};
 use super::planes::{self, Cells};
 use super::signs::{IN_QUAD, QUAD, Rounds, Signs, flip_signs};
 use crate::codec::{BLOCK, Width};
-use crate::cpu::group::{each, load, prescaled, store, total};
+use crate::cpu::group::{each, load, prescaled, total};
 use crate::cpu::lanes::{Kernel, LANES, Lanes};
 use crate::cpu::memory::Ahead;
+use crate::cpu::parts::each_part;
 use crate::cpu::rows::{self, Factors};
 use crate::reference::rot::{self, LINE, Norm, WHOLE};
 use crate::rows::Rows;
@@ -23,21 +24,25 @@ fn begin<L: Lanes>(
     signs: &Signs,
     ahead: &mut Ahead,
 ) -> f32 {
-    let mut squares = [l.splat(0_u32); 8];
-    for (strip, squares) in squares.iter_mut().enumerate() {
-        let mut group = load(l, values, strip * LANES, LINE);
+    let mut squares = [0.0; LINE];
+    for (strip, words) in signs.iter().enumerate() {
         ahead.fetch::<2>();
-        if let Some(factors) = factors {
-            let factors = factors.of_strip(l, strip);
-            each!(v => group[v] = l.mul(group[v], factors[v]));
-        } else {
-            each!(v => *squares = l.mul_add(group[v], group[v], *squares));
-        }
-        flip_signs(l, &mut group, &signs[strip], [QUAD, IN_QUAD]);
-        hadamard32::<L, 1, 2>(l, &mut group);
-        store(l, block, strip * LANES, LINE, &group);
+        each_part!(l, part => {
+            let mut group = part.load_group(values, strip * LANES, LINE);
+            if let Some(factors) = factors {
+                let factors = factors.of_strip(l, strip);
+                each!(v => group[v] = l.mul(group[v], factors[v]));
+            } else {
+                let mut sum = l.splat(0_u32);
+                each!(v => sum = l.mul_add(group[v], group[v], sum));
+                part.store(&mut squares, strip * LANES, sum);
+            }
+            flip_signs(l, &mut group, words, [QUAD, IN_QUAD]);
+            in_strip(l, &mut group);
+            part.store_group(block, strip * LANES, LINE, &group);
+        });
     }
-    total(l, squares)
+    total(l, load(l, &squares, 0, LANES))
 }
 
 pub(in crate::cpu) struct EncodeBlock<'a> {
@@ -94,8 +99,8 @@ impl Kernel for EncodeBlock<'_> {
             return header.copy_from_slice(&scale.to_le_bytes());
         }
         let gain = rot::gain(width, squares);
-        along_lines(l, block, None, &mut ahead);
         along_lines(l, block, Some(&signs[1]), &mut ahead);
+        along_lines(l, block, None, &mut ahead);
         down_strips(l, block, &mut ahead);
         let mut cells: Cells = [[0; LINE]; 2];
         let dot = if width == Width::One {
@@ -122,31 +127,32 @@ fn round<L: Lanes, const ONE_BIT: bool>(
     // Rounding leaves `WHOLE` added to each code. When the bits of four codes are joined, those of
     // `WHOLE` come along, and starting from `wholes` cancels them.
     let wholes = (0..4).fold(0, |all, v| all ^ WHOLE.to_bits() << (v * bits));
-    let mut dots = [zero; 8];
-    for (strip, dot) in dots.iter_mut().enumerate() {
-        let group = load(l, block, strip * LANES, LINE);
-        let mut halves = [l.splat(wholes); 2];
-        each!(v => {
-            let place = l.mul_add(group[v], l.splat(gain), l.splat(0.5_f32));
-            let place = l.min(l.max(place, zero), l.splat(1.0_f32));
-            let code = l.mul_add(place, l.splat(top), l.splat(WHOLE));
-            let centred = if ONE_BIT {
-                l.sub(l.sub(code, l.splat(WHOLE)), l.splat(0.5_f32))
-            } else {
-                l.mul_add(code, l.splat(weight), l.splat(-(WHOLE * weight + 0.5 * top)))
-            };
-            *dot = l.mul_add(group[v], centred, *dot);
-            halves[v / 4] = l.xor(halves[v / 4], l.shift_left(code, l.splat(v as u32 % 4 * bits)));
+    let mut dots = [0.0; LINE];
+    for strip in 0..LINE / LANES {
+        each_part!(l, part => {
+            let mut dot = zero;
+            let group = part.load_group(block, strip * LANES, LINE);
+            let mut halves = [l.splat(wholes); 2];
+            each!(v => {
+                let place = l.mul_add(group[v], l.splat(gain), l.splat(0.5_f32));
+                let place = l.min(l.max(place, zero), l.splat(1.0_f32));
+                let code = l.mul_add(place, l.splat(top), l.splat(WHOLE));
+                let centred = if ONE_BIT {
+                    l.sub(l.sub(code, l.splat(WHOLE)), l.splat(0.5_f32))
+                } else {
+                    l.mul_add(code, l.splat(weight), l.splat(-(WHOLE * weight + 0.5 * top)))
+                };
+                dot = l.mul_add(group[v], centred, dot);
+                halves[v / 4] = l.xor(halves[v / 4], l.shift_left(code, l.splat(v as u32 % 4 * bits)));
+            });
+            if overlap > 0 {
+                halves[0] = l.xor(halves[0], l.shift_left(halves[1], l.splat(4 * bits)));
+            }
+            let high = l.shift_right(halves[1], l.splat(overlap));
+            part.store(&mut cells[0], strip * LANES, halves[0]);
+            part.store(&mut cells[1], strip * LANES, high);
+            part.store(&mut dots, strip * LANES, dot);
         });
-        if overlap > 0 {
-            halves[0] = l.xor(halves[0], l.shift_left(halves[1], l.splat(4 * bits)));
-        }
-        l.store(&mut cells[0], strip * LANES, halves[0]);
-        l.store(
-            &mut cells[1],
-            strip * LANES,
-            l.shift_right(halves[1], l.splat(overlap)),
-        );
     }
-    total(l, dots)
+    total(l, load(l, &dots, 0, LANES))
 }

@@ -8,9 +8,10 @@
 use super::planes::{self, Cells};
 use super::signs::Signs;
 use crate::codec::{BLOCK, Width};
-use crate::cpu::group::{Group, each, load, store};
+use crate::cpu::group::{Group, each};
 use crate::cpu::lanes::{Integers, LANES, Lanes};
 use crate::cpu::memory::Ahead;
+use crate::cpu::parts::{Part, each_part};
 use crate::reference::rot::LINE;
 
 pub(super) const MAX_BITS: usize = 4;
@@ -49,63 +50,78 @@ pub(super) fn rotate<L: Integers>(
     // negative and borrows from the next. The first result has that bias from the codes themselves,
     // which are not centred.
     let bias = 8 * ((1_u32 << width.bits()) - 1);
-    let mut bytes = spread(l, width, codes);
-    bytes[0] = l.add_bits(bytes[0], l.splat(bias * EVERY_BYTE));
-    butterflies!(l, add_bits, sub_bits, bytes; 1 2 4 8);
-    bytes[0] = l.sub_bits(bytes[0], l.splat(bias * EVERY_BYTE));
+    let columns = spread(l, width, codes);
+    let mut square = Kept([0; LANES * LANES]);
     ahead.fetch::<8>();
-    transpose(l, &mut bytes);
+    each_part!(l, part => {
+        let (bits, mut bytes) = (width.bits() as u32, [l.splat(0_u32); LANES]);
+        let mask = l.splat(((1 << bits) - 1) * EVERY_BYTE);
+        each!(strip => {
+            let column = part.of(columns[strip]);
+            bytes[strip] = l.and(column, mask);
+            bytes[8 + strip] = l.and(l.shift_right(column, l.splat(bits)), mask);
+        });
+        bytes[0] = l.add_bits(bytes[0], l.splat(bias * EVERY_BYTE));
+        butterflies!(l, add_bits, sub_bits, bytes; 1 2 4 8);
+        bytes[0] = l.sub_bits(bytes[0], l.splat(bias * EVERY_BYTE));
+        square.store(l, part, bytes);
+    });
 
     // Each turn makes lines `first` and `first + 1` in the low halves, and those 4 on in the high.
     for (first, sign) in [(0, 1_i8), (2, -1)] {
         // The stages between the bytes of a lane, which are on index bits 8 and 9.
         let (own, other) = (l.splat([1, sign, -1, -sign]), l.splat([1, sign, 1, sign]));
-        let mut halves = bytes;
-        each_of_16!(v => {
-            let by = l.splat(16_u32);
-            let swapped = l.xor(l.shift_left(bytes[v], by), l.shift_right(bytes[v], by));
-            halves[v] = l.add_halves(l.weigh_bytes(bytes[v], own), l.weigh_bytes(swapped, other));
+        let mut lines = Kept([0; LANES * LANES]);
+        ahead.fetch::<8>();
+        each_part!(l, part => {
+            let mut halves = [l.splat(0_u32); LANES];
+            each_of_16!(v => {
+                let (bytes, by) = (square.column(l, part, v), l.splat(16_u32));
+                let swapped = l.xor(l.shift_left(bytes, by), l.shift_right(bytes, by));
+                halves[v] = l.add_halves(l.weigh_bytes(bytes, own), l.weigh_bytes(swapped, other));
+            });
+            // The stages on bits 0 to 3 end the first round and begin the second. The first round
+            // gathers the bias of 64 bytes in one half.
+            butterflies!(l, add_halves, sub_halves, halves; 1 2 4 8);
+            halves[0] = l.sub_halves(halves[0], l.splat(if first == 0 { 64 * bias } else { 0 }));
+            flip_halves(l, &mut halves, &signs[first..]);
+            butterflies!(l, add_halves, sub_halves, halves; 1 2 4 8);
+            lines.store(l, part, halves);
         });
-        // The stages on bits 0 to 3 end the first round and begin the second. The first round
-        // gathers the bias of 64 bytes in one half.
-        butterflies!(l, add_halves, sub_halves, halves; 1 2 4 8);
-        halves[0] = l.sub_halves(halves[0], l.splat(if first == 0 { 64 * bias } else { 0 }));
-        ahead.fetch::<6>();
-        flip_halves(l, &mut halves, &signs[first..]);
-        butterflies!(l, add_halves, sub_halves, halves; 1 2 4 8);
-        ahead.fetch::<6>();
-        transpose(l, &mut halves);
-        each_of_16!(v => l.store(block, first * LINE + v * LANES, halves[v]));
-    }
 
-    // The stage on bit 9 widens the halves to whole lanes, and those on bits 4 to 6 follow.
-    for line in 0..4 {
-        let halves = load(l, block, line * LINE, LANES);
-        ahead.fetch::<4>();
-        for (line, sign) in [(line, 1_i16), (4 + line, -1)] {
-            let mut group = halves;
-            each!(v => group[v] = l.weigh_halves(halves[v], l.splat([1, sign])));
-            butterflies!(l, add_bits, sub_bits, group; 1 2 4);
-            store(l, block, line * LINE, LANES, &group);
-        }
+        // The stage on bit 9 widens the halves to whole lanes, and those on bits 4 to 6 follow.
+        each!(line => {
+            ahead.fetch::<6>();
+            each_part!(l, part => for (to, sign) in [(first + line, 1_i16), (first + line + 4, -1)] {
+                let (mut group, weights) = ([l.splat(0_u32); 8], l.splat([1, sign]));
+                each!(v => group[v] = l.weigh_halves(lines.column(l, part, 8 * line + v), weights));
+                butterflies!(l, add_bits, sub_bits, group; 1 2 4);
+                part.store_group(block, to * LINE, LANES, &group);
+            });
+        }; 0 1);
     }
 }
 
 /// The stages on index bits 7 and 8 of one strip. Returns its results over 512, as floats.
 #[inline(always)]
-pub(super) fn last_stages<L: Integers>(l: L, block: &[f32; BLOCK], strip: usize) -> Group<L> {
+pub(super) fn last_stages<L: Integers>(
+    l: L,
+    block: &[f32; BLOCK],
+    strip: usize,
+    part: Part<L>,
+) -> Group<L> {
     // The last bit of this float is worth 1 / 512. The butterflies add its bits to all eight results.
     const BASE: f32 = 1.5 * 16384.0;
-    let mut group = load(l, block, strip * LANES, LINE);
+    let mut group = part.load_group(block, strip * LANES, LINE);
     each!(v => group[v] = l.add_bits(group[v], l.splat(BASE)); 0 4);
     butterflies!(l, add_bits, sub_bits, group; 1 2);
     each!(v => group[v] = l.sub(group[v], l.splat(BASE)));
     group
 }
 
-/// Gives each code a byte. Vector `strip` has the even lines of that strip, and `8 + strip` the odd.
+/// For each strip, its columns with two lines in each byte: an even one, and the next above it.
 #[inline(always)]
-fn spread<L: Integers>(l: L, width: Width, codes: &[u8]) -> Square<L> {
+fn spread<L: Integers>(l: L, width: Width, codes: &[u8]) -> Group<L> {
     let mut columns = [l.splat(0_u32); 8];
     let bits = width.bits() as u32;
     if width == Width::Four {
@@ -120,24 +136,33 @@ fn spread<L: Integers>(l: L, width: Width, codes: &[u8]) -> Square<L> {
             columns[strip] = l.select(0x00ff_00ff, fours, l.shift_left(fours, l.splat(8 - 2 * bits)));
         });
     }
-    let (mut bytes, mask) = ([columns[0]; LANES], l.splat(((1 << bits) - 1) * EVERY_BYTE));
-    each!(strip => {
-        bytes[strip] = l.and(columns[strip], mask);
-        bytes[8 + strip] = l.and(l.shift_right(columns[strip], l.splat(bits)), mask);
-    });
-    bytes
+    columns
 }
 
-#[inline(always)]
-fn transpose<L: Integers>(l: L, square: &mut Square<L>) {
-    each!(v => {
-        let [a, b, c, d] = [square[v], square[v + 1], square[v + 2], square[v + 3]];
-        let (ac, bd) = ([l.zip_low(a, c), l.zip_high(a, c)], [l.zip_low(b, d), l.zip_high(b, d)]);
-        (square[v], square[v + 1]) = (l.zip_low(ac[0], bd[0]), l.zip_high(ac[0], bd[0]));
-        (square[v + 2], square[v + 3]) = (l.zip_low(ac[1], bd[1]), l.zip_high(ac[1], bd[1]));
-    }; 0 4 8 12);
-    each!(v => [square[v], square[v + 4]] = l.unzip::<4>(square[v], square[v + 4]); 0 1 2 3 8 9 10 11);
-    each!(v => [square[v], square[v + 8]] = l.unzip::<8>(square[v], square[v + 8]));
+/// A square that is stored by rows and loaded by columns.
+#[repr(align(64))]
+struct Kept([u32; LANES * LANES]);
+
+impl Kept {
+    /// Transposes each quarter by itself, which moves no value between parts.
+    #[inline(always)]
+    fn store<L: Integers>(&mut self, l: L, part: Part<L>, mut rows: Square<L>) {
+        each!(v => {
+            let [a, b, c, d] = [rows[v], rows[v + 1], rows[v + 2], rows[v + 3]];
+            let (ac, bd) = ([l.zip_low(a, c), l.zip_high(a, c)], [l.zip_low(b, d), l.zip_high(b, d)]);
+            (rows[v], rows[v + 1]) = (l.zip_low(ac[0], bd[0]), l.zip_high(ac[0], bd[0]));
+            (rows[v + 2], rows[v + 3]) = (l.zip_low(ac[1], bd[1]), l.zip_high(ac[1], bd[1]));
+        }; 0 4 8 12);
+        each!(v => [rows[v], rows[v + 4]] = l.unzip::<4>(rows[v], rows[v + 4]); 0 1 2 3 8 9 10 11);
+        each_of_16!(v => part.store(&mut self.0, v * LANES, rows[v]));
+    }
+
+    #[inline(always)]
+    fn column<L: Integers>(&self, l: L, part: Part<L>, index: usize) -> L::Vector {
+        let at = index % 8 * LANES;
+        let (upper, lower) = (l.load(&self.0, at), l.load(&self.0, at + 8 * LANES));
+        part.of(l.unzip::<8>(upper, lower)[index / 8])
+    }
 }
 
 /// Applies the second round's signs. Each vector is one column of every strip. Its first 8 lanes

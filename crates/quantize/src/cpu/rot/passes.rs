@@ -8,19 +8,22 @@
 
 use super::signs::{IN_QUAD, QUAD, Signs, flip_signs};
 use crate::codec::BLOCK;
-use crate::cpu::group::{Group, each, load, store};
+use crate::cpu::group::{Group, each, store};
 use crate::cpu::lanes::{LANES, Lanes};
 use crate::cpu::memory::Ahead;
+use crate::cpu::parts::each_part;
 use crate::reference::rot::LINE;
 
-/// Butterflies on two bits of the lane's index, then on the three of the vector's.
+/// The butterflies of a strip: on the two low bits of the lane's index, then down the lines.
 #[inline(always)]
-pub(super) fn hadamard32<L: Lanes, const NEAR: usize, const FAR: usize>(
-    l: L,
-    group: &mut Group<L>,
-) {
-    each!(v => group[v] = l.butterfly::<NEAR>(group[v]));
-    each!(v => group[v] = l.butterfly::<FAR>(group[v]));
+pub(super) fn in_strip<L: Lanes>(l: L, group: &mut Group<L>) {
+    each!(v => group[v] = l.butterfly::<1>(group[v]));
+    each!(v => group[v] = l.butterfly::<2>(group[v]));
+    between_vectors(l, group);
+}
+
+#[inline(always)]
+fn between_vectors<L: Lanes>(l: L, group: &mut Group<L>) {
     each!(v => (group[v], group[v + 1]) = sum_and_difference(l, group[v], group[v + 1]); 0 2 4 6);
     each!(v => (group[v], group[v + 2]) = sum_and_difference(l, group[v], group[v + 2]); 0 1 4 5);
     each!(v => (group[v], group[v + 4]) = sum_and_difference(l, group[v], group[v + 4]); 0 1 2 3);
@@ -31,7 +34,7 @@ fn sum_and_difference<L: Lanes>(l: L, a: L::Vector, b: L::Vector) -> (L::Vector,
     (l.add(a, b), l.sub(a, b))
 }
 
-/// The end of a round, or with `signs` the start of one.
+/// The butterflies along each line, and then any `signs`.
 #[inline(always)]
 pub(super) fn along_lines<L: Lanes>(
     l: L,
@@ -40,12 +43,13 @@ pub(super) fn along_lines<L: Lanes>(
     ahead: &mut Ahead,
 ) {
     for line in 0..BLOCK / LINE {
-        let mut group = load(l, block, line * LINE, LANES);
         ahead.fetch::<2>();
+        let mut group = [l.splat(0_u32); 8];
+        each!(v => group[v] = l.butterfly::<8>(l.load_butterfly(block, line * LINE + v * LANES)));
+        between_vectors(l, &mut group);
         if let Some(signs) = signs {
             flip_signs(l, &mut group, &signs[line], [IN_QUAD, QUAD]);
         }
-        hadamard32::<L, 4, 8>(l, &mut group);
         store(l, block, line * LINE, LANES, &group);
     }
 }
@@ -54,9 +58,11 @@ pub(super) fn along_lines<L: Lanes>(
 #[inline(always)]
 pub(super) fn down_strips<L: Lanes>(l: L, block: &mut [f32; BLOCK], ahead: &mut Ahead) {
     for strip in 0..LINE / LANES {
-        let mut group = load(l, block, strip * LANES, LINE);
         ahead.fetch::<2>();
-        hadamard32::<L, 1, 2>(l, &mut group);
-        store(l, block, strip * LANES, LINE, &group);
+        each_part!(l, part => {
+            let mut group = part.load_group(block, strip * LANES, LINE);
+            in_strip(l, &mut group);
+            part.store_group(block, strip * LANES, LINE, &group);
+        });
     }
 }
