@@ -3,6 +3,8 @@
 //! Each line `// variant SUFFIX: A=1 B=float` in a source makes `NAME_SUFFIX.ptx` instead, with
 //! those macros defined. Modules are for compute capability 7.0.
 
+#[path = "../../../crates/quantize/src/gpu/ampere.rs"]
+mod ampere;
 mod assemble;
 mod sources;
 mod stamp;
@@ -141,7 +143,7 @@ fn build(module: &Module, compiler: &Compiler, assembler: &Assembler) -> Result<
     let compiled = compiler.compile(&program, Target::Ptx(Arch::sm(OLDEST)))?;
     let ptx = without_target_constants(compiled.ptx());
     let mut usage = Vec::new();
-    for (number, ptx) in [(OLDEST, &ptx), (NEWEST, &for_ampere(&ptx))] {
+    for (number, ptx) in [(OLDEST, &ptx), (NEWEST, &ampere::for_ampere(&ptx))] {
         let arch = format!("sm_{number}");
         usage.extend(
             assembler
@@ -157,12 +159,6 @@ fn build(module: &Module, compiler: &Compiler, assembler: &Assembler) -> Result<
         warnings: compiled.log().to_owned(),
         usage,
     })
-}
-
-/// The module as `quantize` links it on compute capability 8.0 and later.
-fn for_ampere(ptx: &str) -> String {
-    ptx.replacen(".target sm_70", ".target sm_80", 1)
-        .replace("//sm_80 ", "")
 }
 
 /// NVRTC 12.0 defines some forty `nv::target` constants in every module. If a kernel ever used one,

@@ -1,5 +1,6 @@
 //! The codecs on a CUDA GPU.
 
+mod ampere;
 mod arguments;
 mod blocks;
 mod cache;

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use gpu_device::CudaContext;
 use ptx_jit::{Kernel, Module};
 
+use super::ampere::for_ampere;
 use crate::{ElementType, Result};
 
 /// A source file of `kernels/quantize`.
@@ -37,12 +38,6 @@ static PTX: [&[&str]; 8] = [
     ptx!("tall_encode": "f32" "f64" "f16" "bf16"),
     ptx!("tall_decode": "f32" "f64" "f16" "bf16"),
 ];
-
-/// Uncovers the instructions that need compute capability 8.0; see `ON_AMPERE` in common.cuh.
-fn for_ampere(ptx: &str) -> String {
-    ptx.replacen(".target sm_70", ".target sm_80", 1)
-        .replace("//sm_80 ", "")
-}
 
 pub(super) struct Modules {
     is_ampere: bool,
