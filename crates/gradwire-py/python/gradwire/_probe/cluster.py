@@ -1,6 +1,7 @@
 """Brings the ranks together on the backend that a job would use, and groups them by host."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator
 from datetime import timedelta
@@ -39,8 +40,9 @@ class Cluster:
         dist.all_reduce(numbers, dist.ReduceOp.MAX)
         return numbers.item()
 
+    @functools.cached_property
     def least_memory(self) -> int:
-        """The bytes that every rank has."""
+        """The bytes that every rank has. All ranks must first ask for it together."""
         if self.device.type == "cuda":
             own = torch.cuda.get_device_properties(self.device).total_memory
         else:

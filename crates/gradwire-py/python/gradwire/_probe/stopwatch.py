@@ -33,7 +33,7 @@ class Stopwatch:
     def __init__(self, cluster: Cluster) -> None:
         self.cluster = cluster
         side, times = (512, 1) if cluster.device.type == "cpu" else (2048, TIMES_MORE_ON_A_GPU)
-        self.most_values = min(times * MOST_VALUES, cluster.least_memory() // BYTES_FOR_A_VALUE)
+        self.most_values = min(times * MOST_VALUES, cluster.least_memory // BYTES_FOR_A_VALUE)
         self.matrix = torch.randn(side, side, device=cluster.device)
         self.thread, self.stream = ThreadPoolExecutor(1), cluster.accelerator.Stream()
         self.product_seconds = self.median(lambda: self._compute_beside(lambda: None, 10)) / 10

@@ -40,7 +40,7 @@ def measure(cluster: Cluster, parameters: int | None) -> Survey:
         costs["diloco"] = cost(traffic.outer_step)
         site = cost(_ddp_inside_host, group=cluster.inside) if inside else None
     kind = "cpu" if cluster.device.type == "cpu" else "gpu"
-    memory = cluster.least_memory()
+    memory = cluster.least_memory
     return Survey(kind, str(dist.get_backend()), counts, memory, inside, between, costs, site)
 
 
