@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::{keys, sandbox};
 
-const CODECS: [(&str, Option<usize>); 13] = [
+const CODECS: [(&str, Option<usize>); 15] = [
     ("rot1", None),
     ("rot2", None),
     ("rot3", None),
@@ -13,6 +13,8 @@ const CODECS: [(&str, Option<usize>); 13] = [
     ("rot6", None),
     ("rot8", None),
     ("rot4", Some(768)),
+    ("rot4", Some(1100)),
+    ("rot4", Some(16)),
     ("cntk1", Some(2048)),
     ("cntk1-mean", Some(2048)),
     ("cntk2", Some(2048)),

@@ -10,8 +10,8 @@ use rayon::prelude::*;
 use crate::files::allocate;
 
 /// The rotated cases: each width, and then `rot4` with row scales. The number is the length of a
-/// row.
-pub(super) const ROTATED: [(Codec, Option<usize>); 8] = [
+/// row: a usual one, one that is no multiple of 32, and a narrow one.
+pub(super) const ROTATED: [(Codec, Option<usize>); 10] = [
     (Codec::Rot1, None),
     (Codec::Rot2, None),
     (Codec::Rot3, None),
@@ -20,6 +20,8 @@ pub(super) const ROTATED: [(Codec, Option<usize>); 8] = [
     (Codec::Rot6, None),
     (Codec::Rot8, None),
     (Codec::Rot4, Some(768)),
+    (Codec::Rot4, Some(1100)),
+    (Codec::Rot4, Some(16)),
 ];
 pub(super) const CNTK: [Codec; 5] = [
     Codec::Cntk1,
