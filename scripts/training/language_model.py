@@ -1,4 +1,4 @@
-"""A transformer that predicts the next token, in three sizes, and its optimizers."""
+"""A transformer that predicts the next token, in several sizes, and its optimizers."""
 
 import math
 from collections.abc import Iterator
@@ -16,27 +16,54 @@ class Size(NamedTuple):
     width: int
     heads: int
     layers: int
+    is_rotary: bool = False
+    """Rotary positions (Su and others, 2021) in place of learned ones, with what goes with them in
+    recent models: normalised queries, keys and embeddings, and blocks that start by adding zero."""
 
 
 SIZES = {
     "tiny": Size(512, 64, 96, 3, 2),  # 0.33 million parameters, for a CPU
     "small": Size(8192, 128, 192, 6, 4),  # 5.0 million
     "large": Size(8192, 512, 768, 12, 12),  # 98 million
+    "large-rotary": Size(8192, 512, 768, 12, 12, is_rotary=True),
 }
 
 
-class Block(nn.Module):
-    def __init__(self, width: int, heads: int) -> None:
+def normalised(x: Tensor) -> Tensor:
+    return functional.rms_norm(x.float(), x.shape[-1:], eps=1e-6)
+
+
+class Rotary(nn.Module):
+    """Normalises queries or keys, and turns pairs of their values by the token's position."""
+
+    def __init__(self, size: Size) -> None:
         super().__init__()
-        self.heads = heads
+        pairs = size.width // size.heads // 2
+        angles = torch.outer(torch.arange(size.context), 1e4 ** (-torch.arange(pairs) / pairs))
+        self.cos, self.sin = nn.Buffer(angles.cos()), nn.Buffer(angles.sin())
+
+    def forward(self, x: Tensor) -> Tensor:
+        a, b = normalised(x).chunk(2, -1)
+        return torch.cat([a * self.cos - b * self.sin, a * self.sin + b * self.cos], -1).type_as(x)
+
+
+class Block(nn.Module):
+    def __init__(self, size: Size) -> None:
+        super().__init__()
+        self.heads, width = size.heads, size.width
+        self.turn = Rotary(size) if size.is_rotary else nn.Identity()
         self.mix_in = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
         self.mix_out = nn.Linear(width, width)
         self.mlp = nn.Sequential(
             nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
+        if size.is_rotary:
+            for parameter in (*self.mix_out.parameters(), *self.mlp[-1].parameters()):
+                nn.init.zeros_(parameter)
 
     def forward(self, x: Tensor) -> Tensor:
         query, key, value = self.mix_in(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        query, key = self.turn(query), self.turn(key)
         mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.mix_out(mixed.transpose(1, 2).flatten(2))
         result: Tensor = x + self.mlp(x)
@@ -58,14 +85,18 @@ class Transformer(nn.Module):
     def __init__(self, size: Size = SIZES["small"]) -> None:
         super().__init__()
         self.tokens = nn.Embedding(size.vocabulary, size.width)
-        self.positions = nn.Parameter(0.02 * torch.randn(size.context, size.width))
-        blocks = (Block(size.width, size.heads) for _ in range(size.layers))
+        self.positions = (
+            None if size.is_rotary else nn.Parameter(0.02 * torch.randn(size.context, size.width))
+        )
+        blocks = (Block(size) for _ in range(size.layers))
         self.blocks = nn.Sequential(*blocks, nn.LayerNorm(size.width))
         self.head = Head(size)
         nn.init.normal_(self.tokens.weight, std=0.02)
 
     def forward(self, tokens: Tensor, following: Tensor) -> Tensor:
-        loss: Tensor = self.head(self.blocks(self.tokens(tokens) + self.positions), following)
+        x = self.tokens(tokens)
+        x = normalised(x) if self.positions is None else x + self.positions
+        loss: Tensor = self.head(self.blocks(x), following)
         return loss
 
     def capture(self, rows: Tensor, compiles: bool) -> None:

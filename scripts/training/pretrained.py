@@ -22,12 +22,12 @@ class Pretrained(nn.Module):
     """Takes tokens and the tokens that follow them, and returns the loss."""
 
     def __init__(self, name: str, lora_rank: int) -> None:
-        """`name` is that of a model like Llama. With a rank, only LoRA's matrices are trained."""
+        """`name` is a model like Llama or Pythia. With a rank, only LoRA's matrices are trained."""
         from transformers import AutoModelForCausalLM
 
         super().__init__()
         self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        self.blocks = self.model.model.layers
+        self.blocks = self.model.base_model.layers
         if lora_rank:
             self.requires_grad_(False)
             for module in list(self.blocks.modules()):
