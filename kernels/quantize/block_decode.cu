@@ -14,9 +14,9 @@ template <bool SEVERAL> INLINE void run(const Table& table, const Inputs& inputs
         const u8* next = inputs.packed + block.packed_offset + block.bytes();
         if (block.left > int(BLOCK)) prefetch_packed(next, block);
         Wide v[HELD];
-        sum_inputs<SEVERAL>(inputs, keys, block, warp.tile, v);
+        const float bound = sum_inputs<SEVERAL>(inputs, keys, block, warp.tile, v);
         if (SEVERAL && inputs.accumulate) add_block(block.in(values), block.len(), v);
-        store_block(block.in(values), block.len(), v);
+        store_block(block.in(values), block.len(), v, bound);
     } while (block.next());
 }
 

@@ -110,14 +110,17 @@ template <class T> INLINE void load_block(const T* values, u32 len, Wide (&v)[HE
     }
 }
 
+constexpr float UNBOUNDED = 3.40282347e38f;
+
 template <class T> INLINE void add_block(const T* values, u32 len, Wide (&v)[HELD]) {
     Wide term[HELD];
     load_block(values, len, term);
     UNROLL for (int i = 0; i < HELD; i++) v[i] += term[i];
 }
 
-template <class T> INLINE void store_block(T* values, u32 len, Wide (&v)[HELD]) {
-    fit<T>(v);
+// No value is larger than `bound`, which is the same in all lanes. A small one saves a look at each.
+template <class T> INLINE void store_block(T* values, u32 len, Wide (&v)[HELD], float bound = UNBOUNDED) {
+    if (!(bound <= LARGEST<T>)) fit<T>(v);
     const bool whole = len == BLOCK && quad_aligned(values);
     values += lane_start();
     if (whole) {
@@ -129,14 +132,16 @@ template <class T> INLINE void store_block(T* values, u32 len, Wide (&v)[HELD]) 
     }
 }
 
-INLINE void decode_input(const u8* packed, u64 key, const Block& block, Rows rows, Tile& tile, Wide (&v)[HELD]) {
+// Returns a bound on the values' size. Unscaled, a block's norm is at most 32 times its top level of 255,
+// and no row's factor is above 1.
+INLINE float decode_input(const u8* packed, u64 key, const Block& block, Rows rows, Tile& tile, Wide (&v)[HELD]) {
     packed += block.packed_offset;
     if (block.exact()) {
         packed += lane_start() * sizeof(Word);
         UNROLL for (int i = 0; i < HELD; i++) {
             v[i] = is_among(block.len(), i) ? wide_of(load_word(packed + held(i) * sizeof(Word))) : 0;
         }
-        return;
+        return UNBOUNDED;
     }
     const u8* row_codes = packed + packed_bytes(block.bits);
     const u32 first_code = lane() < rows.bytes ? __ldg(row_codes + lane()) : 0;
@@ -150,6 +155,7 @@ INLINE void decode_input(const u8* packed, u64 key, const Block& block, Rows row
     finish_decoding(decoded, signs_of(key), tile);
     apply_scale(decoded, scale, rows, row_codes, first_code, tile);
     UNROLL for (int i = 0; i < HELD; i++) v[i] = decoded[i];
+    return 32 * 256 * fabsf(scale);
 }
 
 // A packed block of b bits lies in b + 1 cache lines.
@@ -162,10 +168,12 @@ INLINE u64 key_of_input(const Inputs& inputs, u32 input, const Block& block) {
 }
 
 // `keys` are the first input's. Without SEVERAL it is the only one, and no registers are spent on a sum.
+// Returns a bound on the sum's size.
 template <bool SEVERAL>
-INLINE void sum_inputs(const Inputs& inputs, Keys keys, const Block& block, Tile& tile, Wide (&sum)[HELD]) {
+INLINE float sum_inputs(const Inputs& inputs, Keys keys, const Block& block, Tile& tile, Wide (&sum)[HELD]) {
     u64 key = keys.of(block);
     const Rows rows = block.rows();
+    float bound = UNBOUNDED;
     if constexpr (SEVERAL) {
         // Adding to minus zero changes no bit.
         UNROLL for (int i = 0; i < HELD; i++) sum[i] = -0.0;
@@ -176,11 +184,13 @@ INLINE void sum_inputs(const Inputs& inputs, Keys keys, const Block& block, Tile
             UNROLL for (int i = 0; i < HELD; i++) sum[i] += term[i];
         }
     } else {
-        decode_input(inputs.packed, key, block, rows, tile, sum);
+        bound = decode_input(inputs.packed, key, block, rows, tile, sum);
     }
     if (inputs.factor != 1) {
         UNROLL for (int i = 0; i < HELD; i++) sum[i] *= Wide(inputs.factor);
+        bound = UNBOUNDED;
     }
+    return bound;
 }
 
 // Packs `v`, plus the old residual, and leaves the new one.

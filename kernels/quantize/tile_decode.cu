@@ -10,10 +10,13 @@ INLINE void run(const Table& table, const Inputs& inputs, Element* values) {
     const Entry<Format> entry = table.entry(table.find(blockIdx.x));
     values = displaced(values, entry.address);
     const Tile tile = tile_over(entry, values);
-    const Window<Element> output(tile, values);
+    // There are no registers to keep the window in, so it waits where an encode has its partial sums.
+    auto& waiting = *reinterpret_cast<Window<Element>*>(tile.partial);
+    if (threadIdx.x == 0) waiting = {tile, values};
     decode_tile<SEVERAL>(entry, tile, inputs);
+    const Window<Element> output = waiting;
     stream_quads(
-        tile,
+        output.end,
         [&](u32 at, Four& old, Four&) {
             if (inputs.accumulate) output.load(at, old);
         },
@@ -24,10 +27,12 @@ INLINE void run(const Table& table, const Inputs& inputs, Element* values) {
         });
 }
 
-TILE_KERNEL decode_tiles(Table table, Inputs inputs, Element* values) {
+// Six tiles of 256 threads fit in a multiprocessor's shared memory. With registers for only four,
+// wide codes take a fifth longer.
+TILE_KERNEL(3) decode_tiles(Table table, Inputs inputs, Element* values) {
     run<false>(table, inputs, values);
 }
 
-TILE_KERNEL sum_tiles(Table table, Inputs inputs, Element* values) {
+TILE_KERNEL(3) sum_tiles(Table table, Inputs inputs, Element* values) {
     run<true>(table, inputs, values);
 }

@@ -5,7 +5,7 @@
 // variant f64: ELEMENT=double
 #include "tiles.cuh"
 
-TILE_KERNEL encode_tiles(Table table, const Element* values, Residuals residuals, u8* packed) {
+TILE_KERNEL(2) encode_tiles(Table table, const Element* values, Residuals residuals, u8* packed) {
     const u32 found = table.find(blockIdx.x);
     const Entry<Format> entry = table.entry(found);
     values = displaced(values, entry.address);
@@ -13,7 +13,7 @@ TILE_KERNEL encode_tiles(Table table, const Element* values, Residuals residuals
     const Window<const Element> input(tile, values);
     const Window<const Wide> old(tile, residuals.old + entry.offset);
     stream_quads(
-        tile,
+        input.end,
         [&](u32 at, Four& v, Four& residual) {
             input.load(at, v);
             if (residuals.old) old.load(at, residual);

@@ -4,14 +4,14 @@
 #include "tiles.cuh"
 
 // The two tables' tilings differ only in their words.
-TILE_KERNEL recode_tiles(Table from, Inputs inputs, Table to, Residuals residuals, u8* packed) {
+TILE_KERNEL(2) recode_tiles(Table from, Inputs inputs, Table to, Residuals residuals, u8* packed) {
     const u32 found = from.find(blockIdx.x);
     const Entry<Format> source = from.entry(found);
     const Tile tile = tile_over(source, residuals.old + source.offset);
     decode_tile<true>(source, tile, inputs);
     const Window<const Wide> old(tile, residuals.old + source.offset);
     stream_quads(
-        tile,
+        old.end,
         [&](u32 at, Four& residual, Four&) {
             if (residuals.old) old.load(at, residual);
         },

@@ -34,6 +34,7 @@ struct Tile {
     Wide* padded;
 
     INLINE Wide* column(u32 index) const { return padded + shift + index * rows; }
+    INLINE u32 column_byte(u32 index) const { return index * (2 + words) * sizeof(Word); }
 };
 
 // Must match `Tiles::new` in src/gpu/plan.rs.
@@ -92,9 +93,9 @@ template <class T> struct Window {
 // Quads, or words, that a thread asks for before it uses the first.
 constexpr int IN_FLIGHT = sizeof(Wide) == 4 ? 4 : 2;
 
-// Calls `use(at, a, b)` for each quad of the tile, with what `fetch(at, a, b)` loaded.
-template <class Fetch, class Use> INLINE void stream_quads(const Tile& tile, Fetch fetch, Use use) {
-    const u32 end = tile.shift + tile.len, stride = 4 * blockDim.x;
+// Calls `use(at, a, b)` for each quad up to a window's `end`, with what `fetch(at, a, b)` loaded.
+template <class Fetch, class Use> INLINE void stream_quads(u32 end, Fetch fetch, Use use) {
+    const u32 stride = 4 * blockDim.x;
     _Pragma("unroll 1") for (u32 base = 4 * threadIdx.x; base < end; base += IN_FLIGHT * stride) {
         Four a[IN_FLIGHT], b[IN_FLIGHT];
         UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
@@ -123,8 +124,7 @@ struct TileWord {
         : column(tiling.words_reciprocal ? __umulhi(index, tiling.words_reciprocal) : index),
           word(index - column * tile.words) {}
 
-    INLINE u32 column_byte(const Tile& tile) const { return column * (2 + tile.words) * sizeof(Word); }
-    INLINE u32 byte(const Tile& tile) const { return column_byte(tile) + (2 + word) * sizeof(Word); }
+    INLINE u32 byte(const Tile& tile) const { return tile.column_byte(column) + (2 + word) * sizeof(Word); }
 
     // Calls `visit(value, bit)` for each row. Neighbouring columns start at different fields, or short
     // columns would meet in one bank.
@@ -167,14 +167,15 @@ INLINE void decode_words(const Matrix& matrix, const Tiling& tiling, const Tile&
     constexpr int AHEAD = BITS == 8 ? 4 : BITS == 4 ? 2 : 1;
     Word next[AHEAD];
     const auto fetch = [&](u32 base) {
+        if (base >= count) return;
+        // Reading the last word again costs less than a branch around each load.
         UNROLL for (int i = 0; i < AHEAD; i++) {
-            const u32 index = base + i * blockDim.x;
-            if (index < count) next[i] = load_word(packed + TileWord(tile, tiling, index).byte(tile));
+            next[i] = load_word(packed + TileWord(tile, tiling, min(base + i * blockDim.x, count - 1)).byte(tile));
         }
     };
     fetch(threadIdx.x);
     if (threadIdx.x < tile.columns) {
-        tile.levels[threadIdx.x] = levels_of(matrix, load_bounds(packed + threadIdx.x * matrix.column_bytes()));
+        tile.levels[threadIdx.x] = levels_of(matrix, load_bounds(packed + tile.column_byte(threadIdx.x)));
     }
     __syncthreads();
     _Pragma("unroll 1") for (u32 base = threadIdx.x; base < count; base += AHEAD * blockDim.x) {
@@ -282,8 +283,9 @@ INLINE void encode_tile(const Table& table, u32 found, u32 shift, Wide* residual
     __syncthreads();
     const Window<Wide> next(tile, residual + table.entry(found).offset);
     stream_quads(
-        tile, [&](u32 at, Four& v, Four&) { load_quad(tile.padded + at, v); },
+        next.end, [&](u32 at, Four& v, Four&) { load_quad(tile.padded + at, v); },
         [&](u32 at, Four& v, Four&) { next.store(at, v); });
 }
 
-#define TILE_KERNEL extern "C" __global__ void __launch_bounds__(512, sizeof(Wide) == 8 ? 1 : 2)
+// A multiprocessor must have the registers for `blocks` thread blocks of the largest size.
+#define TILE_KERNEL(blocks) extern "C" __global__ void __launch_bounds__(512, sizeof(Wide) == 8 ? blocks - 1 : blocks)

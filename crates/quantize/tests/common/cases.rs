@@ -160,6 +160,24 @@ pub(crate) fn finite_input_decodes_finite(path: &Path) {
     }
 }
 
+/// No value is larger beside its block's scale than a lone spike, so a decoder that judges overflow
+/// by the scale is most easily wrong about it.
+pub(crate) fn a_spike_just_past_the_range_of_f16_saturates(path: &Path) {
+    let mut values = [0.0; 1024];
+    values[7] = -66_000_f32;
+    for codec in ROTATED {
+        let packed = path.encode(
+            &Layout::new::<f32>(codec, &[1024]).unwrap(),
+            1,
+            &values,
+            None,
+        );
+        let decoded: Vec<f16> =
+            path.decode(&Layout::new::<f16>(codec, &[1024]).unwrap(), 1, &packed);
+        assert_eq!(decoded[7], f16::MIN, "{codec}");
+    }
+}
+
 pub(crate) fn an_odd_start_changes_nothing(path: &Path) {
     fn of_type<T: Element>(path: &Path) {
         let values = gaussian::<T>(9, 5 * 1100, 1.0);

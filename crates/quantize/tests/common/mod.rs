@@ -29,6 +29,7 @@ macro_rules! conformance {
             cases::a_constant_survives
             cases::rotated_error_is_the_same_at_any_magnitude
             cases::finite_input_decodes_finite
+            cases::a_spike_just_past_the_range_of_f16_saturates
             cases::an_odd_start_changes_nothing
             cases::half_types_keep_an_f32_residual
             cases::buffers_that_do_not_fit_are_refused
