@@ -1,5 +1,7 @@
 """A pretrained language model from transformers, in full or with LoRA (Hu and others, 2021)."""
 
+from typing import cast
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -27,7 +29,7 @@ class Pretrained(nn.Module):
 
         super().__init__()
         self.model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        self.blocks = self.model.base_model.layers
+        self.blocks = cast(nn.ModuleList, self.model.base_model.layers)
         if lora_rank:
             self.requires_grad_(False)
             for module in list(self.blocks.modules()):
