@@ -177,9 +177,13 @@ impl Layout {
             packed_offset: part.packed_offset - bytes.start,
             ..part
         };
+        // A collective takes several slices for each rank, nearly all of one part. `collect` would
+        // give each room for four.
+        let mut parts = Vec::with_capacity(1);
+        parts.extend(self.cut(values.clone())?.map(rebase));
         Ok(Self(Arc::new(Parts {
             wide: self.0.wide,
-            parts: self.cut(values.clone())?.map(rebase).collect(),
+            parts,
             len: values.len(),
             packed_len: bytes.len(),
         })))
