@@ -76,7 +76,7 @@ fn memory_and_bytes_sent_stay_bounded_as_ranks_are_added() {
             })
         };
         // An inbox grows on the thread that happens to fill it. Inboxes fill in step, so by chance
-        // one rank can pay for all the others'. It will not be the same rank twice.
+        // one rank can pay for all the others'. It is seldom the same rank twice.
         let used = measure().into_iter().zip(measure()).map(|(a, b)| a.min(b));
         let (memory, sent) = used.max().unwrap();
         println!("{ranks} ranks: {memory} bytes allocated, {sent} sent");
