@@ -65,20 +65,15 @@ fn memory_and_bytes_sent_stay_bounded_as_ranks_are_added() {
     const LEN: usize = 1 << 19;
     const PACKED: usize = LEN / 1024 * 516;
     for ranks in [2, 8, 64] {
-        let measure = || {
-            on_threads(ranks, |member| {
-                let (values, before) = (vec![0.0_f32; LEN], ALLOCATED.get());
-                let mut reducer = member
-                    .reducer(&vector(Codec::Rot4, LEN).chunk_len(1 << 18))
-                    .unwrap();
-                reducer.all_reduce(values).unwrap();
-                (ALLOCATED.get() - before, either!(&reducer, bytes_sent()))
-            })
-        };
-        // An inbox grows on the thread that happens to fill it. Inboxes fill in step, so by chance
-        // one rank can pay for all the others'. It is seldom the same rank twice.
-        let used = measure().into_iter().zip(measure()).map(|(a, b)| a.min(b));
-        let (memory, sent) = used.max().unwrap();
+        let used = on_threads(ranks, |member| {
+            let (values, before) = (vec![0.0_f32; LEN], ALLOCATED.get());
+            let mut reducer = member
+                .reducer(&vector(Codec::Rot4, LEN).chunk_len(1 << 18))
+                .unwrap();
+            reducer.all_reduce(values).unwrap();
+            (ALLOCATED.get() - before, either!(&reducer, bytes_sent()))
+        });
+        let (memory, sent) = used.into_iter().max().unwrap();
         println!("{ranks} ranks: {memory} bytes allocated, {sent} sent");
         assert_eq!(sent as usize, 2 * PACKED * (ranks - 1) / ranks);
         assert!(memory < 5 * PACKED);
