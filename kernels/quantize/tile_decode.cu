@@ -27,8 +27,8 @@ INLINE void run(const Table& table, const Inputs& inputs, Element* values) {
         });
 }
 
-// Six tiles of 256 threads fit in a multiprocessor's shared memory. With registers for only four,
-// wide codes take a fifth longer.
+// Six tiles of 256 threads fit in a multiprocessor's shared memory. Left alone, the assembler takes so
+// many registers that only four can run.
 TILE_KERNEL(3) decode_tiles(Table table, Inputs inputs, Element* values) {
     run<false>(table, inputs, values);
 }
