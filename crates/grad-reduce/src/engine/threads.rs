@@ -1,8 +1,7 @@
 //! Ranks as threads of one process.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
-use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use super::group::Engine;
@@ -10,32 +9,41 @@ use super::{Group, nothing_in_flight};
 use crate::schedule::{Exchange, RawBytes};
 use crate::{Error, Result};
 
-enum Letter {
-    /// The kind of call that the sender is in, and a copy of a message.
-    Message(u8, Arc<[u8]>),
-    Notice(Notice),
+struct Letter {
+    to: usize,
+    /// The kind of call that the sender is in.
+    call: u8,
+    bytes: Arc<[u8]>,
+}
+
+/// A rank's letters, in the order of sending, until their receivers take them. They wait with their
+/// sender, so that what a rank allocates does not depend on the order in which threads run.
+#[derive(Default)]
+struct Outbox {
+    letters: Mutex<VecDeque<Letter>>,
+    changed: Condvar,
 }
 
 /// Tells that a rank will send no more.
-#[derive(Clone)]
 struct Notice {
     rank: usize,
     /// The exchanges that it finished.
     finished: u64,
-    cause: Arc<str>,
+    cause: String,
+}
+
+struct Shared {
+    outboxes: Vec<Outbox>,
+    /// The notice of the rank that stopped earliest. All ranks then report the same cause.
+    notice: Mutex<Option<Notice>>,
 }
 
 struct Threads {
     rank: usize,
-    peers: Arc<[Sender<(usize, Letter)>]>,
-    inbox: Receiver<(usize, Letter)>,
-    /// Messages that have left the inbox, with their senders, in the order of their arrival.
-    arrived: VecDeque<(usize, u8, Arc<[u8]>)>,
+    shared: Arc<Shared>,
     /// For each exchange, its kind of call, and where each peer's messages go.
     in_flight: VecDeque<(u8, Vec<(usize, RawBytes)>)>,
     finished: u64,
-    /// The notice of the rank that stopped earliest.
-    notice: Option<Notice>,
 }
 
 impl Group {
@@ -43,70 +51,56 @@ impl Group {
     ///
     /// When a member is dropped, as by a panic, those that wait for it get an error at once.
     pub fn threads(ranks: usize) -> Vec<Self> {
-        let (peers, inboxes): (Vec<_>, Vec<_>) = (0..ranks).map(|_| channel()).unzip();
-        let peers: Arc<[_]> = peers.into();
-        let member = |(rank, inbox)| {
+        let shared = Arc::new(Shared {
+            outboxes: (0..ranks).map(|_| Outbox::default()).collect(),
+            notice: Mutex::default(),
+        });
+        let member = |rank| {
             let engine = Threads {
                 rank,
-                peers: peers.clone(),
-                inbox,
-                arrived: VecDeque::new(),
+                shared: shared.clone(),
                 in_flight: VecDeque::new(),
                 finished: 0,
-                notice: None,
             };
             Self::new(Box::new(engine), rank, ranks)
         };
-        inboxes.into_iter().enumerate().map(member).collect()
+        (0..ranks).map(member).collect()
     }
 }
 
-impl Threads {
-    fn post(&self, peer: usize, letter: Letter) {
-        // The send fails only if the peer has been dropped. Its drop sent a notice, which gives
-        // this rank the error.
-        let _ = self.peers[peer].send((self.rank, letter));
-    }
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
-    fn next_from(
-        &mut self,
-        peer: usize,
-        began: Instant,
-        timeout: Duration,
-    ) -> Result<(u8, Arc<[u8]>)> {
+impl Threads {
+    fn next_from(&self, peer: usize, began: Instant, timeout: Duration) -> Result<Letter> {
+        let outbox = &self.shared.outboxes[peer];
+        let mut letters = lock(&outbox.letters);
         loop {
-            let found = self.arrived.iter().position(|&(from, ..)| from == peer);
-            if let Some((_, call, bytes)) = found.and_then(|at| self.arrived.remove(at)) {
-                return Ok((call, bytes));
+            let found = letters.iter().position(|letter| letter.to == self.rank);
+            if let Some(letter) = found.and_then(|at| letters.remove(at)) {
+                return Ok(letter);
             }
             // The peer may itself be waiting for the rank that stopped, so any rank's notice counts.
-            if let Some(notice) = self.notice_due() {
-                let (rank, cause) = (notice.rank, notice.cause.to_string());
+            if let Some(notice) = &*lock(&self.shared.notice)
+                && notice.finished <= self.finished
+            {
+                let (rank, cause) = (notice.rank, notice.cause.clone());
                 return Err(Error::Peer { rank, cause });
             }
-            let letter = self
-                .inbox
-                .recv_timeout(timeout.saturating_sub(began.elapsed()));
-            match letter.map_err(|_| Error::Timeout { timeout })? {
-                (from, Letter::Message(call, bytes)) => self.arrived.push_back((from, call, bytes)),
-                (_, Letter::Notice(notice)) => {
-                    let both = self.notice.take().into_iter().chain([notice]);
-                    self.notice = both.min_by_key(|notice| notice.finished);
-                }
+            let left = timeout.saturating_sub(began.elapsed());
+            if left.is_zero() {
+                return Err(Error::Timeout { timeout });
             }
+            let woken = outbox.changed.wait_timeout(letters, left);
+            letters = woken.unwrap_or_else(PoisonError::into_inner).0;
         }
-    }
-
-    /// The notice of a rank that will not finish the exchange that this one is at.
-    fn notice_due(&self) -> Option<&Notice> {
-        self.notice
-            .as_ref()
-            .filter(|notice| notice.finished <= self.finished)
     }
 }
 
 impl Engine for Threads {
     unsafe fn start(&mut self, exchange: &Exchange, scratch: RawBytes) -> Result<()> {
+        let outbox = &self.shared.outboxes[self.rank];
         // Messages of the same bytes to several ranks share one copy.
         let (mut copied, mut copy) = (0..0, Arc::default());
         for message in exchange.sends() {
@@ -115,11 +109,13 @@ impl Engine for Threads {
                 // SAFETY: the caller vouches for the scratch.
                 copy = unsafe { scratch.part(message.bytes())?.read::<u8>()? }.into();
             }
-            self.post(
-                message.peer,
-                Letter::Message(exchange.call(), Arc::clone(&copy)),
-            );
+            lock(&outbox.letters).push_back(Letter {
+                to: message.peer,
+                call: exchange.call(),
+                bytes: Arc::clone(&copy),
+            });
         }
+        outbox.changed.notify_all();
         let places = exchange
             .receives()
             .map(|message| Ok((message.peer, scratch.part(message.bytes())?)));
@@ -132,13 +128,13 @@ impl Engine for Threads {
         let (call, places) = self.in_flight.pop_front().ok_or_else(nothing_in_flight)?;
         let began = Instant::now();
         for (rank, place) in places {
-            let (its_call, bytes) = self.next_from(rank, began, timeout)?;
-            if (its_call, bytes.len()) != (call, place.len()) {
+            let letter = self.next_from(rank, began, timeout)?;
+            if (letter.call, letter.bytes.len()) != (call, place.len()) {
                 let cause = "it made another call than this rank".to_owned();
                 return Err(Error::Peer { rank, cause });
             }
             // SAFETY: the caller of `start` lent these bytes until now.
-            unsafe { place.write::<u8>()? }.copy_from_slice(&bytes);
+            unsafe { place.write::<u8>()? }.copy_from_slice(&letter.bytes);
         }
         self.finished += 1;
         Ok(())
@@ -150,15 +146,20 @@ impl Engine for Threads {
     }
 
     fn fail(&mut self, cause: &str) {
-        // If this rank stops because another one did, it passes that rank's notice on. All ranks
-        // then report the same cause.
-        let notice = self.notice_due().cloned().unwrap_or_else(|| Notice {
+        let mut notice = lock(&self.shared.notice);
+        if notice.as_ref().is_some_and(|n| n.finished <= self.finished) {
+            return;
+        }
+        *notice = Some(Notice {
             rank: self.rank,
             finished: self.finished,
-            cause: cause.into(),
+            cause: cause.to_owned(),
         });
-        for peer in 0..self.peers.len() {
-            self.post(peer, Letter::Notice(notice.clone()));
+        drop(notice);
+        for outbox in &self.shared.outboxes {
+            // Without the lock, a rank that has just looked for a notice could miss this call.
+            let _letters = lock(&outbox.letters);
+            outbox.changed.notify_all();
         }
     }
 }
