@@ -25,45 +25,46 @@ BLOCK_KERNEL(6) decode_blocks(Table table, Inputs inputs, Element* values) { run
 
 BLOCK_KERNEL(4) sum_blocks(Table table, Inputs inputs, Element* values) { run<true>(table, inputs, values); }
 
-// Must match `team` in src/gpu/plan.rs.
-constexpr u32 TEAM = 32 / sizeof(Wide), SHARE = HELD / TEAM;
+// Must match `Team` in src/gpu/plan.rs. A team has at least the threads to give each a quad of the sum.
+constexpr u32 LARGEST_TEAM = 64 / sizeof(Wide);
+union Slot { Tile tile; Wide term[BLOCK]; };
 
 // For few blocks of many inputs, where a warp for each block would leave the GPU idle. The warps of a
 // thread block each decode an input, and its threads then add those up in their order.
-extern "C" __global__ void __launch_bounds__(TEAM * WARP, 2) sum_blocks_in_teams(Table table, Inputs inputs, Element* values) {
-    __shared__ union { Tile tile; Wide term[BLOCK]; } shared[TEAM];
-    const u32 member = uniform(threadIdx.x / WARP), start = SHARE * threadIdx.x;
+extern "C" __global__ void __launch_bounds__(LARGEST_TEAM * WARP, 1) sum_blocks_in_teams(Table table, Inputs inputs, Element* values) {
+    extern __shared__ Slot slots[];
+    const u32 team = blockDim.x / WARP, member = uniform(threadIdx.x / WARP), start = 4 * threadIdx.x;
     const Block block = block_of(table, table.find(blockIdx.x), blockIdx.x);
     const Rows rows = block.rows();
-    Wide sum[SHARE];
-    UNROLL for (int i = 0; i < SHARE; i++) sum[i] = -0.0;
-    _Pragma("unroll 1") for (u32 first = 0; first < inputs.count; first += TEAM) {
+    Wide sum[4] = {-0.0, -0.0, -0.0, -0.0};
+    u64 keys;
+    _Pragma("unroll 1") for (u32 first = 0, round = 0; first < inputs.count; first += team, round++) {
         const u32 input = first + member;
+        // Each lane works out the key of one of the next rounds.
+        if (round % WARP == 0) keys = key_of_input(inputs, input + lane() * team, block);
         if (in_all_lanes(input < inputs.count)) {
             const u8* packed = inputs.packed + input * inputs.stride;
-            if (input + TEAM < inputs.count) prefetch_packed(packed + TEAM * inputs.stride + block.packed_offset, block);
+            if (input + team < inputs.count) prefetch_packed(packed + team * inputs.stride + block.packed_offset, block);
             Wide term[HELD];
-            decode_input(packed, key_of_input(inputs, input, block), block, rows, shared[member].tile, term);
-            UNROLL for (int i = 0; i < HELD; i += 4) store_quad(shared[member].term + lane_start() + held(i), term + i);
+            decode_input(packed, __shfl_sync(ALL_LANES, keys, round), block, rows, slots[member].tile, term);
+            UNROLL for (int i = 0; i < HELD; i += 4) store_quad(slots[member].term + lane_start() + held(i), term + i);
         }
         __syncthreads();
-        UNROLL for (int other = 0; other < TEAM; other++) {
-            if (first + other >= inputs.count) break;
-            UNROLL for (int i = 0; i < SHARE; i += 4) {
-                Wide quad[4];
-                load_quad(shared[other].term + start + i, quad);
-                UNROLL for (int k = 0; k < 4; k++) sum[i + k] += quad[k];
-            }
+        const u32 terms = start < BLOCK ? min(team, inputs.count - first) : 0;
+        _Pragma("unroll 8") for (u32 other = 0; other < terms; other++) {
+            Wide quad[4];
+            load_quad(slots[other].term + start, quad);
+            UNROLL for (int k = 0; k < 4; k++) sum[k] += quad[k];
         }
         __syncthreads();
     }
     values = block.in(values) + start;
-    UNROLL for (int i = 0; i < SHARE; i++) {
-        if (inputs.factor != 1) sum[i] *= Wide(inputs.factor);
-        if (inputs.accumulate && start + i < block.len()) sum[i] += widen(values[i]);
+    UNROLL for (int k = 0; k < 4; k++) {
+        if (inputs.factor != 1) sum[k] *= Wide(inputs.factor);
+        if (inputs.accumulate && start + k < block.len()) sum[k] += widen(values[k]);
     }
     fit<Element>(sum);
-    UNROLL for (int i = 0; i < SHARE; i++) {
-        if (start + i < block.len()) round_to(values[i], sum[i]);
+    UNROLL for (int k = 0; k < 4; k++) {
+        if (start + k < block.len()) round_to(values[k], sum[k]);
     }
 }

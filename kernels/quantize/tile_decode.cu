@@ -15,6 +15,8 @@ INLINE void run(const Table& table, const Inputs& inputs, Element* values) {
     if (threadIdx.x == 0) waiting = {tile, values};
     decode_tile<SEVERAL>(entry, tile, inputs);
     const Window<Element> output = waiting;
+    // The compiler has lost track of where the pointer leads, and would use generic accesses.
+    __builtin_assume(__isGlobal(output.origin));
     stream_quads(
         output.end,
         [&](u32 at, Four& old, Four&) {

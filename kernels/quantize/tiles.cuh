@@ -83,7 +83,7 @@ template <class T> struct Window {
 
     INLINE void store(u32 at, Four& v) const {
         fit<T>(v);
-        if (whole(at)) return store_quad(origin + at, v);
+        if (whole(at)) return stream_quad(origin + at, v);
         UNROLL for (int k = 0; k < 4; k++) {
             if (holds(at + k)) round_to(origin[at + k], v[k]);
         }

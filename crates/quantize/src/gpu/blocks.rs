@@ -47,8 +47,8 @@ impl Call<'_> {
         let work = Work::blocks(layout, plan::decode_run(self.element.size()));
         let (table, _entries) = self.table(layout, values, work)?;
         let args = args![Arg::value(&table), Arg::value(&inputs), values.base()];
-        if let Some(team) = plan::team(layout, inputs.count) {
-            let config = plan::grid(table.workers as usize, team * WARP, 0)?;
+        if let Some(team) = plan::Team::new(layout, inputs.count, self.gpu.shared_limit) {
+            let config = plan::grid(table.workers as usize, team.threads, team.shared_bytes)?;
             return self.launch(Source::BlockDecode, "sum_blocks_in_teams", config, args);
         }
         let name = if inputs.count > 1 || inputs.accumulate != 0 {
@@ -67,7 +67,7 @@ impl Call<'_> {
         residuals: Residuals,
         packed: u64,
     ) -> Result<()> {
-        if plan::team(from, inputs.count).is_some() {
+        if plan::Team::new(from, inputs.count, self.gpu.shared_limit).is_some() {
             let bytes = from.len() * self.element.size();
             return self.gpu.cache.with_scratch(self.stream, bytes, |sum| {
                 self.decode_blocks(from, inputs, self.flat(sum))?;

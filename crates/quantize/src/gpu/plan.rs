@@ -4,6 +4,7 @@
 use ptx_jit::LaunchConfig;
 
 use super::arguments::{Blocks, Columns, Format, Matrix, Table, Tiling};
+use crate::codec::BLOCK;
 use crate::layout::Part;
 use crate::{Error, Layout, Result};
 
@@ -36,14 +37,29 @@ pub(super) fn decode_run(value_bytes: usize) -> u64 {
     (8 / value_bytes as u64).max(2)
 }
 
-/// The warps that share each block of a sum of many inputs. `None` unless the blocks are so few
-/// that a warp for each would leave most of the GPU idle.
-pub(super) fn team(layout: &Layout, inputs: u32) -> Option<usize> {
-    if inputs < 16 || layout.len() > 1 << 19 {
-        return None;
+/// The warps that share each block of a sum of many inputs.
+pub(super) struct Team {
+    pub(super) threads: usize,
+    pub(super) shared_bytes: usize,
+}
+
+impl Team {
+    /// `None` unless the blocks are so few that a warp for each would leave most of the GPU idle.
+    pub(super) fn new(layout: &Layout, inputs: u32, shared_limit: usize) -> Option<Self> {
+        if inputs < 16 || layout.len() > 1 << 19 {
+            return None;
+        }
+        let part = layout.parts().iter().find(|part| has_blocks(part))?;
+        // A warp's slot holds its padded transpose, and then its decoded block.
+        let slot = (BLOCK * part.word_bytes).max(4608);
+        // Larger teams gain only while each has a multiprocessor to itself.
+        let is_large = layout.len() <= 1 << 17 && part.word_bytes == 4;
+        let warps = (shared_limit / slot).min(if is_large { 16 } else { 8 });
+        (warps >= 8).then_some(Self {
+            threads: warps * WARP,
+            shared_bytes: warps * slot,
+        })
     }
-    let part = layout.parts().iter().find(|part| has_blocks(part))?;
-    Some(32 / part.word_bytes)
 }
 
 fn has_blocks(part: &Part) -> bool {

@@ -205,6 +205,13 @@ pub(crate) fn sums_of_many_inputs_match_the_reference(path: &Path) {
         });
     }
     each_type!(of_type(path));
+    // A GPU's team is smaller for a long tensor, and it works out new keys every 512 inputs.
+    for (len, inputs) in [(140_000, 19), (1_100, 530)] {
+        run(1, options(), |options| {
+            let tensor = ((Codec::Rot4, false), (Codec::Rot2, false), [1, len]);
+            check::<f32>(path, &[tensor], false, &Options { inputs, ..options });
+        });
+    }
 }
 
 pub(crate) fn tall_columns_match_the_reference(path: &Path) {

@@ -187,7 +187,12 @@ impl Kernel<'_, '_> {
         let tensors = tensors.collect();
         assert_eq!(workers, next_worker);
         if launch.kernel.ends_with("_in_teams") {
-            assert_eq!((run, launch.threads), (1, BLOCK / self.wide));
+            // Each quad of a block needs a thread, and each warp a slot for its transpose and its term.
+            assert!(run == 1 && (BLOCK / 4..=2 * BLOCK / self.wide).contains(&launch.threads));
+            assert_eq!(
+                launch.shared_bytes,
+                launch.threads / 32 * (BLOCK * self.wide).max(32 * 36 * 4)
+            );
         }
         if has_tiles || launch.kernel.ends_with("_in_teams") {
             assert_eq!(launch.thread_blocks, workers);
