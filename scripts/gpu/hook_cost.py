@@ -15,7 +15,8 @@ from unittest import mock
 import gradwire.torch
 import torch
 import torch.distributed as dist
-from gradwire.torch import _link, _sample
+from gradwire.torch import _sample
+from gradwire.torch._channel.transport import link as _link
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 from torch.multiprocessing.spawn import start_processes
 

@@ -14,10 +14,10 @@ import gradwire.torch
 import torch
 from gradwire import _arrays
 from gradwire.torch._bucket import Bucket, Call
+from gradwire.torch._channel.transport.link import NO_LIMIT, Link
+from gradwire.torch._channel.transport.route import Exchange
 from gradwire.torch._feedback import Residuals
 from gradwire.torch._hook import flat_layout
-from gradwire.torch._link import NO_LIMIT, Link
-from gradwire.torch._route import Exchange
 
 Mail = dict[tuple[int, int], SimpleQueue[torch.Tensor]]
 """The messages on their way from one rank to another."""

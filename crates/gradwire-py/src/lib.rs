@@ -8,6 +8,7 @@ mod gpu_select;
 mod layout;
 mod memory;
 mod place;
+mod recipe;
 mod schedule;
 
 use pyo3::prelude::*;
@@ -22,7 +23,7 @@ mod _gradwire {
     use crate::gpu_select::{GpuLocks, cancel_waiter, started_gpus, survey_gpus};
     #[pymodule_export]
     use crate::{
-        layout::Layout, place::Processor, schedule::Recipe, schedule::Schedule, schedule::Vote,
+        layout::Layout, place::Processor, recipe::Recipe, schedule::Schedule, schedule::Vote,
     };
 
     #[pymodule_export]

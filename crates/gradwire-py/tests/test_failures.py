@@ -7,7 +7,8 @@ from unittest import mock
 
 import pytest
 import torch
-from gradwire.torch import State, _link, hook
+from gradwire.torch import State, hook
+from gradwire.torch._channel.transport import link
 
 FAILS_IN_MID_STEP = """
 import sys, torch, torch.distributed as dist, gradwire.torch
@@ -45,4 +46,4 @@ def test_a_pytorch_that_is_too_old_for_a_gpu_is_named_as_the_cause():
         mock.patch.object(torch, "__version__", type(torch.__version__)("2.6.0+cu124")),
         pytest.raises(RuntimeError, match=r"needs PyTorch 2.7 or later on a GPU, not 2.6.0"),
     ):
-        _link.Side(torch.device("cuda", 0))
+        link.Side(torch.device("cuda", 0))

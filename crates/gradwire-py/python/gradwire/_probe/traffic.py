@@ -13,7 +13,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compr
 from torch.nn.parallel import DistributedDataParallel
 
 from ..torch import DiLoCo, State, all_gather, all_reduce, compress, reduce_scatter
-from ..torch._link import plain_all_gather
+from ..torch._channel.transport import plain_all_gather
 from .model import LAST_SHARE
 
 Work = Callable[[], object]

@@ -10,10 +10,9 @@ import torch
 
 from .._arrays import Place, dtype_name
 from .._gradwire import Recipe, Schedule
+from ._channel.transport import Job, Link, MoverOf, Route, named_stage
 from ._feedback import Residuals
-from ._link import Job, Link
 from ._optimizers import Setting
-from ._route import MoverOf, Route, named_stage
 from ._sample import Sample, Sent
 
 

@@ -8,7 +8,7 @@ import torch
 from torch.futures import Future
 
 from ._bucket import Bucket, Call
-from ._link import finished
+from ._channel.transport import finished
 from ._run import Run
 
 MOST_PLAIN_BUCKETS = 4096

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from .._gradwire import Schedule
-from ._link import Link
-from ._route import Exchange, Message, Transfer
+from ._channel.transport import Link
+from ._channel.transport.route import Exchange, Message, Transfer
 
 SENDER, OWNER = 0, 1
 

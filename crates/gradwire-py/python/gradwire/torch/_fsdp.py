@@ -13,8 +13,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.futures import Future
 
 from ._bucket import Bucket, Call, Entry, Policy
-from ._gloo import connect
-from ._link import plain_all_gather
+from ._channel.transport import connect, plain_all_gather
 from ._optimizers import DEFAULT, Setting
 from ._run import HOOK, WEIGHTS
 from ._state import State, run_of

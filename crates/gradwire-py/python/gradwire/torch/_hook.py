@@ -12,8 +12,8 @@ from torch.futures import Future
 
 from .._arrays import inspect
 from ._bucket import Bucket, Call, Entry
+from ._channel.transport import finished
 from ._ddp import Wrapper
-from ._link import finished
 from ._optimizers import Setting
 from ._run import HOOK, Run
 from ._small import FlatList, repays_sharing

@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-from ._route import ON_THE_LINK
+from ._channel.transport import ON_THE_LINK
 from ._sample import Gauge, Sample
 from ._saved import Progress
 

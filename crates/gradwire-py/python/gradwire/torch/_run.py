@@ -10,12 +10,10 @@ import torch
 import torch.distributed as dist
 
 from ._bucket import Bucket, Call, Policy, Poll
+from ._channel.transport import Job, Route, connect
 from ._ddp import Pass, Wrapper, Wrappers
 from ._feedback import Feedback, Kept, Residuals
-from ._gloo import connect
-from ._link import Job
 from ._optimizers import Setting, Watch
-from ._route import Route
 from ._rule import Rule
 from ._sample import Gauge, Sample
 from ._saved import Progress

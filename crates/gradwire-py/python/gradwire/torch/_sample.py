@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import torch
 
 from .._arrays import Place, extent
+from ._channel.transport import Route, named_stage
 from ._optimizers import Setting
-from ._route import Route, named_stage
 
 PERIOD = 256
 """Measuring a job's error costs about twice its coding, which is thus under 1% on average."""

@@ -7,8 +7,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch.autograd import profiler
 
-from .._arrays import Place, extent
-from .._gradwire import Recipe, Schedule
+from ...._arrays import Place, extent
+from ...._gradwire import Recipe, Schedule
 
 Ends = tuple[int, int]
 Message = tuple[int, int, int]

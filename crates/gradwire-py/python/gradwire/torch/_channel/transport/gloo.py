@@ -18,9 +18,9 @@ import torch
 import torch.distributed as dist
 from torch.futures import Future
 
-from .. import _arrays
-from ._link import NO_LIMIT, Gathering, Job, Link
-from ._route import Exchange, Mover, MoverOf
+from .... import _arrays
+from .link import NO_LIMIT, Gathering, Job, Link
+from .route import Exchange, Mover, MoverOf
 
 FIRST_TAG, TAGS = 0x6777_0000, 2**16
 MOST_THREADS = 8

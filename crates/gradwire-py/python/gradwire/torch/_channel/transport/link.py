@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch.futures import Future
 
-from .. import _arrays
-from ._route import Ends, Exchange, Mover, MoverOf
+from .... import _arrays
+from .route import Ends, Exchange, Mover, MoverOf
 
 OLDEST_TORCH_ON_A_GPU = "2.7"
 MOST_KEPT_SCRATCH = 32 * 2**20

@@ -1,0 +1,106 @@
+//! What a collective carries, and how each of its tensors travels.
+
+use gradwire::grad_reduce::schedule::{self, Collective, Host};
+use gradwire::grad_reduce::{Levels, Op, Policy, Round, Tensor};
+use gradwire::quantize::ElementType;
+use pyo3::prelude::*;
+
+use crate::error::{Error, Result};
+use crate::layout::Layout;
+use crate::memory::{element_type, typed};
+use crate::schedule::{Vote, When};
+
+/// A tensor's shape, its key, and its own codec and error feedback if it has them.
+type Entry = (Vec<usize>, u64, Option<String>, Option<bool>);
+
+/// The codec, the second stage's codec, the size under which a tensor is exact, feedback, and
+/// row scales.
+type Options = (String, Option<String>, usize, Option<bool>, bool);
+
+/// See [`schedule::Recipe`].
+#[pyclass(frozen, module = "gradwire._gradwire")]
+pub(crate) struct Recipe {
+    pub(crate) recipe: schedule::Recipe,
+    element: ElementType,
+    host: Host,
+}
+
+#[pymethods]
+impl Recipe {
+    #[new]
+    fn new(
+        options: Options,
+        dtype: &str,
+        entries: Vec<Entry>,
+        collective: &str,
+        sums: bool,
+        flat: bool,
+    ) -> Result<Self> {
+        let collective = match collective {
+            "all_reduce" => Collective::AllReduce,
+            "reduce_scatter" => Collective::ReduceScatter,
+            "all_gather" => Collective::AllGather,
+            _ => {
+                return Err(Error::Refused(format!(
+                    "there is no collective {collective:?}"
+                )));
+            }
+        };
+        let (policy, element) = (policy(options)?, element_type(dtype)?);
+        let tensors: Vec<_> = entries.into_iter().map(tensor).collect::<Result<_>>()?;
+        let recipe = typed!(element, schedule::Recipe::new(&policy, &tensors))?
+            .collective(collective)
+            .op(if sums { Op::Sum } else { Op::Mean })
+            .levels(if flat { Levels::Flat } else { Levels::Auto });
+        let host = Host::current();
+        Ok(Self {
+            recipe,
+            element,
+            host,
+        })
+    }
+
+    #[getter]
+    fn has_error_feedback(&self) -> bool {
+        self.recipe.has_error_feedback()
+    }
+
+    /// The layout of the whole blocks and columns from value `start` up to value `end`, and the
+    /// value at which they end.
+    fn stretch(&self, start: usize, end: usize) -> Result<(Layout, usize)> {
+        let (whole, element) = (self.recipe.layout(), self.element);
+        let end = whole.boundary(end);
+        let layout = whole.slice(start..end)?;
+        Ok((Layout { layout, element }, end))
+    }
+
+    fn vote(&self, when: When, facts: Vec<(String, u64)>) -> Result<Vote> {
+        let facts: Vec<_> = facts
+            .iter()
+            .map(|(what, value)| (&**what, *value))
+            .collect();
+        Ok(Vote(self.recipe.vote(
+            Round::new(when.0, when.1),
+            self.host,
+            &facts,
+        )?))
+    }
+}
+
+fn policy((codec, gather, exact_below, feedback, row_scales): Options) -> Result<Policy> {
+    let gather = gather.as_ref().unwrap_or(&codec).parse()?;
+    let policy = Policy::new(codec.parse()?).gather_codec(gather);
+    let policy = policy.exact_below(exact_below).row_scales(row_scales);
+    Ok(feedback.map_or(policy, |feedback| policy.error_feedback(feedback)))
+}
+
+fn tensor((shape, key, codec, feedback): Entry) -> Result<Tensor> {
+    let mut tensor = Tensor::new(&shape).key(key);
+    if let Some(codec) = codec {
+        tensor = tensor.codec(codec.parse()?);
+    }
+    if let Some(feedback) = feedback {
+        tensor = tensor.error_feedback(feedback);
+    }
+    Ok(tensor)
+}
