@@ -14,7 +14,7 @@ use walkdir::WalkDir;
 
 use crate::python::Python;
 use crate::tools::{Group, Tools};
-use crate::{api, features, installs, ptx, run as execute, shaped, workspace};
+use crate::{api, downstream, features, installs, ptx, run as execute, shaped, workspace};
 
 struct Step {
     name: &'static str,
@@ -50,6 +50,7 @@ const STEPS: &[Step] = &[
     }),
     step(Lane::BesideRust, "doc", doc),
     step(Lane::BesideRust, "api", |on| api::check(&on.packages)),
+    step(Lane::BesideRust, "downstream", |_| downstream::check()),
     step(Lane::BesidePython, "package", |_| Python::build().map(drop)),
     step(Lane::BesidePython, "mypy", mypy),
 ];
@@ -88,9 +89,9 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     eprintln!();
     for each in &outcomes {
         let verdict = if each.passed { "ok" } else { "FAILED" };
-        eprintln!("{:8} {verdict:8} {:6.1} s", each.name, each.seconds);
+        eprintln!("{:10} {verdict:8} {:6.1} s", each.name, each.seconds);
     }
-    eprintln!("{:17} {:6.1} s", "in all", start.elapsed().as_secs_f64());
+    eprintln!("{:19} {:6.1} s", "in all", start.elapsed().as_secs_f64());
     let failed = outcomes.iter().filter(|each| !each.passed);
     let failed: Vec<_> = failed.map(|each| each.name).collect();
     ensure!(
@@ -150,9 +151,11 @@ fn fmt(options: &Options) -> Result<()> {
             .args(["fmt", "--check"])
             .args(options.scope("--all")),
     )?;
-    // The fuzz targets are outside the workspace.
+    // These two are outside the workspace.
     if options.packages.is_empty() {
-        execute(Command::new("cargo").args(["fmt", "--check", "--manifest-path=fuzz/Cargo.toml"]))?;
+        for manifest in ["fuzz/Cargo.toml", downstream::MANIFEST] {
+            execute(Command::new("cargo").args(["fmt", "--check", "--manifest-path", manifest]))?;
+        }
     }
     Ok(())
 }

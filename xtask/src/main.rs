@@ -3,6 +3,7 @@
 mod api;
 mod bundle;
 mod ci;
+mod downstream;
 mod features;
 mod installs;
 mod ptx;

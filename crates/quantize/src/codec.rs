@@ -2,7 +2,7 @@
 
 use std::{fmt, mem::discriminant, str::FromStr};
 
-use crate::{Error, Result};
+use crate::{ElementType, Error, Result};
 
 /// Values in a block of the rotated codecs. `exact` is cut into blocks of this size too.
 pub(crate) const BLOCK: usize = 1024;
@@ -203,6 +203,25 @@ impl Codec {
     /// Whether this is one of CNTK's codecs, which ignore the seed and want a residual.
     pub const fn is_cntk(self) -> bool {
         matches!(self.family(), Family::Cntk { .. })
+    }
+
+    /// Whether a tensor whose largest magnitude is `largest` comes back with no more than the
+    /// codec's usual error. [`Cpu::largest`](crate::Cpu::largest) finds that magnitude.
+    ///
+    /// A lossy codec cannot carry a NaN, an infinity, or the type's own limit, which masks use in
+    /// place of an infinity. Nor can it carry values whose arithmetic would overflow or vanish.
+    pub fn carries(self, element: ElementType, largest: f64) -> bool {
+        let powers_of_two = |low: i32, high: i32| 2_f64.powi(low)..2_f64.powi(high);
+        let range = match (self.family(), element) {
+            (Family::Exact, _) => return true,
+            (_, ElementType::F16) => 0.0..half::f16::MAX.to_f64(),
+            // These compute in f32, whatever the type.
+            (Family::Rot(_), _) => powers_of_two(-110, 120),
+            // These sum squares in the wide type, and take a span under 1e-36 for none.
+            (Family::Cntk { .. }, ElementType::F64) => powers_of_two(-110, 480),
+            (Family::Cntk { .. }, _) => powers_of_two(-56, 48),
+        };
+        largest == 0.0 || range.contains(&largest)
     }
 
     #[inline]

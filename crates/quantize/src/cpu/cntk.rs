@@ -16,7 +16,7 @@ const CHAINS: usize = 2 * LANES;
 const RUN: usize = 128;
 
 /// Sums `term` over values, in an order that depends only on how many there are.
-#[inline(always)]
+#[cfg_attr(optimized, inline(always))]
 fn sum<F: Wide>(values: &[F], ahead: &mut Ahead, term: impl Fn(F) -> F) -> f64 {
     let mut chains = [F::ZERO; CHAINS];
     let (whole, rest) = values.as_chunks::<CHAINS>();
@@ -45,7 +45,7 @@ fn sum<F: Wide>(values: &[F], ahead: &mut Ahead, term: impl Fn(F) -> F) -> f64 {
 }
 
 /// The sums of at most a chunk of values.
-#[inline(always)]
+#[cfg_attr(optimized, inline(always))]
 pub(super) fn measure<F: Wide>(values: &[F], measure: Measure<F>, ahead: &mut Ahead) -> Sums {
     match measure {
         Measure::Total => Sums {
@@ -77,7 +77,7 @@ pub(super) fn measure<F: Wide>(values: &[F], measure: Measure<F>, ahead: &mut Ah
 }
 
 /// Writes each value's code, and its new residual if one is kept.
-#[inline(always)]
+#[cfg_attr(optimized, inline(always))]
 pub(super) fn quantize<F: Wide>(
     column: &Part,
     levels: Levels<F>,
@@ -112,7 +112,7 @@ pub(super) fn quantize<F: Wide>(
     }
 }
 
-#[inline(always)]
+#[cfg_attr(optimized, inline(always))]
 fn quantize_by<F: Wide>(
     levels: Levels<F>,
     code: impl Fn(F) -> F,
@@ -139,7 +139,7 @@ fn quantize_by<F: Wide>(
 }
 
 /// Interleaves the codes of a whole column into words. Both slices have a vector to spare.
-#[inline(always)]
+#[cfg_attr(optimized, inline(always))]
 pub(super) fn interleave<F: Wide>(column: &Part, codes: &mut [F::Word], words: &mut [F::Word]) {
     let (rows, count, bits) = (column.unit_len, column.words(), column.bits());
     codes[rows..rows + LANES].fill(F::Word::zeroed());
@@ -159,7 +159,7 @@ pub(super) fn interleave<F: Wide>(column: &Part, codes: &mut [F::Word], words: &
 }
 
 /// Puts codes into words, at bit `shift`.
-#[inline(always)]
+#[cfg_attr(optimized, inline(always))]
 pub(super) fn merge<F: Wide>(words: &mut [F::Word], codes: &[F::Word], shift: usize) {
     for (word, &code) in words.iter_mut().zip(codes) {
         *word = *word | code << shift;
@@ -168,7 +168,7 @@ pub(super) fn merge<F: Wide>(words: &mut [F::Word], codes: &[F::Word], shift: us
 
 /// Decodes `len` rows of the column at the start of `packed`, from row `first`. Up to a vector
 /// more of `values` is overwritten, and of `packed` is read.
-#[inline(always)]
+#[cfg_attr(optimized, inline(always))]
 pub(super) fn decode_rows<F: Wide>(
     column: &Part,
     packed: &[u8],

@@ -23,13 +23,13 @@ pub(super) fn decode<T: Element>(tasks: Tasks, sum: &Sum<'_>, output: &Tensors<'
                 if sum.how.accumulate {
                     let old = &mut old.0[..values.len()];
                     sum.simd.run(
-                        #[inline(always)]
+                        #[cfg_attr(optimized, inline(always))]
                         || T::widen_all(values, old),
                     );
                     add(sum.simd, new, old);
                 }
                 sum.simd.run(
-                    #[inline(always)]
+                    #[cfg_attr(optimized, inline(always))]
                     || T::narrow_all(new, values),
                 );
             }

@@ -106,7 +106,7 @@ impl<F: Wide> Job<'_, F> {
         ) {
             (Some(values), None) => return values,
             (Some(values), Some(old)) => self.simd.run(
-                #[inline(always)]
+                #[cfg_attr(optimized, inline(always))]
                 || {
                     for (sum, (&value, &old)) in sum.iter_mut().zip(values.iter().zip(old)) {
                         *sum = value + old;
@@ -154,7 +154,7 @@ impl<F: Wide> Job<'_, F> {
                 .unwrap_or_else(|| {
                     narrowed.0[input.len()..].fill(0.0);
                     self.simd.run(
-                        #[inline(always)]
+                        #[cfg_attr(optimized, inline(always))]
                         || {
                             narrowed
                                 .0
@@ -193,7 +193,7 @@ impl<F: Wide> Job<'_, F> {
                     ahead: &mut Ahead::default(),
                 });
                 self.simd.run(
-                    #[inline(always)]
+                    #[cfg_attr(optimized, inline(always))]
                     || {
                         for (new, (&input, &decoded)) in
                             residual.iter_mut().zip(input.iter().zip(&scratch.0))
@@ -217,12 +217,12 @@ impl<F: Wide> Job<'_, F> {
             let mut residuals = self.residual(&range).map(|all| all.chunks_mut(rows));
             let packed = self.bytes(range.start / rows, 0..range.len() / rows * unit_bytes);
             self.simd.run(
-                #[inline(always)]
+                #[cfg_attr(optimized, inline(always))]
                 || {
                     for (values, packed) in input.chunks(rows).zip(packed.chunks_mut(unit_bytes)) {
                         let bounds = bounds(
                             part,
-                            #[inline(always)]
+                            #[cfg_attr(optimized, inline(always))]
                             |measure| cntk::measure(values, measure, &mut ahead),
                         );
                         let residual = residuals.as_mut().and_then(Iterator::next);
@@ -271,7 +271,7 @@ impl<F: Wide> Job<'_, F> {
         let chunks = pieces(task, CHUNK).map(|range| {
             let values = self.input(&range, &mut space);
             self.simd.run(
-                #[inline(always)]
+                #[cfg_attr(optimized, inline(always))]
                 || cntk::measure(values, measure, &mut Ahead::default()),
             )
         });
@@ -293,7 +293,7 @@ impl<F: Wide> Job<'_, F> {
                 let (values, mut residual) =
                     (self.input(&range, &mut space), self.residual(&range));
                 self.simd.run(
-                    #[inline(always)]
+                    #[cfg_attr(optimized, inline(always))]
                     || {
                         cntk::quantize(
                             part,

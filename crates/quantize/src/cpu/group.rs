@@ -20,14 +20,14 @@ macro_rules! each {
 }
 pub(super) use each;
 
-#[inline(always)]
+#[cfg_attr(optimized, inline(always))]
 pub(super) fn load<L: Lanes>(l: L, block: &[f32], start: usize, stride: usize) -> Group<L> {
     let mut group = [l.splat(0_u32); 8];
     each!(v => group[v] = l.load(block, start + v * stride));
     group
 }
 
-#[inline(always)]
+#[cfg_attr(optimized, inline(always))]
 pub(super) fn store<L: Lanes>(
     l: L,
     block: &mut [f32],
@@ -39,7 +39,7 @@ pub(super) fn store<L: Lanes>(
 }
 
 /// Adds up the pairs of lanes of two vectors into one; see [`Lanes::unzip`].
-#[inline(always)]
+#[cfg_attr(optimized, inline(always))]
 pub(super) fn add_pairs<L: Lanes, const DISTANCE: usize>(
     l: L,
     a: L::Vector,
@@ -50,7 +50,7 @@ pub(super) fn add_pairs<L: Lanes, const DISTANCE: usize>(
 }
 
 /// Adds up 128 column sums in the reference's order.
-#[inline(always)]
+#[cfg_attr(optimized, inline(always))]
 pub(super) fn total<L: Lanes>(l: L, [a, b, c, d, e, f, g, h]: Group<L>) -> f32 {
     // Lane `4 * q + v` of each half has the sum of quad `q` of its vector `v`.
     let low = add_pairs::<L, 2>(l, add_pairs::<L, 1>(l, a, b), add_pairs::<L, 1>(l, c, d));
@@ -63,7 +63,7 @@ pub(super) fn total<L: Lanes>(l: L, [a, b, c, d, e, f, g, h]: Group<L>) -> f32 {
 }
 
 /// A copy of a block that is too small or too large to square, brought into range.
-#[inline(always)]
+#[cfg_attr(optimized, inline(always))]
 pub(super) fn prescaled(values: &[f32; BLOCK], prescale: f32) -> [f32; BLOCK] {
     let mut scaled = *values;
     scaled.iter_mut().for_each(|value| *value *= prescale);

@@ -80,7 +80,7 @@ impl Lines {
 
     /// Starts to fetch `COUNT` more cache lines. Arithmetic on a chunk makes no memory traffic, so
     /// without this the two would take turns instead of overlapping.
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     pub(super) fn fetch<const COUNT: usize>(&mut self) {
         if self.next < self.end {
             for _ in 0..COUNT {
@@ -90,7 +90,7 @@ impl Lines {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     pub(super) fn fetch_all(mut self) {
         while self.next < self.end {
             self.fetch::<1>();
@@ -113,7 +113,7 @@ fn look_up_pages(needed: Range<usize>, limit: usize) {
     }
 }
 
-#[inline(always)]
+#[cfg_attr(optimized, inline(always))]
 fn prefetch(address: *const i8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 has SSE, and a prefetch never faults.
@@ -133,7 +133,7 @@ fn prefetch(address: *const i8) {
 pub(super) struct Ahead(pub(super) [Lines; 2]);
 
 impl Ahead {
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     pub(super) fn fetch<const COUNT: usize>(&mut self) {
         self.0[0].fetch::<COUNT>();
         self.0[1].fetch::<COUNT>();

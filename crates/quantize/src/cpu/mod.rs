@@ -6,6 +6,7 @@ mod decode;
 mod encode;
 mod group;
 mod lanes;
+mod largest;
 mod memory;
 mod parts;
 mod rot;
@@ -23,7 +24,7 @@ use source::{Source, Sum, Tensors, Values};
 use tasks::{TASK, Tasks};
 
 use crate::operation::{check_len, check_list};
-use crate::{Decode, Element, Encode, Error, HostResidual, Layout, Result, Wide};
+use crate::{Decode, Element, Encode, Error, HostResidual, Result, Wide};
 
 /// Runs the codecs on this processor. Results do not depend on its instruction set or on the
 /// number of threads. Clones share their threads.
@@ -206,6 +207,14 @@ impl Cpu {
         self.encode_from::<F>(to, source, residual, packed)
     }
 
+    /// The largest magnitude among `values`, or NaN if they hold one, for
+    /// [`Codec::carries`](crate::Codec::carries).
+    pub fn largest<T: Element>(&self, values: &[T]) -> f64 {
+        self.run(values.len(), |tasks| {
+            largest::largest((self.simd, tasks), values)
+        })
+    }
+
     fn encode_from<T: Element>(
         &self,
         how: Encode<'_>,
@@ -214,7 +223,7 @@ impl Cpu {
         packed: &mut [u8],
     ) -> Result<()> {
         how.check::<T>(residual.lens(), packed.len())?;
-        self.run(how.layout, |tasks| {
+        self.run(how.layout.len(), |tasks| {
             (Compiled::<T>::get().encode)((self.simd, tasks), how, source, residual, packed)
         });
         Ok(())
@@ -227,7 +236,7 @@ impl Cpu {
         output: &Tensors<'_, Shared<'_, T>>,
     ) -> Result<()> {
         how.check::<T>(packed.len())?;
-        self.run(how.layout, |tasks| {
+        self.run(how.layout.len(), |tasks| {
             (Compiled::<T>::get().decode)(
                 tasks,
                 &Sum {
@@ -241,8 +250,8 @@ impl Cpu {
         Ok(())
     }
 
-    fn run(&self, layout: &Layout, work: impl FnOnce(Tasks) + Send) {
-        let parallel = layout.len() > TASK && !matches!(self.threads, Threads::Caller);
+    fn run<R: Send>(&self, len: usize, work: impl FnOnce(Tasks) -> R + Send) -> R {
+        let parallel = len > TASK && !matches!(self.threads, Threads::Caller);
         match &self.threads {
             Threads::Own(pool) if parallel => pool.install(|| work(Tasks { parallel })),
             _ => work(Tasks { parallel }),

@@ -28,40 +28,40 @@ pub(super) struct Part<L> {
 impl<L: Lanes> Part<L> {
     const LEN: usize = LANES / L::PARTS;
 
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     pub(super) fn new(l: L, index: usize) -> Option<Self> {
         let start = index * Self::LEN;
         (start < LANES).then_some(Self { l, start })
     }
 
     /// This part of the vector at `at`. The other lanes are zero.
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     pub(super) fn load<T: Pod>(self, values: &[T], at: usize) -> L::Vector {
         let mut lanes = [T::zeroed(); LANES];
         lanes[self.start..][..Self::LEN].copy_from_slice(&values[at + self.start..][..Self::LEN]);
         self.l.load(&lanes, 0)
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     pub(super) fn store<T: Pod>(self, values: &mut [T], at: usize, vector: L::Vector) {
         let lanes: [T; LANES] = bytemuck::cast(vector);
         values[at + self.start..][..Self::LEN].copy_from_slice(&lanes[self.start..][..Self::LEN]);
     }
 
     /// The vector with zeros in all other lanes.
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     pub(super) fn of(self, vector: L::Vector) -> L::Vector {
         self.load(&bytemuck::cast::<_, [u32; LANES]>(vector), 0)
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     pub(super) fn load_group(self, block: &[f32], start: usize, stride: usize) -> Group<L> {
         let mut group = [self.l.splat(0_u32); 8];
         each!(v => group[v] = self.load(block, start + v * stride));
         group
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     pub(super) fn store_group(
         self,
         block: &mut [f32],

@@ -27,7 +27,7 @@ impl Factors {
     }
 
     /// Overwrites the start of the next row too, so rows must be filled in order.
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     fn fill(&mut self, l: impl Lanes, row: Range<usize>, factor: f32) {
         if self.by_segment {
             l.store(&mut self.all, row.start / SEGMENT, l.splat(factor));
@@ -42,7 +42,7 @@ impl Factors {
     }
 
     /// The factors of 16 columns of every line.
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     pub(super) fn of_strip<L: Lanes>(&self, l: L, strip: usize) -> Group<L> {
         if !self.by_segment {
             return load(l, &self.all, strip * LANES, LINE);
@@ -54,7 +54,7 @@ impl Factors {
 }
 
 /// The sums of squares of the quads in four vectors. Lane `4 * q + v` has quad `q` of vector `v`.
-#[inline(always)]
+#[cfg_attr(optimized, inline(always))]
 fn squares_of_quads<L: Lanes>(l: L, [a, b, c, d]: [L::Vector; 4]) -> L::Vector {
     let ([ab_even, ab_odd], [cd_even, cd_odd]) = (l.unzip::<1>(a, b), l.unzip::<1>(c, d));
     let ([x0, x2], [x1, x3]) = (l.unzip::<2>(ab_even, cd_even), l.unzip::<2>(ab_odd, cd_odd));
@@ -62,7 +62,7 @@ fn squares_of_quads<L: Lanes>(l: L, [a, b, c, d]: [L::Vector; 4]) -> L::Vector {
 }
 
 /// Each segment's sum of squares, and then zeros, so that 32 can be loaded from any segment on.
-#[inline(always)]
+#[cfg_attr(optimized, inline(always))]
 fn squares_of_segments<L: Lanes>(l: L, values: &[f32; BLOCK]) -> [f32; 2 * SEGMENTS] {
     let mut squares = [0.0; 2 * SEGMENTS];
     for half in 0..2 {
@@ -79,7 +79,7 @@ fn squares_of_segments<L: Lanes>(l: L, values: &[f32; BLOCK]) -> [f32; 2 * SEGME
 }
 
 /// Adds up 32 numbers in the order that a warp does.
-#[inline(always)]
+#[cfg_attr(optimized, inline(always))]
 fn sum_of_lanes<L: Lanes>(l: L, low: L::Vector, high: L::Vector) -> f32 {
     let mut sum = l.add(low, high);
     sum = l.add(sum, l.swap::<8>(sum));
@@ -89,14 +89,14 @@ fn sum_of_lanes<L: Lanes>(l: L, low: L::Vector, high: L::Vector) -> f32 {
 }
 
 /// A mask of 128 words, with ones in the first `count`.
-#[inline(always)]
+#[cfg_attr(optimized, inline(always))]
 fn ones_before(count: usize) -> &'static [u32] {
     static EDGE: [[u32; LINE]; 2] = [[u32::MAX; LINE], [0; LINE]];
     &EDGE.as_flattened()[LINE - count.min(LINE)..][..LINE]
 }
 
 /// A row's sum of squares, from those of the block's segments.
-#[inline(always)]
+#[cfg_attr(optimized, inline(always))]
 fn sum_of_segments(l: impl Lanes, segments: &[f32; 2 * SEGMENTS], row: &Range<usize>) -> f32 {
     let (first, inside) = (row.start / SEGMENT, ones_before(row.len() / SEGMENT));
     let low = l.and(l.load(segments, first), l.load(inside, 0));
@@ -105,7 +105,7 @@ fn sum_of_segments(l: impl Lanes, segments: &[f32; 2 * SEGMENTS], row: &Range<us
 }
 
 /// Any row's sum of squares. Values outside the row count as zeros, which keeps the reference's order.
-#[inline(always)]
+#[cfg_attr(optimized, inline(always))]
 fn squares_of<L: Lanes>(l: L, values: &[f32; BLOCK], row: &Range<usize>) -> f32 {
     let mut sums: Group<L> = [l.splat(0_u32); 8];
     let mut line = row.start / LINE * LINE;
@@ -126,7 +126,7 @@ fn squares_of<L: Lanes>(l: L, values: &[f32; BLOCK], row: &Range<usize>) -> f32 
 }
 
 /// Fills in each row's sum of squares, and returns the strongest row's level.
-#[inline(always)]
+#[cfg_attr(optimized, inline(always))]
 fn measure(l: impl Lanes, values: &[f32; BLOCK], rows: Rows, squares: &mut [f32; BLOCK]) -> i32 {
     let mut strongest = i32::MIN;
     if rows.are_whole_segments() {
@@ -146,7 +146,7 @@ fn measure(l: impl Lanes, values: &[f32; BLOCK], rows: Rows, squares: &mut [f32;
 
 /// Writes the rows' codes, and the factors that raise every row to the size of the strongest.
 /// They apply to the values after the returned prescale.
-#[inline(always)]
+#[cfg_attr(optimized, inline(always))]
 pub(super) fn choose(
     l: impl Lanes,
     values: &[f32; BLOCK],
@@ -180,7 +180,7 @@ pub(super) fn choose(
 }
 
 /// Gives each value the block's scale times its row's factor.
-#[inline(always)]
+#[cfg_attr(optimized, inline(always))]
 pub(super) fn scales(l: impl Lanes, scale: f32, rows: Rows, codes: &[u8], scales: &mut Factors) {
     scales.by_segment = rows.are_whole_segments();
     for (row, &code) in rows.in_block().zip(codes) {

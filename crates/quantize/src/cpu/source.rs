@@ -91,7 +91,7 @@ impl<T: Element> Source<T::Wide> for Values<'_, T> {
         }
         let wide = &mut space.values.0[..values.len()];
         self.simd.run(
-            #[inline(always)]
+            #[cfg_attr(optimized, inline(always))]
             || T::widen_all(values, wide),
         );
         None
@@ -133,7 +133,7 @@ impl Sum<'_> {
         if self.how.factor != 1.0 {
             let factor = F::of(self.how.factor);
             self.simd.run(
-                #[inline(always)]
+                #[cfg_attr(optimized, inline(always))]
                 || sum[..len].iter_mut().for_each(|sum| *sum = *sum * factor),
             );
         }
@@ -179,7 +179,7 @@ impl Sum<'_> {
                 }
                 decode(&mut block.0);
                 self.simd.run(
-                    #[inline(always)]
+                    #[cfg_attr(optimized, inline(always))]
                     || {
                         let pairs = values.iter_mut().zip(&block.0);
                         pairs.for_each(|(to, &from)| *to = F::of(from.into()));
@@ -187,7 +187,7 @@ impl Sum<'_> {
                 );
             }
             Family::Cntk { .. } => self.simd.run(
-                #[inline(always)]
+                #[cfg_attr(optimized, inline(always))]
                 || {
                     let (mut start, mut row, mut done) = (0, range.start % part.unit_len, 0);
                     while done < range.len() {
@@ -221,7 +221,7 @@ impl<F: Wide> Source<F> for Sum<'_> {
 
 pub(super) fn add<F: Wide>(simd: Simd, sum: &mut [F], term: &[F]) {
     simd.run(
-        #[inline(always)]
+        #[cfg_attr(optimized, inline(always))]
         || {
             sum.iter_mut()
                 .zip(term)

@@ -1,6 +1,6 @@
 //! The error and the bias of the rotated codecs. Every path gives the same bytes, so one is enough.
 
-use quantize::{Codec, Cpu, Decode, Encode, Layout, Residual};
+use quantize::{Codec, Cpu, Decode, Element, Encode, Layout, Residual};
 use rand::{Rng, SeedableRng, rngs::SmallRng};
 use rand_distr::StudentT;
 use safetensors::SafeTensors;
@@ -113,6 +113,36 @@ fn with_row_scales_the_error_of_every_row_averages_out() {
                 let bias = error(row, mean) / (single / SEEDS as f64);
                 assert!(bias < 2.0, "{codec} on rows of {len}: {bias}");
             }
+        }
+    }
+}
+
+#[test]
+fn a_codec_has_its_usual_error_at_both_ends_of_what_it_carries() {
+    fn check<T: Element<Wide = T> + Into<f64>>(codec: Codec, of: fn(f64) -> T) {
+        let layout = Layout::new::<T>(codec, &[2, 2500]).unwrap();
+        let error_at = |exponent: i32| {
+            let (largest, wave) = (2_f64.powi(exponent), |at: usize| (at as f64).sin());
+            let mut values = Vec::from_iter((0..layout.len()).map(|at| of(wave(at) * largest)));
+            let (cpu, mut packed) = (Cpu::new(), vec![0; layout.packed_len()]);
+            cpu.encode(Encode::new(&layout), &values, Residual::None, &mut packed)
+                .unwrap();
+            cpu.decode(Decode::new(&layout), &packed, &mut values)
+                .unwrap();
+            let square = |at: usize| (values[at].into() / largest - wave(at)).powi(2);
+            (0..layout.len()).map(square).sum::<f64>()
+        };
+        let carried = (-1022..1024).filter(|&power| codec.carries(T::TYPE, 2_f64.powi(power)));
+        for exponent in [carried.clone().min(), carried.max()].map(Option::unwrap) {
+            let (error, usual) = (error_at(exponent), error_at(0));
+            assert!(error < 1.1 * usual + 1e-9, "{codec} at 2^{exponent}");
+        }
+        assert!(!codec.carries(T::TYPE, f64::NAN) && !codec.carries(T::TYPE, f64::INFINITY));
+    }
+    for &codec in Codec::ALL.iter().filter(|codec| codec.bits().is_some()) {
+        check(codec, |value| value);
+        if codec != Codec::Cntk64 {
+            check(codec, |value| value as f32);
         }
     }
 }

@@ -62,7 +62,7 @@ impl Lanes for Avx2 {
     }
 
     /// To load each quad into both halves of a register is free, and to swap those halves is slow.
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     fn load_butterfly(self, values: &[f32], at: usize) -> Self::Vector {
         let [a, b, c, d]: [[f32; 4]; 4] = bytemuck::cast(self.load(values, at));
         let signs = bytemuck::cast(const { butterfly_signs(4) });
@@ -73,7 +73,7 @@ impl Lanes for Avx2 {
         )
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     fn unzip<const DISTANCE: usize>(self, a: Self::Vector, b: Self::Vector) -> [Self::Vector; 2] {
         if DISTANCE == 8 {
             return [[a[0], b[0]], [a[1], b[1]]];
@@ -88,7 +88,7 @@ impl Lanes for Avx2 {
         [[low[0], high[0]], [low[1], high[1]]]
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     fn swap<const DISTANCE: usize>(self, [a, b]: Self::Vector) -> Self::Vector {
         // SAFETY: `self` proves that the processor has AVX2.
         unsafe {

@@ -66,7 +66,7 @@ impl Lanes for Avx512 {
         shift_right(a, by) = _mm512_srlv_epi32;
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     fn unzip<const DISTANCE: usize>(
         self,
         [a]: Self::Vector,
@@ -88,7 +88,7 @@ impl Lanes for Avx512 {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     fn swap<const DISTANCE: usize>(self, [a]: Self::Vector) -> Self::Vector {
         // SAFETY: `self` proves that the processor has AVX-512.
         [unsafe {

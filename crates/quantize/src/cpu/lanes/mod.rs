@@ -39,7 +39,7 @@ pub(super) trait Lanes: Copy {
     fn swap<const DISTANCE: usize>(self, a: Self::Vector) -> Self::Vector;
 
     /// The sum of each such pair in its first lane, and the difference in its second.
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     fn butterfly<const DISTANCE: usize>(self, a: Self::Vector) -> Self::Vector {
         self.mul_add(
             a,
@@ -49,7 +49,7 @@ pub(super) trait Lanes: Copy {
     }
 
     /// The vector at `at` after a butterfly at distance 4.
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     fn load_butterfly(self, values: &[f32], at: usize) -> Self::Vector {
         self.butterfly::<4>(self.load(values, at))
     }
@@ -58,17 +58,17 @@ pub(super) trait Lanes: Copy {
     /// and the other the second. A pair of `a` goes to its first lane, and one of `b` to its second.
     fn unzip<const DISTANCE: usize>(self, a: Self::Vector, b: Self::Vector) -> [Self::Vector; 2];
 
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     fn splat<T: Pod>(self, value: T) -> Self::Vector {
         bytemuck::cast([value; LANES])
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     fn load<T: Pod>(self, values: &[T], at: usize) -> Self::Vector {
         bytemuck::pod_read_unaligned(bytemuck::cast_slice(&values[at..at + LANES]))
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     fn store<T: Pod>(self, values: &mut [T], at: usize, vector: Self::Vector) {
         values[at..at + LANES].copy_from_slice(&bytemuck::cast::<_, [T; LANES]>(vector));
     }
@@ -95,7 +95,7 @@ pub(super) trait Integers: Lanes {
     fn zip_high(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
 
     /// The bits of `a` where `mask` has ones, and those of `b` elsewhere.
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     fn select(self, mask: u32, a: Self::Vector, b: Self::Vector) -> Self::Vector {
         self.xor(b, self.and(self.xor(a, b), self.splat(mask)))
     }
@@ -113,13 +113,14 @@ const fn butterfly_signs(distance: usize) -> [f32; LANES] {
 }
 
 /// Work that is written once, and compiled for each instruction set. `run` and all that it calls
-/// must be `#[inline(always)]`, or they are compiled for none.
+/// must be `#[cfg_attr(optimized, inline(always))]`, or they are compiled for none. `build.rs` says
+/// why a build without optimisation must not inline them.
 pub(super) trait Kernel: Sized {
     type Output;
     fn run(self, lanes: impl Lanes) -> Self::Output;
 
     /// Runs instead of `run` on the instruction sets that have these operations.
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     fn run_with_integers(self, lanes: impl Integers) -> Self::Output {
         self.run(lanes)
     }
@@ -129,7 +130,7 @@ pub(super) trait Kernel: Sized {
 impl<R, F: FnMut() -> R> Kernel for F {
     type Output = R;
 
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     fn run(mut self, _: impl Lanes) -> R {
         self()
     }
@@ -230,7 +231,7 @@ impl Simd {
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! per_register {
     ($registers:tt $($name:ident($($arg:ident),+) = $intrinsic:path;)+) => {$(
-        #[inline(always)]
+        #[cfg_attr(optimized, inline(always))]
         fn $name(self, $($arg: Self::Vector),+) -> Self::Vector {
             let mut result: Self::Vector = bytemuck::Zeroable::zeroed();
             for register in 0..$registers {

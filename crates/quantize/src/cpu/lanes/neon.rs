@@ -83,7 +83,7 @@ impl Lanes for Neon {
         shift_right(a, by) = shifted_right;
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     fn unzip<const DISTANCE: usize>(self, a: Self::Vector, b: Self::Vector) -> [Self::Vector; 2] {
         match DISTANCE {
             4 => [[a[0], b[0], a[2], b[2]], [a[1], b[1], a[3], b[3]]],
@@ -99,7 +99,7 @@ impl Lanes for Neon {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     fn swap<const DISTANCE: usize>(self, [a, b, c, d]: Self::Vector) -> Self::Vector {
         // SAFETY: `self` proves that the processor has NEON.
         unsafe {

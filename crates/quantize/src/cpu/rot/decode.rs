@@ -26,7 +26,7 @@ pub(in crate::cpu) struct DecodeBlock<'a> {
 impl Kernel for DecodeBlock<'_> {
     type Output = ();
 
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     fn run(mut self, l: impl Lanes) {
         let (Rounds(signs), codes) = (&Rounds::new(l, self.keys), &self.packed[4..]);
         let mut ahead = *self.ahead;
@@ -35,12 +35,12 @@ impl Kernel for DecodeBlock<'_> {
             l,
             &signs[0],
             ahead,
-            #[inline(always)]
+            #[cfg_attr(optimized, inline(always))]
             |block, strip, part| part.load_group(block, strip * LANES, LINE),
         );
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     fn run_with_integers(mut self, l: impl Integers) {
         if self.width.bits() > narrow::MAX_BITS {
             return self.run(l);
@@ -52,7 +52,7 @@ impl Kernel for DecodeBlock<'_> {
             l,
             &signs[0],
             ahead,
-            #[inline(always)]
+            #[cfg_attr(optimized, inline(always))]
             |block, strip, part| narrow::last_stages(l, block, strip, part),
         );
     }
@@ -60,7 +60,7 @@ impl Kernel for DecodeBlock<'_> {
 
 impl DecodeBlock<'_> {
     /// Multiplies each strip by the first round's signs, and by the scale of the block or of its rows.
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     fn scale<L: Lanes>(
         &mut self,
         l: L,
@@ -107,7 +107,7 @@ const BASE: f32 = 16.0;
 const CODE_BIT: u32 = 10;
 
 /// Both rounds and the signs between them, for codes of any width.
-#[inline(always)]
+#[cfg_attr(optimized, inline(always))]
 fn rotate_in_floats<L: Lanes>(
     l: L,
     width: Width,

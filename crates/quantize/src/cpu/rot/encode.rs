@@ -15,7 +15,7 @@ use crate::rows::Rows;
 
 /// The signs and first butterflies of the first round. With `factors`, it multiplies the input by
 /// them first. Without, it returns the input's sum of squares.
-#[inline(always)]
+#[cfg_attr(optimized, inline(always))]
 fn begin<L: Lanes>(
     l: L,
     values: &[f32; BLOCK],
@@ -59,7 +59,7 @@ pub(in crate::cpu) struct EncodeBlock<'a> {
 impl Kernel for EncodeBlock<'_> {
     type Output = ();
 
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     fn run(self, l: impl Lanes) {
         let Self {
             width,
@@ -114,7 +114,7 @@ impl Kernel for EncodeBlock<'_> {
 }
 
 /// Rounds a rotated block to its codes. Returns the dot product with the centred codes.
-#[inline(always)]
+#[cfg_attr(optimized, inline(always))]
 fn round<L: Lanes, const ONE_BIT: bool>(
     l: L,
     block: &[f32; BLOCK],

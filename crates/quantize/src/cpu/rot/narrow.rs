@@ -37,7 +37,7 @@ macro_rules! butterflies {
 }
 
 /// All of both rounds and the `signs` between them, except for [`last_stages`].
-#[inline(always)]
+#[cfg_attr(optimized, inline(always))]
 pub(super) fn rotate<L: Integers>(
     l: L,
     width: Width,
@@ -103,7 +103,7 @@ pub(super) fn rotate<L: Integers>(
 }
 
 /// The stages on index bits 7 and 8 of one strip. Returns its results over 512, as floats.
-#[inline(always)]
+#[cfg_attr(optimized, inline(always))]
 pub(super) fn last_stages<L: Integers>(
     l: L,
     block: &[f32; BLOCK],
@@ -120,7 +120,7 @@ pub(super) fn last_stages<L: Integers>(
 }
 
 /// For each strip, its columns with two lines in each byte: an even one, and the next above it.
-#[inline(always)]
+#[cfg_attr(optimized, inline(always))]
 fn spread<L: Integers>(l: L, width: Width, codes: &[u8]) -> Group<L> {
     let mut columns = [l.splat(0_u32); 8];
     let bits = width.bits() as u32;
@@ -145,7 +145,7 @@ struct Kept([u32; LANES * LANES]);
 
 impl Kept {
     /// Transposes each quarter by itself, which moves no value between parts.
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     fn store<L: Integers>(&mut self, l: L, part: Part<L>, mut rows: Square<L>) {
         each!(v => {
             let [a, b, c, d] = [rows[v], rows[v + 1], rows[v + 2], rows[v + 3]];
@@ -157,7 +157,7 @@ impl Kept {
         each_of_16!(v => part.store(&mut self.0, v * LANES, rows[v]));
     }
 
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     fn column<L: Integers>(&self, l: L, part: Part<L>, index: usize) -> L::Vector {
         let at = index % 8 * LANES;
         let (upper, lower) = (l.load(&self.0, at), l.load(&self.0, at + 8 * LANES));
@@ -167,7 +167,7 @@ impl Kept {
 
 /// Applies the second round's signs. Each vector is one column of every strip. Its first 8 lanes
 /// are in the line of `signs[0]`, and the others in the next.
-#[inline(always)]
+#[cfg_attr(optimized, inline(always))]
 fn flip_halves<L: Integers>(l: L, halves: &mut Square<L>, signs: &[[u32; 4]]) {
     const TO_THE_TOP: [u32; LANES] = [28, 24, 20, 16, 12, 8, 4, 0, 28, 24, 20, 16, 12, 8, 4, 0];
     let shifts = l.load(&TO_THE_TOP, 0);

@@ -15,27 +15,27 @@ use crate::cpu::parts::each_part;
 use crate::reference::rot::LINE;
 
 /// The butterflies of a strip: on the two low bits of the lane's index, then down the lines.
-#[inline(always)]
+#[cfg_attr(optimized, inline(always))]
 pub(super) fn in_strip<L: Lanes>(l: L, group: &mut Group<L>) {
     each!(v => group[v] = l.butterfly::<1>(group[v]));
     each!(v => group[v] = l.butterfly::<2>(group[v]));
     between_vectors(l, group);
 }
 
-#[inline(always)]
+#[cfg_attr(optimized, inline(always))]
 fn between_vectors<L: Lanes>(l: L, group: &mut Group<L>) {
     each!(v => (group[v], group[v + 1]) = sum_and_difference(l, group[v], group[v + 1]); 0 2 4 6);
     each!(v => (group[v], group[v + 2]) = sum_and_difference(l, group[v], group[v + 2]); 0 1 4 5);
     each!(v => (group[v], group[v + 4]) = sum_and_difference(l, group[v], group[v + 4]); 0 1 2 3);
 }
 
-#[inline(always)]
+#[cfg_attr(optimized, inline(always))]
 fn sum_and_difference<L: Lanes>(l: L, a: L::Vector, b: L::Vector) -> (L::Vector, L::Vector) {
     (l.add(a, b), l.sub(a, b))
 }
 
 /// The butterflies along each line, and then any `signs`.
-#[inline(always)]
+#[cfg_attr(optimized, inline(always))]
 pub(super) fn along_lines<L: Lanes>(
     l: L,
     block: &mut [f32; BLOCK],
@@ -55,7 +55,7 @@ pub(super) fn along_lines<L: Lanes>(
 }
 
 /// The butterflies that go down the lines, and nothing else.
-#[inline(always)]
+#[cfg_attr(optimized, inline(always))]
 pub(super) fn down_strips<L: Lanes>(l: L, block: &mut [f32; BLOCK], ahead: &mut Ahead) {
     for strip in 0..LINE / LANES {
         ahead.fetch::<2>();

@@ -7,7 +7,7 @@ use crate::reference::rot::LINE;
 pub(super) type Cells = [[u32; LINE]; 2];
 
 /// Stores the low bytes of each cell, as many as its plane has.
-#[inline(always)]
+#[cfg_attr(optimized, inline(always))]
 pub(super) fn write(width: Width, cells: &Cells, mut codes: &mut [u8]) {
     for (cells, bytes) in cells.iter().zip(width.plane_bytes()) {
         let (plane, rest) = codes.split_at_mut(LINE * bytes);
@@ -27,7 +27,7 @@ pub(super) fn write(width: Width, cells: &Cells, mut codes: &mut [u8]) {
 }
 
 /// Leaves alone the cells of a plane that the width lacks.
-#[inline(always)]
+#[cfg_attr(optimized, inline(always))]
 pub(super) fn read(width: Width, mut codes: &[u8], cells: &mut Cells) {
     for (cells, bytes) in cells.iter_mut().zip(width.plane_bytes()) {
         let (plane, rest) = codes.split_at(LINE * bytes);
@@ -47,7 +47,7 @@ pub(super) fn read(width: Width, mut codes: &[u8], cells: &mut Cells) {
 }
 
 /// The bits of a column's last four codes that lie in the first plane.
-#[inline(always)]
+#[cfg_attr(optimized, inline(always))]
 pub(super) fn overlap(width: Width) -> u32 {
     (8 * width.plane_bytes()[0] - 4 * width.bits()) as u32
 }

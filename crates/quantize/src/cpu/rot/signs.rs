@@ -27,7 +27,7 @@ pub(super) type Signs = [[u32; 4]; 8];
 pub(super) struct Rounds(pub(super) [Signs; 2]);
 
 impl Rounds {
-    #[inline(always)]
+    #[cfg_attr(optimized, inline(always))]
     pub(super) fn new(l: impl Lanes, keys: [u32; 2]) -> Self {
         let mut rounds = Self(Default::default());
         each!(part => {
@@ -44,7 +44,7 @@ impl Rounds {
 
 /// Negates values of a group by its four words of a round's signs. Lane `i` of vector `v` takes
 /// bit `4 * v + bit[i]` of word `word[i]`.
-#[inline(always)]
+#[cfg_attr(optimized, inline(always))]
 pub(super) fn flip_signs<L: Lanes>(
     l: L,
     group: &mut Group<L>,
