@@ -41,7 +41,13 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
 
 fn check(reducer: &mut CpuReducer<f32>, saved: &[u8]) {
     let before = reducer.save().unwrap();
-    let expected = reducer.restore(saved).map_or(&before[..], |()| saved);
-    assert!(reducer.save().unwrap() == expected);
+    let is_taken = reducer.restore(saved).is_ok();
+    // Residuals that lie otherwise are shared out anew, so only the header must come back as it was.
+    let after = reducer.save().unwrap();
+    assert!(if is_taken {
+        after[16..40] == saved[16..40]
+    } else {
+        after == before
+    });
     reducer.all_reduce(&mut [1.0; LEN]).unwrap();
 }

@@ -13,9 +13,9 @@ from typing import Any, cast
 import gradwire.torch
 import torch
 from gradwire import _arrays
+from gradwire._gradwire import Exchange, Pace, Schedule
 from gradwire.torch._bucket import Bucket, Call
-from gradwire.torch._channel.transport.link import NO_LIMIT, Link
-from gradwire.torch._channel.transport.route import Exchange
+from gradwire.torch._channel.transport import Link
 from gradwire.torch._feedback import Residuals
 from gradwire.torch._hook import flat_layout
 
@@ -26,29 +26,26 @@ Mail = dict[tuple[int, int], SimpleQueue[torch.Tensor]]
 class Neighbour:
     """What a bucket needs of a link, and the mover of its messages."""
 
-    side, runs_side_by_side = None, False
+    pace, runs_side_by_side = Pace(1), False
 
     def __init__(self, rank: int, ranks: int, device: torch.device, mail: Mail) -> None:
         self.rank, self.ranks, self.device, self.mail = rank, ranks, device, mail
         self.scratch = torch.empty(0)
         self.in_flight: deque[Exchange] = deque()
 
-    def pace(self, has_two_levels: bool) -> tuple[int, int, int]:
-        return 1, NO_LIMIT, NO_LIMIT
-
-    def mover(self, size: int) -> "Neighbour":
-        self.scratch = torch.empty(size, dtype=torch.uint8, device=self.device)
+    def mover(self, schedule: Schedule) -> "Neighbour":
+        self.scratch = torch.empty(schedule.scratch_bytes, dtype=torch.uint8, device=self.device)
         return self
 
     def start(self, exchange: Exchange) -> None:
         for transfer in exchange.transfers:
-            for peer, start, end in transfer.sends:
+            for peer, (start, end) in transfer.sends:
                 self.mail[self.rank, peer].put(self.scratch[start:end].clone())
         self.in_flight.append(exchange)
 
     def finish(self) -> None:
         for transfer in self.in_flight.popleft().transfers:
-            for peer, start, end in transfer.receives:
+            for peer, (start, end) in transfer.receives:
                 self.scratch[start:end] = self.mail[peer, self.rank].get(timeout=60)
 
 

@@ -52,8 +52,7 @@ pub(crate) fn check(packages: &[String]) -> Result<()> {
     }
     ensure!(
         changes.is_empty(),
-        "the public interface has changed:\n{}\nA line with `-` may break users' programs. \
-         If none does, record the change with `cargo xtask api`",
+        "the listings are out of date:\n{}\nRecord the change with `cargo xtask api`",
         changes.join("\n")
     );
     Ok(())

@@ -6,12 +6,13 @@
 #[allow(dead_code)]
 mod data;
 
+use std::io;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use grad_reduce::mpi::{self, collective::SystemOperation, traits::*};
 use grad_reduce::quantize::Cpu;
-use grad_reduce::{Codec, CpuReducer, Group, Plan, Policy, Round, Setup, Tensor};
+use grad_reduce::{Codec, CpuReducer, Group, Policy, Setup, Tensor, Transport};
 
 const LEN: usize = 1 << 24;
 
@@ -39,18 +40,20 @@ fn best(world: &impl Communicator, mut run: impl FnMut() -> Result<()>) -> Resul
     Ok(times.into_iter().fold(f64::INFINITY, f64::min))
 }
 
-/// The three steps alone, with a rank's own bytes standing in for those of the others.
-fn coding(world: &impl Communicator, plan: &Plan, cpu: &Cpu, input: &[f32]) -> Result<f64> {
-    let [mut output, mut first] = [(); 2].map(|()| vec![0.0; LEN]);
-    let mut second = vec![0.0_f32; plan.stripe().len()];
-    let mut packed = vec![0; plan.ranks() * plan.scatter_bytes()];
-    let mut mean = vec![0; plan.gather_bytes()];
-    let steps = plan.on_cpu(cpu, Round::default());
-    best(world, || {
-        steps.encode(input, Some(&mut first), &mut packed)?;
-        steps.recode(&packed, Some(&mut second), &mut mean)?;
-        Ok(steps.decode::<f32>(&packed, &mut output)?)
-    })
+/// Gives a rank its own bytes in place of the others', so that its codings can be timed alone.
+struct Echo;
+
+impl Transport for Echo {
+    fn exchange(
+        &mut self,
+        sends: &[(usize, &[u8])],
+        receives: &mut [(usize, &mut [u8])],
+    ) -> io::Result<()> {
+        for ((_, sent), (_, received)) in sends.iter().zip(receives) {
+            received.copy_from_slice(sent);
+        }
+        Ok(())
+    }
 }
 
 fn main() -> Result<()> {
@@ -81,10 +84,12 @@ fn main() -> Result<()> {
         let mut reducer = CpuReducer::new(&setup, Group::mpi(&world)?, &cpu)?;
         let mut values = input.clone();
         reducer.all_reduce(&mut values)?;
-        let (error, sent) = (data::error(&values, &exact), reducer.bytes_sent() as f64);
+        let (error, traffic) = (data::error(&values, &exact), reducer.traffic());
+        let sent = (traffic.between_hosts + traffic.inside_host) as f64;
         ensure!(error < most_error, "{codec} has an error of {error}");
         let all = best(&world, || Ok(reducer.all_reduce(&mut values)?))?;
-        let coding = coding(&world, reducer.plan(), &cpu, &input)?;
+        let mut alone = CpuReducer::new(&setup, Group::over(Echo, 0, ranks as usize)?, &cpu)?;
+        let coding = best(&world, || Ok(alone.all_reduce(&mut values)?))?;
         // TCP over Ethernet carries 1,448 bytes in a frame of 1,514.
         let wire = if mbit > 0.0 {
             sent * 8e-3 / mbit * 1514.0 / 1448.0

@@ -4,8 +4,9 @@ use std::ops::Range;
 
 use quantize::{Codec, Element, ElementType, Layout, LayoutBuilder};
 
+use crate::coding::joined;
 use crate::seed::{hash, hash_text};
-use crate::{Error, Fingerprint, Policy, Result, Round, Tensor};
+use crate::{Error, Policy, Result, Tensor};
 
 /// Values in a block of the rotated codecs, and in a column of a reshaped tensor.
 const BLOCK: usize = 1024;
@@ -17,10 +18,6 @@ const COLUMN_LENS: Range<usize> = 64..16_385;
 /// The shortest row that gets a scale of its own. The scale takes a byte, which for shorter rows
 /// would add over a quarter to `rot4`'s bytes.
 const SHORTEST_SCALED_ROW: usize = 8;
-
-/// Part of the fingerprint that ranks compare. Raise it in any change that makes the same bucket
-/// put other bytes on the wire, so that mixed builds refuse each other.
-const WIRE_VERSION: u64 = 1;
 
 #[derive(Debug)]
 pub(crate) struct Bucket {
@@ -36,6 +33,8 @@ pub(crate) struct Bucket {
     pub(crate) tensors: Vec<Range<usize>>,
     /// Stretches of values that cover the bucket, and whether each has error feedback.
     pub(crate) zones: Vec<(Range<usize>, bool)>,
+    /// The stretches of values that are exact at both stages.
+    pub(crate) exact: Vec<Range<usize>>,
     /// Hashes of the values' type, of the shapes and keys, and of the codecs.
     pub(crate) hashes: [u64; 3],
     /// A layout builder for this type of values, with no tensors yet.
@@ -51,7 +50,7 @@ impl Bucket {
         let (mut ranges, mut zones) = (Vec::new(), Vec::<(Range<usize>, Option<bool>)>::new());
         let (mut len, mut bytes, mut bytes_before) = (0, 0, vec![0]);
         let (mut shapes_hash, mut codecs_hash) = (0, 0);
-        let mut narrows = policy.narrows();
+        let (mut narrows, mut exact) = (policy.narrows(), Vec::new());
         for (index, tensor) in tensors.iter().enumerate() {
             let codecs @ [scatter, gather] = policy.codecs(tensor);
             let [first, second] = codecs.map(|codec| (codec.is_rotated(), codec.is_cntk()));
@@ -73,6 +72,7 @@ impl Bucket {
             len = values.end;
             bytes_before.push(bytes);
             ranges.push(values.clone());
+            exact.extend((gather == Codec::Exact).then(|| values.clone()));
 
             // An exact tensor loses nothing, so it joins the zone of either kind beside it.
             let feedback = policy.wants_feedback(tensor, scatter);
@@ -98,6 +98,7 @@ impl Bucket {
             narrows,
             tensors: ranges,
             zones: zones.into_iter().map(settle).collect(),
+            exact: joined(exact),
             hashes: [hash_text(T::TYPE.name()), shapes_hash, codecs_hash],
             empty: Layout::builder::<T>(),
             bytes_before,
@@ -110,14 +111,6 @@ impl Bucket {
 
     pub(crate) fn has_error_feedback(&self) -> bool {
         self.zones.iter().any(|&(_, feedback)| feedback)
-    }
-
-    /// Summarises what the ranks must agree on. `cuts` is a hash of whatever decides how the bucket
-    /// is cut into pieces.
-    pub(crate) fn fingerprint(&self, cuts: u64, round: Round) -> Fingerprint {
-        let [element, shapes, codecs] = self.hashes;
-        let (len, Round { seed, step }) = (self.len() as u64, round);
-        Fingerprint([WIRE_VERSION, len, element, shapes, codecs, cuts, seed, step])
     }
 
     /// Cuts the bucket into `count` pieces, and returns the values of piece `index`. Pieces are

@@ -39,16 +39,26 @@ pub enum Error {
         gather: Codec,
     },
 
-    /// A buffer has another length than the plan needs.
-    #[error("{what} has length {actual}, but the plan needs {expected}")]
+    /// A buffer has another length than the call needs.
+    #[error("{what} has length {actual}, but the call needs {expected}")]
     #[non_exhaustive]
     Length {
         /// Which argument.
         what: &'static str,
-        /// The length that the plan needs.
+        /// The length that the call needs.
         expected: usize,
         /// The length that was given.
         actual: usize,
+    },
+
+    /// The ranks have more bytes to gather than one of them allows. Every rank gets this error.
+    #[error("the ranks have {total} bytes to gather, but the limit is {limit}")]
+    #[non_exhaustive]
+    Limit {
+        /// The sum over ranks.
+        total: u128,
+        /// The lowest limit of any rank.
+        limit: u64,
     },
 
     /// The ranks were not set up alike. Every rank gets this error.

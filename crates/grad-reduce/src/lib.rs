@@ -4,22 +4,18 @@ mod bucket;
 mod coding;
 mod engine;
 mod error;
-mod fingerprint;
-mod plan;
 mod policy;
 mod reducer;
 pub mod schedule;
 mod seed;
 
-pub use engine::Group;
 #[cfg(feature = "nccl")]
 pub use engine::nccl::Nccl;
+pub use engine::{Group, Transport};
 pub use error::{Error, Result};
-pub use fingerprint::Fingerprint;
 pub use gpu_device;
 #[cfg(feature = "mpi")]
 pub use mpi;
-pub use plan::{CpuSteps, GpuSteps, Plan};
 pub use policy::{Levels, Op, Policy, Tensor};
 pub use quantize::{self, Codec};
 pub use reducer::{CpuReducer, GpuReducer, Pending, Setup};

@@ -10,6 +10,7 @@ mod memory;
 mod place;
 mod recipe;
 mod schedule;
+mod steps;
 
 use pyo3::prelude::*;
 
@@ -22,9 +23,11 @@ mod _gradwire {
     #[pymodule_export]
     use crate::gpu_select::{GpuLocks, cancel_waiter, started_gpus, survey_gpus};
     #[pymodule_export]
-    use crate::{
-        layout::Layout, place::Processor, recipe::Recipe, schedule::Schedule, schedule::Vote,
-    };
+    use crate::schedule::{Pace, Schedule, Vote};
+    #[pymodule_export]
+    use crate::steps::{Among, Codings, Exchange, Finish, Pattern, Transfer};
+    #[pymodule_export]
+    use crate::{layout::Layout, place::Processor, recipe::Recipe};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

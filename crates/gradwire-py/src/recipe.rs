@@ -1,14 +1,13 @@
 //! What a collective carries, and how each of its tensors travels.
 
 use gradwire::grad_reduce::schedule::{self, Collective, Host};
-use gradwire::grad_reduce::{Levels, Op, Policy, Round, Tensor};
+use gradwire::grad_reduce::{Levels, Op, Policy, Tensor};
 use gradwire::quantize::ElementType;
 use pyo3::prelude::*;
 
 use crate::error::{Error, Result};
 use crate::layout::Layout;
 use crate::memory::{element_type, typed};
-use crate::schedule::{Vote, When};
 
 /// A tensor's shape, its key, and its own codec and error feedback if it has them.
 type Entry = (Vec<usize>, u64, Option<String>, Option<bool>);
@@ -22,12 +21,14 @@ type Options = (String, Option<String>, usize, Option<bool>, bool);
 pub(crate) struct Recipe {
     pub(crate) recipe: schedule::Recipe,
     element: ElementType,
-    host: Host,
+    pub(crate) host: Host,
 }
 
 #[pymethods]
 impl Recipe {
+    /// With the type `uint8`, each entry is a string of plain bytes: for an all-gather, one rank's.
     #[new]
+    #[pyo3(signature = (options, dtype, entries, collective, sums, flat, root=0))]
     fn new(
         options: Options,
         dtype: &str,
@@ -35,20 +36,31 @@ impl Recipe {
         collective: &str,
         sums: bool,
         flat: bool,
+        root: usize,
     ) -> Result<Self> {
         let collective = match collective {
             "all_reduce" => Collective::AllReduce,
             "reduce_scatter" => Collective::ReduceScatter,
             "all_gather" => Collective::AllGather,
+            "broadcast" => Collective::Broadcast { root },
             _ => {
                 return Err(Error::Refused(format!(
                     "there is no collective {collective:?}"
                 )));
             }
         };
-        let (policy, element) = (policy(options)?, element_type(dtype)?);
-        let tensors: Vec<_> = entries.into_iter().map(tensor).collect::<Result<_>>()?;
-        let recipe = typed!(element, schedule::Recipe::new(&policy, &tensors))?
+        let (recipe, element) = if dtype == "uint8" {
+            let lengths: Vec<_> = entries.iter().map(|each| each.0.iter().product()).collect();
+            (schedule::Recipe::bytes(&lengths)?, ElementType::F32)
+        } else {
+            let (policy, element) = (policy(options)?, element_type(dtype)?);
+            let tensors: Vec<_> = entries.into_iter().map(tensor).collect::<Result<_>>()?;
+            (
+                typed!(element, schedule::Recipe::new(&policy, &tensors))?,
+                element,
+            )
+        };
+        let recipe = recipe
             .collective(collective)
             .op(if sums { Op::Sum } else { Op::Mean })
             .levels(if flat { Levels::Flat } else { Levels::Auto });
@@ -72,18 +84,6 @@ impl Recipe {
         let end = whole.boundary(end);
         let layout = whole.slice(start..end)?;
         Ok((Layout { layout, element }, end))
-    }
-
-    fn vote(&self, when: When, facts: Vec<(String, u64)>) -> Result<Vote> {
-        let facts: Vec<_> = facts
-            .iter()
-            .map(|(what, value)| (&**what, *value))
-            .collect();
-        Ok(Vote(self.recipe.vote(
-            Round::new(when.0, when.1),
-            self.host,
-            &facts,
-        )?))
     }
 }
 

@@ -3,12 +3,10 @@
 import os
 import subprocess
 import sys
-from unittest import mock
 
 import pytest
 import torch
 from gradwire.torch import State, hook
-from gradwire.torch._channel.transport import link
 
 FAILS_IN_MID_STEP = """
 import sys, torch, torch.distributed as dist, gradwire.torch
@@ -39,11 +37,3 @@ def test_the_python_reducer_of_ddp_is_named_as_the_cause():
     weight = torch.nn.Parameter(torch.ones(3))
     with pytest.raises(TypeError, match="python_reducer"):
         hook(State(), (torch.ones(3), weight))
-
-
-def test_a_pytorch_that_is_too_old_for_a_gpu_is_named_as_the_cause():
-    with (
-        mock.patch.object(torch, "__version__", type(torch.__version__)("2.6.0+cu124")),
-        pytest.raises(RuntimeError, match=r"needs PyTorch 2.7 or later on a GPU, not 2.6.0"),
-    ):
-        link.Side(torch.device("cuda", 0))

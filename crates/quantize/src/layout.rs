@@ -198,14 +198,20 @@ impl Layout {
                 len: self.len(),
             });
         }
-        Ok(self.parts().iter().filter_map(move |part| {
-            let unit = |at: usize| {
-                at.saturating_sub(part.offset)
-                    .min(part.len)
-                    .div_ceil(part.unit_len)
-            };
-            (unit(start) < unit(end)).then(|| part.select(unit(start)..unit(end)))
-        }))
+        let first = self
+            .parts()
+            .partition_point(|part| part.values().end <= start);
+        let touched = self.parts()[first..].iter();
+        Ok(touched
+            .take_while(move |part| part.offset < end)
+            .filter_map(move |part| {
+                let unit = |at: usize| {
+                    at.saturating_sub(part.offset)
+                        .min(part.len)
+                        .div_ceil(part.unit_len)
+                };
+                (unit(start) < unit(end)).then(|| part.select(unit(start)..unit(end)))
+            }))
     }
 
     pub(crate) fn parts(&self) -> &[Part] {

@@ -118,6 +118,10 @@ exports! {
     cuMemcpyDtoDAsync_v2(to: usize, from: usize, len: usize, stream: usize) {
         copy("a copy on the GPU", to, from, len, stream)
     }
+    cuMemcpy2DAsync_v2(how: *const [usize; 16], stream: usize) {
+        let [_, _, _, _, from, _, from_pitch, _, _, _, _, to, _, to_pitch, len, rows] = *how;
+        (0..rows).map(|row| copy("a copy of rows", to + row * to_pitch, from + row * from_pitch, len, stream)).sum()
+    }
     cuMemcpyHtoDAsync_v2(to: usize, from: usize, len: usize, stream: usize) {
         const NAME: &str = "a copy to the GPU";
         note(Call::ToDevice { stream, bytes: len });

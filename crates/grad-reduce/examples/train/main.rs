@@ -52,7 +52,8 @@ fn train(group: Group, policy: Policy) -> Result<(f32, u64)> {
     let samples = held_out.windows(CONTEXT + 1);
     let count = samples.len() as f32;
     let loss: f32 = samples.map(|sample| model.loss(sample, None)).sum();
-    Ok((loss / count, reducer.bytes_sent()))
+    let traffic = reducer.traffic();
+    Ok((loss / count, traffic.between_hosts + traffic.inside_host))
 }
 
 fn compare(prints: bool, run: impl Fn(Policy) -> Result<(f32, u64)>) -> Result<()> {

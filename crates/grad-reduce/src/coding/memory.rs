@@ -97,7 +97,7 @@ impl RawBytes {
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct Buffers {
-    /// The bucket, or this rank's stripe for an all-gather.
+    /// The bucket, or this rank's stripe for an all-gather. A broadcast reads only its root's.
     pub input: RawBytes,
     /// The bucket, or this rank's stripe for a reduce-scatter. It may share the input's memory, if
     /// each value has the same place in both.

@@ -1,16 +1,18 @@
 //! The arithmetic of a collective, as data: each [`Coding`] is one call of a codec, or one copy.
 
+mod copies;
 mod memory;
 mod processor;
 mod region;
 mod runs;
 
+pub(crate) use copies::{Rows, Span, copies};
 pub use memory::{Buffers, RawBytes};
 pub use processor::Processor;
 pub(crate) use processor::Scalars;
 use quantize::{ElementType, Layout};
 pub(crate) use region::{Buffer, Region, Values, joined};
-pub(crate) use runs::{Run, Slots};
+pub(crate) use runs::{Run, Runs, Slots};
 
 use crate::Round;
 
@@ -25,9 +27,35 @@ pub struct Coding {
     pub(crate) residual: Option<Region>,
 }
 
+/// What a [`Coding`] does, for an engine that times its steps.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Stage {
+    /// Copies bytes.
+    Copy,
+    /// Packs values.
+    Encode,
+    /// Unpacks one input.
+    Decode,
+    /// Sums several packed inputs, and perhaps packs the sum.
+    Sum,
+}
+
+impl Stage {
+    /// Its name in lower case.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Copy => "copy",
+            Self::Encode => "encode",
+            Self::Decode => "decode",
+            Self::Sum => "sum",
+        }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub(crate) enum Action {
-    Copy,
+    Copy(Rows),
     Encode(ElementType, Layout, Seed),
     Decode(ElementType, Layout, Terms),
     /// Sums packed inputs of the first layout, and packs the result into the second.
@@ -81,6 +109,16 @@ impl Terms {
 }
 
 impl Coding {
+    /// What it does.
+    pub fn stage(&self) -> Stage {
+        match &self.action {
+            Action::Copy(_) => Stage::Copy,
+            Action::Encode(..) => Stage::Encode,
+            Action::Decode(_, _, terms) if terms.count == 1 => Stage::Decode,
+            Action::Decode(..) | Action::Recode(..) => Stage::Sum,
+        }
+    }
+
     pub(crate) fn new(action: Action, from: Region, to: Region) -> Self {
         Self {
             action,
@@ -93,7 +131,7 @@ impl Coding {
     fn with_residual(self, run: &Run, residual: Option<&Values>) -> Self {
         let residual = residual.filter(|_| run.feedback);
         Self {
-            residual: residual.map(|residual| residual.region(&run.values)),
+            residual: residual.map(|residual| residual.region(&run.values())),
             ..self
         }
     }
@@ -108,7 +146,7 @@ pub(crate) fn encode(
 ) -> Vec<Coding> {
     let coding = |run: &Run| {
         let action = Action::Encode(from.element, run.layout.clone(), seed);
-        Coding::new(action, from.region(&run.values), to.clone()).with_residual(run, residual)
+        Coding::new(action, from.region(&run.values()), to.clone()).with_residual(run, residual)
     };
     runs.iter().map(coding).collect()
 }
@@ -116,7 +154,7 @@ pub(crate) fn encode(
 pub(crate) fn decode(runs: &[Run], terms: Terms, from: &Region, to: &Values) -> Vec<Coding> {
     let coding = |run: &Run| {
         let action = Action::Decode(to.element, run.layout.clone(), terms);
-        Coding::new(action, from.clone(), to.region(&run.values))
+        Coding::new(action, from.clone(), to.region(&run.values()))
     };
     runs.iter().map(coding).collect()
 }

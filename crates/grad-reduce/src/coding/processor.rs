@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use gpu_device::cudarc::driver::SyncOnDrop;
 use gpu_device::cudarc::driver::result::memcpy_dtod_async;
+use gpu_device::cudarc::driver::{DriverError, SyncOnDrop, sys};
 use gpu_device::{CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, During, ForeignSlice};
 use quantize::{
     Cpu, Decode, DeviceResidual, Element, ElementType, Encode, Gpu, HostResidual, Layout, Residual,
     bf16, f16,
 };
 
-use super::{Action, Buffers, Coding, RawBytes, Seed, Terms};
+use super::{Action, Buffers, Coding, RawBytes, Rows, Seed, Terms};
 use crate::{Error, Result, Round};
 
 /// What runs the arithmetic of a schedule.
@@ -72,7 +72,7 @@ impl Processor {
             };
         }
         match &coding.action {
-            Action::Copy => call.copy(),
+            Action::Copy(rows) => call.copy(*rows),
             Action::Encode(element, layout, seed) => {
                 typed!(element, encode(scalars.encode(layout, *seed)))
             }
@@ -130,6 +130,42 @@ fn checked_bytes<X>(gpu: &Gpu, buffer: &(impl DeviceSlice<X> + ?Sized)) -> Resul
     Ok(buffer.len() * size_of::<X>())
 }
 
+/// # Safety
+/// The rows must be device memory whose other uses are ordered with `stream`.
+unsafe fn copy_on_gpu(
+    from: u64,
+    to: u64,
+    rows: Rows,
+    stream: &CudaStream,
+) -> Result<(), DriverError> {
+    let on_device = sys::CUmemorytype::CU_MEMORYTYPE_DEVICE;
+    let copy = sys::CUDA_MEMCPY2D {
+        srcXInBytes: 0,
+        srcY: 0,
+        srcMemoryType: on_device,
+        srcHost: std::ptr::null(),
+        srcDevice: from,
+        srcArray: std::ptr::null_mut(),
+        srcPitch: rows.pitches[0],
+        dstXInBytes: 0,
+        dstY: 0,
+        dstMemoryType: on_device,
+        dstHost: std::ptr::null_mut(),
+        dstDevice: to,
+        dstArray: std::ptr::null_mut(),
+        dstPitch: rows.pitches[1],
+        WidthInBytes: rows.len,
+        Height: rows.count,
+    };
+    // SAFETY: the caller vouches for the memory.
+    unsafe {
+        match rows.count {
+            1 => memcpy_dtod_async(to, from, rows.len, stream.cu_stream()),
+            _ => sys::cuMemcpy2DAsync_v2(&copy, stream.cu_stream()).result(),
+        }
+    }
+}
+
 /// The memory of one coding. It is made only by [`Processor::run`], whose caller vouches that the
 /// three parts are apart, belong to the processor, and are this call's alone.
 struct Call<'a> {
@@ -140,20 +176,20 @@ struct Call<'a> {
 }
 
 impl Call<'_> {
-    fn copy(&self) -> Result<()> {
+    fn copy(&self, rows: Rows) -> Result<()> {
         let (from, to) = (self.from, self.to);
-        // SAFETY: see `Call`. The schedule gives a copy two regions of one length.
+        // SAFETY: see `Call`. The schedule gives a copy two regions that span its rows.
         unsafe {
             match self.processor {
-                Processor::Cpu(_) => to.write::<u8>()?.copy_from_slice(from.read()?),
-                Processor::Gpu(gpu, stream) => {
-                    let on = stream.cu_stream();
-                    (gpu.context().bind_to_thread())
-                        .and_then(|()| {
-                            memcpy_dtod_async(to.address(), from.address(), to.len(), on)
-                        })
-                        .during("copy values", gpu.context())?;
+                Processor::Cpu(_) => {
+                    let written = to.write::<u8>()?.chunks_mut(rows.pitches[1]);
+                    for (from, to) in from.read::<u8>()?.chunks(rows.pitches[0]).zip(written) {
+                        to[..rows.len].copy_from_slice(&from[..rows.len]);
+                    }
                 }
+                Processor::Gpu(gpu, stream) => (gpu.context().bind_to_thread())
+                    .and_then(|()| copy_on_gpu(from.address(), to.address(), rows, stream))
+                    .during("copy values", gpu.context())?,
             }
         }
         Ok(())

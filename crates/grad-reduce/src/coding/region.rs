@@ -41,6 +41,8 @@ impl Buffer {
 pub(crate) struct Values {
     pub(crate) buffer: Buffer,
     pub(crate) element: ElementType,
+    /// The bytes of one value.
+    pub(crate) size: usize,
     /// In ascending order.
     pub(crate) held: Vec<Range<usize>>,
 }
@@ -54,8 +56,14 @@ impl Values {
         Self {
             buffer,
             element,
+            size: element.size(),
             held: joined(held),
         }
+    }
+
+    /// The same buffer as plain bytes, which no codec is given.
+    pub(crate) fn of_bytes(self) -> Self {
+        Self { size: 1, ..self }
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -63,17 +71,14 @@ impl Values {
     }
 
     pub(crate) fn bytes(&self) -> usize {
-        self.len() * self.element.size()
+        self.len() * self.size
     }
 
     /// Where consecutive values lie, all of which this buffer must hold.
     pub(crate) fn region(&self, values: &Range<usize>) -> Region {
         let before = |held: &Range<usize>| held.end.min(values.start).saturating_sub(held.start);
-        let (start, size) = (
-            self.held.iter().map(before).sum::<usize>(),
-            self.element.size(),
-        );
-        self.buffer.at(start * size, values.len() * size)
+        let start: usize = self.held.iter().map(before).sum();
+        self.buffer.at(start * self.size, values.len() * self.size)
     }
 }
 

@@ -22,7 +22,8 @@ pub(super) trait Engine: Send {
     }
 }
 
-/// One rank's membership of a group that exchanges host memory: threads, or MPI processes.
+/// One rank's membership of a group that exchanges host memory: threads, MPI processes, or the
+/// ranks that a [`Transport`](super::Transport) joins.
 ///
 /// A reducer takes it for its own, so make one for each bucket.
 pub struct Group {
@@ -34,7 +35,6 @@ pub struct Group {
 }
 
 impl Group {
-    #[cfg(any(feature = "threads", feature = "mpi"))]
     pub(super) fn new(engine: Box<dyn Engine>, rank: usize, ranks: usize) -> Self {
         Self {
             engine,

@@ -8,15 +8,16 @@ pub(crate) mod nccl;
 mod pinned;
 #[cfg(feature = "threads")]
 mod threads;
+mod transport;
 
 pub use group::Group;
 pub(crate) use pinned::ThroughPinned;
+pub use transport::Transport;
 
 use crate::schedule::{Exchange, Host, RawBytes};
 use crate::{Error, Result};
 
 /// Long enough for one rank to write a checkpoint while the others wait.
-#[cfg(any(feature = "threads", feature = "mpi", feature = "nccl"))]
 const DEFAULT_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(300);
 
 /// Where one rank stands in its group.

@@ -2,14 +2,15 @@
 
 use std::fmt;
 use std::marker::PhantomData;
+use std::ops::Range;
 
 use quantize::{Cpu, Element};
 
 use super::background::Queue;
-use super::core::Core;
+use super::core::{Call, Core, Shape};
 use super::{Pending, Setup, group_pace};
 use crate::schedule::{Collective, Processor, RawBytes, Traffic};
-use crate::{Group, Plan, Result, Round};
+use crate::{Error, Group, Result, Round};
 
 /// One rank's compressed all-reduce of one bucket in host memory.
 ///
@@ -18,28 +19,34 @@ use crate::{Group, Plan, Result, Round};
 /// and the reducer refuses further work.
 pub struct CpuReducer<T: Element> {
     queue: Queue,
-    plan: Plan,
+    shape: Shape,
     element: PhantomData<fn(T)>,
 }
 
 impl<T: Element> CpuReducer<T> {
-    /// Makes the plan, and checks that all ranks have made the same. Collective.
+    /// Checks that all ranks have the same setup, and prepares for it. Collective.
     ///
     /// # Errors
     /// If the ranks disagree, if the setup is refused on any of them, or if the engine fails.
     pub fn new(setup: &Setup, group: Group, cpu: &Cpu) -> Result<Self> {
         let processor = Processor::Cpu(cpu.clone());
-        let (core, plan) = Core::new::<T>(setup, group_pace(), processor, Box::new(group))?;
+        let (core, shape) = Core::new::<T>(setup, group_pace(), processor, Box::new(group))?;
         Ok(Self {
             queue: Queue::new(core),
-            plan,
+            shape,
             element: PhantomData,
         })
     }
 
-    /// The plan, which tells this rank's [stripe](Plan::stripe).
-    pub fn plan(&self) -> &Plan {
-        &self.plan
+    /// The number of values in the bucket.
+    pub fn bucket_len(&self) -> usize {
+        self.shape.len
+    }
+
+    /// The values that this rank gets from a reduce-scatter and gives to an all-gather; see
+    /// [`Recipe::stripe`](crate::schedule::Recipe::stripe).
+    pub fn stripe(&self) -> Range<usize> {
+        self.shape.stripe.clone()
     }
 
     /// Replaces `values` with their mean over ranks, to the same bits on each. Collective.
@@ -50,7 +57,7 @@ impl<T: Element> CpuReducer<T> {
         all_reduce(&mut self.queue.idle(), values)
     }
 
-    /// Writes the mean over ranks of this rank's [stripe](Plan::stripe) of `values`. It is coded
+    /// Writes the mean over ranks of this rank's [stripe](Self::stripe) of `values`. It is coded
     /// once, so it has less error than an all-reduce, for half the bytes. Collective.
     ///
     /// # Errors
@@ -58,24 +65,60 @@ impl<T: Element> CpuReducer<T> {
     pub fn reduce_scatter(&mut self, values: &[T], stripe: &mut [T]) -> Result<()> {
         from_one_to_other(
             &mut self.queue.idle(),
-            Collective::ReduceScatter,
+            Call::Packed(Collective::ReduceScatter),
             values,
             stripe,
         )
     }
 
-    /// Fills `values` with every rank's stripe, to the same bits on each. The stripes are packed with
-    /// the gather codec and without error feedback, this rank's own too. Collective.
+    /// Fills `values` with every rank's stripe. They keep every bit, as weights must. Collective.
     ///
     /// # Errors
     /// Those of [`all_reduce`](Self::all_reduce).
     pub fn all_gather(&mut self, stripe: &[T], values: &mut [T]) -> Result<()> {
-        from_one_to_other(
-            &mut self.queue.idle(),
-            Collective::AllGather,
-            stripe,
-            values,
-        )
+        let call = Call::Exact(Collective::AllGather);
+        from_one_to_other(&mut self.queue.idle(), call, stripe, values)
+    }
+
+    /// Like [`all_gather`](Self::all_gather), for gradients: the stripes are packed with the gather
+    /// codec and without error feedback. All ranks get the same bits. Collective.
+    ///
+    /// # Errors
+    /// Those of [`all_reduce`](Self::all_reduce).
+    pub fn all_gather_packed(&mut self, stripe: &[T], values: &mut [T]) -> Result<()> {
+        let call = Call::Packed(Collective::AllGather);
+        from_one_to_other(&mut self.queue.idle(), call, stripe, values)
+    }
+
+    /// Replaces `values` with those of rank `root`, which keep every bit. Collective.
+    ///
+    /// # Errors
+    /// Those of [`all_reduce`](Self::all_reduce), and if there is no such rank.
+    pub fn broadcast(&mut self, root: usize, values: &mut [T]) -> Result<()> {
+        let call = Call::Exact(Collective::Broadcast { root });
+        in_place(&mut self.queue.idle(), call, values)
+    }
+
+    /// Gathers bytes whose number may differ from rank to rank and from call to call. Returns all
+    /// ranks' bytes back to back, and where each rank's lie. Collective.
+    ///
+    /// # Errors
+    /// Those of [`all_reduce`](Self::all_reduce). If the bytes of all ranks exceed any rank's
+    /// `limit`, all get [`Error::Limit`] before anything is allocated, and the reducer stays usable.
+    pub fn all_gather_bytes(
+        &mut self,
+        own: &[u8],
+        limit: usize,
+    ) -> Result<(Vec<u8>, Vec<Range<usize>>)> {
+        let (mut core, mut all) = (self.queue.idle(), Vec::new());
+        let places = core.poll_lengths(own.len(), limit)?;
+        let len = places.last().map_or(0, |last| last.end);
+        let refusal = |cause| Error::engine("allocate the gathered bytes", cause);
+        core.together(|_| all.try_reserve_exact(len).map_err(refusal))?;
+        all.resize(len, 0);
+        // SAFETY: both are host memory, and are borrowed until the call has ended.
+        unsafe { core.gather_bytes(&places, RawBytes::of(own), RawBytes::of_mut(&mut all)) }?;
+        Ok((all, places))
     }
 
     /// Starts an [`all_reduce`](Self::all_reduce) in the background. It follows calls that were
@@ -106,7 +149,7 @@ impl<T: Element> CpuReducer<T> {
     {
         self.queue.start(move |core| {
             let (from, to) = (values.as_ref(), stripe.as_mut());
-            from_one_to_other(core, Collective::ReduceScatter, from, to)?;
+            from_one_to_other(core, Call::Packed(Collective::ReduceScatter), from, to)?;
             Ok((values, stripe))
         })
     }
@@ -116,14 +159,7 @@ impl<T: Element> CpuReducer<T> {
         self.queue.idle().round()
     }
 
-    /// Bytes that this rank has sent to the others, padding included.
-    pub fn bytes_sent(&self) -> u64 {
-        let traffic = self.traffic();
-        traffic.between_hosts + traffic.inside_host
-    }
-
-    /// The bytes of [`bytes_sent`](Self::bytes_sent), split into those for other hosts and for this
-    /// one.
+    /// The bytes that this rank has sent to the others.
     pub fn traffic(&self) -> Traffic {
         self.queue.idle().traffic
     }
@@ -139,7 +175,8 @@ impl<T: Element> CpuReducer<T> {
 
     /// Goes back to what [`save`](Self::save) gave, so that a run continues bit for bit. Collective.
     ///
-    /// A run that was on [`Levels::Flat`](crate::Levels::Flat) stays on it until a [`reset`](Self::reset).
+    /// If the residuals were laid out otherwise, as on other hosts or by an older version, they are
+    /// summed and shared out anew. The run then loses nothing, but its bits differ.
     ///
     /// # Errors
     /// If any rank's state is damaged, not its own, or of another step. No rank has then changed.
@@ -167,23 +204,22 @@ impl<T: Element> CpuReducer<T> {
 impl<T: Element> fmt::Debug for CpuReducer<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("CpuReducer")
-            .field("plan", &self.plan)
+            .field("shape", &self.shape)
             .finish_non_exhaustive()
     }
 }
 
 fn all_reduce<T>(core: &mut Core, values: &mut [T]) -> Result<()> {
-    let values = RawBytes::of_mut(values);
-    // SAFETY: the slice is host memory, and is borrowed until the call has ended.
-    unsafe { core.call(Collective::AllReduce, values, values) }
+    in_place(core, Call::Packed(Collective::AllReduce), values)
 }
 
-fn from_one_to_other<T>(
-    core: &mut Core,
-    collective: Collective,
-    from: &[T],
-    to: &mut [T],
-) -> Result<()> {
+fn in_place<T>(core: &mut Core, call: Call, values: &mut [T]) -> Result<()> {
+    let values = RawBytes::of_mut(values);
+    // SAFETY: the slice is host memory, and is borrowed until the call has ended.
+    unsafe { core.call(call, values, values) }
+}
+
+fn from_one_to_other<T>(core: &mut Core, call: Call, from: &[T], to: &mut [T]) -> Result<()> {
     // SAFETY: both slices are host memory, and are borrowed until the call has ended.
-    unsafe { core.call(collective, RawBytes::of(from), RawBytes::of_mut(to)) }
+    unsafe { core.call(call, RawBytes::of(from), RawBytes::of_mut(to)) }
 }

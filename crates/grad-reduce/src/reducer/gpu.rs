@@ -2,31 +2,32 @@
 
 use std::fmt;
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::sync::Arc;
 
-use gpu_device::{CudaEvent, CudaStream, DevicePtr, DevicePtrMut, During};
+use gpu_device::{CudaEvent, CudaSlice, CudaStream, DevicePtr, DevicePtrMut, During};
 use quantize::{Element, Gpu};
 
 use super::background::Queue;
-use super::core::Core;
+use super::core::{Call, Core, Shape};
 use super::{Pending, Setup, group_pace};
 use crate::engine::{Link, ThroughPinned};
 use crate::schedule::{Collective, Pace, Processor, Traffic};
-use crate::{Error, Group, Plan, Result, Round};
+use crate::{Error, Group, Result, Round};
 
 const ORDER: &str = "order an all-reduce with the caller's stream";
 
 /// One rank's compressed all-reduce of one bucket in device memory.
 ///
 /// Each method is that of the same name on [`CpuReducer`](crate::CpuReducer), and the ranks of a
-/// [`Group`] may mix the two. A call follows the work that is on the stream given to it. After
-/// `all_reduce`, `reduce_scatter` or `all_gather`, that stream's later work follows the call.
+/// [`Group`] may mix the two. A call follows the work that is on the stream given to it. Unless
+/// it is only started, that stream's later work follows the call.
 ///
-/// Over NCCL those three only queue work, and the host waits for nothing. Over a `Group` they return
+/// Over NCCL a call only queues work, and the host waits for nothing. Over a `Group` it returns
 /// once the last bytes have arrived.
 pub struct GpuReducer<T: Element> {
     queue: Queue,
-    plan: Plan,
+    shape: Shape,
     coder: Coder<T>,
     /// Whether a call only queues work on the GPU, as over NCCL. Other reducers may share the
     /// communicator, so the work must be queued by the calling thread, in the order of the calls.
@@ -74,10 +75,10 @@ impl<T: Element> GpuReducer<T> {
             .new_stream()
             .during("make a reducer's stream", gpu.context())?;
         let processor = Processor::Gpu(gpu.clone(), stream.clone());
-        let (core, plan) = Core::new::<T>(setup, pace, processor, Box::new(link(stream.clone())))?;
+        let (core, shape) = Core::new::<T>(setup, pace, processor, Box::new(link(stream.clone())))?;
         Ok(Self {
             queue: Queue::new(core),
-            plan,
+            shape,
             coder: Coder {
                 gpu: gpu.clone(),
                 stream,
@@ -87,9 +88,15 @@ impl<T: Element> GpuReducer<T> {
         })
     }
 
-    /// The plan, which tells this rank's [stripe](Plan::stripe).
-    pub fn plan(&self) -> &Plan {
-        &self.plan
+    /// The number of values in the bucket.
+    pub fn bucket_len(&self) -> usize {
+        self.shape.len
+    }
+
+    /// The values that this rank gets from a reduce-scatter and gives to an all-gather; see
+    /// [`Recipe::stripe`](crate::schedule::Recipe::stripe).
+    pub fn stripe(&self) -> Range<usize> {
+        self.shape.stripe.clone()
     }
 
     /// Replaces `values` with their mean over ranks. Collective.
@@ -114,11 +121,16 @@ impl<T: Element> GpuReducer<T> {
         stripe: &mut (impl DevicePtrMut<T> + ?Sized),
     ) -> Result<()> {
         self.in_order(stream, |coder, core| {
-            coder.call(core, Collective::ReduceScatter, values, stripe)
+            coder.call(
+                core,
+                Call::Packed(Collective::ReduceScatter),
+                values,
+                stripe,
+            )
         })
     }
 
-    /// Fills `values` with every rank's stripe. Collective.
+    /// Fills `values` with every rank's stripe, which keep every bit. Collective.
     ///
     /// # Errors
     /// Those of [`all_reduce`](Self::all_reduce).
@@ -129,8 +141,65 @@ impl<T: Element> GpuReducer<T> {
         values: &mut (impl DevicePtrMut<T> + ?Sized),
     ) -> Result<()> {
         self.in_order(stream, |coder, core| {
-            coder.call(core, Collective::AllGather, stripe, values)
+            coder.call(core, Call::Exact(Collective::AllGather), stripe, values)
         })
+    }
+
+    /// Fills `values` with every rank's stripe, packed with the gather codec. Collective.
+    ///
+    /// # Errors
+    /// Those of [`all_reduce`](Self::all_reduce).
+    pub fn all_gather_packed(
+        &mut self,
+        stream: &CudaStream,
+        stripe: &(impl DevicePtr<T> + ?Sized),
+        values: &mut (impl DevicePtrMut<T> + ?Sized),
+    ) -> Result<()> {
+        self.in_order(stream, |coder, core| {
+            coder.call(core, Call::Packed(Collective::AllGather), stripe, values)
+        })
+    }
+
+    /// Replaces `values` with those of rank `root`, which keep every bit. Collective.
+    ///
+    /// # Errors
+    /// Those of [`all_reduce`](Self::all_reduce), and if there is no such rank.
+    pub fn broadcast(
+        &mut self,
+        stream: &CudaStream,
+        root: usize,
+        values: &mut (impl DevicePtrMut<T> + ?Sized),
+    ) -> Result<()> {
+        let call = Call::Exact(Collective::Broadcast { root });
+        self.in_order(stream, |coder, core| coder.in_place(core, call, values))
+    }
+
+    /// Gathers bytes whose number may differ from rank to rank and from call to call. The host waits
+    /// for the other ranks' lengths, over NCCL too. Collective.
+    ///
+    /// # Errors
+    /// Those of [`all_reduce`](Self::all_reduce), and [`Error::Limit`].
+    pub fn all_gather_bytes(
+        &mut self,
+        stream: &Arc<CudaStream>,
+        own: &(impl DevicePtr<u8> + ?Sized),
+        limit: usize,
+    ) -> Result<(CudaSlice<u8>, Vec<Range<usize>>)> {
+        let (places, mut all) = {
+            let mut core = self.queue.idle();
+            let places = core.poll_lengths(own.len(), limit)?;
+            let all = stream.alloc_zeros(places.last().map_or(0, |last| last.end));
+            let all = all.during("allocate the gathered bytes", stream.context());
+            (places, core.together(|_| Ok(all?))?)
+        };
+        self.in_order(stream, |coder, core| {
+            let on = (&coder.gpu, &*coder.stream);
+            let (from, _read) = core.together(|_| Processor::lend(on, own))?;
+            let (to, _written) = core.together(|_| Processor::lend_mut(on, &mut all))?;
+            // SAFETY: the buffers are this GPU's, and the guards order their other uses.
+            unsafe { core.gather_bytes(&places, from, to) }
+        })?;
+        Ok((all, places))
     }
 
     /// Starts an all-reduce that neither the host nor `stream` waits for. When it has been waited
@@ -161,7 +230,12 @@ impl<T: Element> GpuReducer<T> {
         S: DevicePtrMut<T> + Send + 'static,
     {
         self.start(stream, (values, stripe), |coder, core, (values, stripe)| {
-            coder.call(core, Collective::ReduceScatter, &*values, stripe)
+            coder.call(
+                core,
+                Call::Packed(Collective::ReduceScatter),
+                &*values,
+                stripe,
+            )
         })
     }
 
@@ -183,14 +257,7 @@ impl<T: Element> GpuReducer<T> {
         self.queue.idle().round()
     }
 
-    /// Bytes that this rank has sent or queued for the others.
-    pub fn bytes_sent(&self) -> u64 {
-        let traffic = self.traffic();
-        traffic.between_hosts + traffic.inside_host
-    }
-
-    /// The bytes of [`bytes_sent`](Self::bytes_sent), split into those for other hosts and for this
-    /// one.
+    /// The bytes that this rank has sent to the others, or queued for them.
     pub fn traffic(&self) -> Traffic {
         self.queue.idle().traffic
     }
@@ -281,16 +348,25 @@ impl<T> Coder<T> {
         core: &mut Core,
         values: &mut (impl DevicePtrMut<T> + ?Sized),
     ) -> Result<()> {
+        self.in_place(core, Call::Packed(Collective::AllReduce), values)
+    }
+
+    fn in_place(
+        &self,
+        core: &mut Core,
+        call: Call,
+        values: &mut (impl DevicePtrMut<T> + ?Sized),
+    ) -> Result<()> {
         let on = (&self.gpu, &*self.stream);
         let (values, _written) = core.together(|_| Processor::lend_mut(on, values))?;
         // SAFETY: the buffer is this GPU's, and the guard orders its other uses with the stream.
-        unsafe { core.call(Collective::AllReduce, values, values) }
+        unsafe { core.call(call, values, values) }
     }
 
     fn call(
         &self,
         core: &mut Core,
-        collective: Collective,
+        call: Call,
         from: &(impl DevicePtr<T> + ?Sized),
         to: &mut (impl DevicePtrMut<T> + ?Sized),
     ) -> Result<()> {
@@ -298,7 +374,7 @@ impl<T> Coder<T> {
         let (from, _read) = core.together(|_| Processor::lend(on, from))?;
         let (to, _written) = core.together(|_| Processor::lend_mut(on, to))?;
         // SAFETY: the buffers are this GPU's, and the guards order their other uses with the stream.
-        unsafe { core.call(collective, from, to) }
+        unsafe { core.call(call, from, to) }
     }
 }
 
@@ -336,7 +412,7 @@ impl<B> Drop for Queued<B> {
 impl<T: Element> fmt::Debug for GpuReducer<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("GpuReducer")
-            .field("plan", &self.plan)
+            .field("shape", &self.shape)
             .finish_non_exhaustive()
     }
 }

@@ -5,6 +5,7 @@ mod block;
 mod core;
 mod cpu;
 mod gpu;
+mod saved;
 mod state;
 mod wire;
 

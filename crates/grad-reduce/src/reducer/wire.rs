@@ -2,7 +2,7 @@
 
 use super::block::Block;
 use crate::engine::Link;
-use crate::schedule::{Buffers, Exchange, Processor, Schedule, Step, Vote};
+use crate::schedule::{Buffers, Exchange, Processor, Schedule, Step};
 use crate::{Result, Round};
 
 pub(super) struct Wire {
@@ -55,20 +55,20 @@ impl Wire {
         })
     }
 
-    /// Sends this rank's vote to all ranks, and returns all their votes back to back.
-    pub(super) fn poll(&mut self, own: &Vote) -> Result<Vec<u8>> {
+    /// Sends a short message, as long on every rank, to all ranks. Returns theirs back to back.
+    pub(super) fn poll(&mut self, own: &[u8]) -> Result<Vec<u8>> {
         let ranks = self.link.membership().ranks;
-        let len = (1 + ranks) * Vote::LEN;
+        let len = (1 + ranks) * own.len();
         self.reserve(len)?;
-        self.scratch.write(own.bytes())?;
+        self.scratch.write(own)?;
         // SAFETY: the scratch is next read once the exchange is finished, or else as in `run`.
         unsafe {
             self.link
-                .start(&Exchange::poll(ranks, Vote::LEN), self.scratch.raw())
+                .start(&Exchange::poll(ranks, own.len()), self.scratch.raw())
         }?;
         self.link.finish()?;
         let mut votes = self.scratch.read(len)?;
-        votes.drain(..Vote::LEN);
+        votes.drain(..own.len());
         self.link.check().map(|()| votes)
     }
 }

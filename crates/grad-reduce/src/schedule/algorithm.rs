@@ -5,12 +5,14 @@
 
 use std::ops::Range;
 
-use super::chunk::{Chunk, Phase, Pieces};
+use super::chunk::{Chunk, Phase, Pieces, Shelf};
+use super::parcels::Parcels;
 use super::topology::Teams;
 use super::{Collective, Recipe, Topology};
 use crate::bucket::Bucket;
 use crate::coding::{self, Buffer, Seed, Slots, Terms, Values};
-use crate::{Levels, Result};
+use crate::error::check_rank;
+use crate::{Error, Levels, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Algorithm {
@@ -20,29 +22,40 @@ pub(super) enum Algorithm {
     Swap,
     ReduceScatter,
     AllGather,
+    /// The root hands each stripe to its owner, and the owners gather them.
+    Broadcast {
+        root: usize,
+    },
 }
+
+/// Cuts a bucket into a number of pieces, and gives the piece with an index: `cut(index, count)`.
+pub(crate) type Cut<'a> = &'a dyn Fn(usize, usize) -> Range<usize>;
 
 /// One rank's view of a collective.
 pub(super) struct Division<'a> {
     pub(super) algorithm: Algorithm,
-    pub(super) bucket: &'a Bucket,
+    recipe: &'a Recipe,
+    bucket: &'a Bucket,
     pub(super) teams: Teams,
     pub(super) rank: usize,
     /// The rank that owns each stripe. A swap lists only the first team's ranks, and the ranks in
-    /// the same seats of the second team take the same stripes.
+    /// the same seats of the second team take the same stripes. In an all-gather every rank owns the
+    /// stripe of its own number, and this is the order of their slots.
     owners: Vec<usize>,
     pub(super) chunks: usize,
-    /// How the pieces are laid out in the bucket. If true, each stripe is consecutive values. If
-    /// false, each chunk is.
-    keeps_stripes: bool,
     pub(super) input: Values,
     pub(super) output: Values,
     /// The values that this rank's two residuals hold: the sender's, and then the owner's.
     pub(super) residuals: [Values; 2],
+    pub(super) stripe: Range<usize>,
 }
 
 impl<'a> Division<'a> {
-    pub(super) fn new(recipe: &'a Recipe, topology: &Topology, rank: usize) -> Self {
+    pub(super) fn new(recipe: &'a Recipe, topology: &Topology, rank: usize) -> Result<Self> {
+        let stripe = recipe.stripe(rank, topology.ranks())?;
+        if recipe.reduces() && recipe.byte_ends.is_some() {
+            return Err(Error::engine("reduce plain bytes", "they are no numbers"));
+        }
         let (bucket, teams) = (&*recipe.bucket, Teams::new(topology, recipe.levels));
         // A swap sends everything with the first stage's codec. If the second stage's codec is
         // narrower, the usual all-reduce sends fewer bytes.
@@ -52,68 +65,81 @@ impl<'a> Division<'a> {
                 Algorithm::Swap,
                 teams.members[0][..teams.common_seats()].to_vec(),
             ),
-            Collective::AllReduce => {
-                let in_seat = |seat| teams.members.iter().map(move |team| team[seat]);
-                (
-                    Algorithm::AllReduce,
-                    (0..teams.common_seats()).flat_map(in_seat).collect(),
-                )
-            }
+            Collective::AllReduce => (Algorithm::AllReduce, teams.by_seat(teams.common_seats())),
             Collective::ReduceScatter => {
                 (Algorithm::ReduceScatter, (0..topology.ranks()).collect())
             }
-            Collective::AllGather => (Algorithm::AllGather, (0..topology.ranks()).collect()),
+            // In this order, the slots that one rank relays follow each other, and are one message.
+            Collective::AllGather => (Algorithm::AllGather, teams.by_seat(usize::MAX)),
+            Collective::Broadcast { root } => {
+                check_rank(root, topology.ranks())?;
+                let owners = teams.by_seat(teams.common_seats());
+                (Algorithm::Broadcast { root }, owners)
+            }
         };
 
-        let feedback = recipe.has_error_feedback();
-        let stripes = |is_held: &dyn Fn(usize) -> bool| -> Vec<Range<usize>> {
-            let held = (0..owners.len()).filter(|&stripe| is_held(owners[stripe]));
-            held.map(|stripe| bucket.piece(stripe, owners.len()))
-                .collect()
-        };
-        let (whole, own) = (
-            Vec::from_iter(Some(0..bucket.len())),
-            stripes(&|owner| owner == rank),
-        );
-        let relayed = stripes(&|owner| feedback && teams.relay(teams.of(rank), owner) == rank);
-        let recoded =
-            stripes(&|owner| feedback && algorithm == Algorithm::AllReduce && owner == rank);
+        let whole = 0..recipe.len();
         let (input, output) = match algorithm {
             Algorithm::AllReduce | Algorithm::Swap => (whole.clone(), whole),
-            Algorithm::ReduceScatter => (whole, own),
-            Algorithm::AllGather => (own, whole),
+            Algorithm::ReduceScatter => (whole, stripe.clone()),
+            Algorithm::AllGather => (stripe.clone(), whole),
+            Algorithm::Broadcast { .. } => (whole.clone(), whole),
         };
-        Self {
+        let given = |buffer, held| {
+            let values = Values::new(buffer, bucket.element, [held]);
+            match recipe.byte_ends {
+                Some(_) => values.of_bytes(),
+                None => values,
+            }
+        };
+        let residual = |buffer| Values::new(buffer, bucket.wide, []);
+        let mut division = Self {
             algorithm,
+            recipe,
             bucket,
             rank,
-            chunks: recipe.pace.chunks(bucket, owners.len()),
-            // A reduce-scatter and an all-gather show their stripes to the caller, and saved
-            // residuals are laid out by stripe, so stripes must stay consecutive for those.
-            // Otherwise it does not matter who owns a value, and a consecutive chunk needs only one
-            // kernel launch.
-            keeps_stripes: feedback || recipe.collective != Collective::AllReduce,
-            input: Values::new(Buffer::Input, bucket.element, input),
-            output: Values::new(Buffer::Output, bucket.element, output),
-            residuals: [
-                Values::new(Buffer::SenderResidual, bucket.wide, relayed),
-                Values::new(Buffer::OwnerResidual, bucket.wide, recoded),
-            ],
+            chunks: (recipe.pace).chunks(recipe.load(owners.len()), teams.have_two_levels()),
+            input: given(Buffer::Input, input),
+            output: given(Buffer::Output, output),
+            residuals: [Buffer::SenderResidual, Buffer::OwnerResidual].map(residual),
+            stripe,
             teams,
             owners,
+        };
+        let held = division.residual_ranges(&|index, count| bucket.piece(index, count));
+        for (residual, held) in division.residuals.iter_mut().zip(held) {
+            residual.held = held;
         }
+        Ok(division)
+    }
+
+    /// The values that this rank's two residuals hold, if `cut` cuts the bucket into stripes.
+    pub(super) fn residual_ranges(&self, cut: Cut<'_>) -> [Vec<Range<usize>>; 2] {
+        let (owners, team) = (&self.owners, self.teams.of(self.rank));
+        let stripes = |is_held: &dyn Fn(usize) -> bool| {
+            let all = (0..owners.len()).filter(|_| self.recipe.has_error_feedback());
+            let held = all.filter(|&stripe| is_held(owners[stripe]));
+            coding::joined(held.map(|stripe| cut(stripe, owners.len())))
+        };
+        [
+            stripes(&|owner| self.teams.relay(team, owner) == self.rank),
+            stripes(&|owner| self.algorithm == Algorithm::AllReduce && owner == self.rank),
+        ]
     }
 
     /// Lists the phases of one chunk. Every rank gets the same number of phases, and none for a
     /// chunk without values.
     pub(super) fn phases(&self, index: usize) -> Result<Vec<Phase>> {
-        let stripes = self.owners.len();
-        let piece = |stripe| {
-            let place = match self.keeps_stripes {
-                true => stripe * self.chunks + index,
-                false => index * stripes + stripe,
-            };
-            self.bucket.piece(place, stripes * self.chunks)
+        let (recipe, stripes, chunks) = (self.recipe, self.owners.len(), self.chunks);
+        let of_stripe = |stripe| recipe.piece_of_stripe((stripe, stripes), (index, chunks));
+        // A reduce-scatter and an all-gather show their stripes to the caller, and residuals are
+        // laid out by stripe, so stripes must stay consecutive for those. Otherwise it does not
+        // matter who owns a value, and a consecutive chunk needs only one kernel launch.
+        let piece = |slot: usize| match self.algorithm {
+            Algorithm::AllGather => of_stripe(self.owners[slot]),
+            Algorithm::ReduceScatter => of_stripe(slot),
+            _ if recipe.has_error_feedback() => of_stripe(slot),
+            _ => recipe.piece(index * stripes + slot, stripes * chunks),
         };
         let pieces = Pieces {
             values: (0..stripes).map(piece).collect(),
@@ -128,6 +154,7 @@ impl<'a> Division<'a> {
             Algorithm::Swap => self.swap(&mut chunk, &pieces),
             Algorithm::ReduceScatter => self.reduce_scatter(&mut chunk, &pieces),
             Algorithm::AllGather => self.all_gather(&mut chunk, &pieces),
+            Algorithm::Broadcast { root } => self.broadcast(&mut chunk, &pieces, root),
         }?;
         Ok(chunk.finish())
     }
@@ -141,15 +168,19 @@ impl<'a> Division<'a> {
         if let Some(slot) = pieces.slot_of(self.rank) {
             let own = &pieces.values[slot..=slot];
             chunk.code(coding::recode(
-                [&sent.runs(own)?, &means.runs(own)?],
+                [
+                    &sent.runs(own, &self.input)?,
+                    &means.runs(own, &self.input)?,
+                ],
                 Terms::of_senders(self.teams.count()),
                 &received,
                 &self.residuals[1],
                 &gathered.at(slot * means.stride, means.stride),
             ));
         }
-        let all = chunk.spread(gathered, pieces.owners, means.stride);
-        let runs = means.runs(&pieces.values)?;
+        let bounds = means.bounds(pieces.owners.len());
+        let all = chunk.spread(Shelf(gathered, &bounds), pieces.owners, None);
+        let runs = means.runs(&pieces.values, &self.output)?;
         chunk.code(coding::decode(&runs, Terms::GATHERED, &all, &self.output));
         Ok(())
     }
@@ -164,17 +195,15 @@ impl<'a> Division<'a> {
         let (senders, both): (Vec<_>, _) = (senders.copied().collect(), chunk.scratch("both"));
         if let Some(slot) = senders.iter().position(|&sender| sender == self.rank) {
             chunk.code(coding::encode(
-                &slots.runs(&pieces.values[slot % seats..][..1])?,
+                &slots.runs(&pieces.values[slot % seats..][..1], &sum)?,
                 Seed::Sender(self.teams.of(self.rank)),
                 &sum,
                 Some(&self.residuals[0]),
                 &both.at(slot * slots.stride, slots.stride),
             ));
         }
-        let (all, runs) = (
-            chunk.spread(both, &senders, slots.stride),
-            slots.runs(&pieces.values)?,
-        );
+        let all = chunk.spread(Shelf(both, &slots.bounds(senders.len())), &senders, None);
+        let runs = slots.runs(&pieces.values, &self.output)?;
         chunk.code(coding::decode(
             &runs,
             Terms::of_senders(2),
@@ -188,29 +217,33 @@ impl<'a> Division<'a> {
         let slots = Slots::new(self.bucket, &self.bucket.scatter, &pieces.values)?;
         let sum = chunk.sum_inside_team(self.bucket, pieces, &self.input)?;
         let received = chunk.send_to_owners(slots, pieces, &sum, &self.residuals[0])?;
-        let own = slots.runs(&pieces.values[self.rank..=self.rank])?;
+        let own = slots.runs(&pieces.values[self.rank..=self.rank], &self.output)?;
         let terms = Terms::of_senders(self.teams.count());
         chunk.code(coding::decode(&own, terms, &received, &self.output));
         Ok(())
     }
 
     fn all_gather(&self, chunk: &mut Chunk<'_>, pieces: &Pieces<'_>) -> Result<()> {
-        let slots = Slots::new(self.bucket, &self.bucket.gather, &pieces.values)?;
-        let (gathered, own) = (
-            chunk.scratch("gathered"),
-            &pieces.values[self.rank..=self.rank],
-        );
-        let slot = gathered.at(self.rank * slots.stride, slots.stride);
-        chunk.code(coding::encode(
-            &slots.runs(own)?,
-            Seed::Gather,
-            &self.input,
-            None,
-            &slot,
-        ));
-        let all = chunk.spread(gathered, pieces.owners, slots.stride);
-        let runs = slots.runs(&pieces.values)?;
-        chunk.code(coding::decode(&runs, Terms::GATHERED, &all, &self.output));
+        let parcels = Parcels::new(self.recipe, &pieces.values)?;
+        let gathered = chunk.scratch("gathered");
+        if let Some(slot) = pieces.slot_of(self.rank) {
+            chunk.code(parcels.pack(slot..slot + 1, &self.input, gathered)?);
+        }
+        chunk.spread(Shelf(gathered, &parcels.bounds), pieces.owners, None);
+        chunk.code(parcels.unpack(gathered, &self.output)?);
+        Ok(())
+    }
+
+    fn broadcast(&self, chunk: &mut Chunk<'_>, pieces: &Pieces<'_>, root: usize) -> Result<()> {
+        let parcels = Parcels::new(self.recipe, &pieces.values)?;
+        let gathered = chunk.scratch("gathered");
+        if self.rank == root {
+            chunk.code(parcels.pack(0..pieces.owners.len(), &self.input, gathered)?);
+        }
+        let slots = Shelf(gathered, &parcels.bounds);
+        chunk.hand_out(root, slots, pieces.owners);
+        chunk.spread(slots, pieces.owners, Some(self.teams.of(root)));
+        chunk.code(parcels.unpack(gathered, &self.output)?);
         Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! The three moves that the algorithms are made of, for one chunk on one rank.
+//! The moves that the algorithms are made of, for one chunk on one rank.
 
 use std::ops::Range;
 
@@ -8,15 +8,16 @@ use super::exchange::{Among, Pattern, Transfer};
 use super::topology::Teams;
 use crate::Result;
 use crate::bucket::Bucket;
-use crate::coding::{self, Action, Buffer, Coding, Region, Seed, Slots, Terms, Values, joined};
+use crate::coding::{self, Action, Buffer, Coding, Region, Seed, Slots, Span, Terms, Values};
 
-/// Arithmetic, and then the transfer that the next phase waits for. The last phase has none.
+/// Arithmetic, and then the transfers that the next phase waits for. The last phase has none.
 pub(super) struct Phase {
     pub(super) codings: Vec<Coding>,
-    pub(super) transfer: Option<Transfer>,
+    pub(super) transfers: Vec<Transfer>,
 }
 
-/// A chunk's piece of each stripe, in ascending order, and the rank that owns each.
+/// A chunk's piece of each stripe, and the rank that owns each. A reduction has them in ascending
+/// order.
 pub(super) struct Pieces<'a> {
     pub(super) values: Vec<Range<usize>>,
     pub(super) owners: &'a [usize],
@@ -25,6 +26,22 @@ pub(super) struct Pieces<'a> {
 impl Pieces<'_> {
     pub(super) fn slot_of(&self, rank: usize) -> Option<usize> {
         self.owners.iter().position(|&owner| owner == rank)
+    }
+}
+
+/// A buffer of slots, with the byte at which each starts, and the byte at which the last one ends.
+#[derive(Clone, Copy)]
+pub(super) struct Shelf<'a>(pub(super) Buffer, pub(super) &'a [usize]);
+
+impl Shelf<'_> {
+    fn region(self, slots: Range<usize>) -> Region {
+        let Self(buffer, bounds) = self;
+        buffer.at(bounds[slots.start], bounds[slots.end] - bounds[slots.start])
+    }
+
+    fn are_equal(self) -> bool {
+        let bounds = self.1;
+        bounds.windows(2).all(|ends| ends[1] - ends[0] == bounds[1])
     }
 }
 
@@ -60,7 +77,7 @@ impl<'a> Chunk<'a> {
     }
 
     pub(super) fn finish(mut self) -> Vec<Phase> {
-        self.end_phase(None);
+        self.end_phase(Vec::new());
         self.phases
     }
 
@@ -78,7 +95,7 @@ impl<'a> Chunk<'a> {
             // A rank that is alone on its host has nothing to sum. It still takes an empty
             // transfer, because all ranks must have the same number of phases.
             if self.teams.have_two_levels() {
-                self.transfer(transfer);
+                self.end_phase(vec![transfer]);
             }
             return Ok(input.clone());
         }
@@ -88,7 +105,7 @@ impl<'a> Chunk<'a> {
             self.relayed(pieces, self.rank).0,
         );
         let (copies, terms) = (self.scratch("copies"), self.scratch("terms"));
-        let (term_bytes, mut copied) = (sum.len() * input.element.size(), 0);
+        let (term_bytes, mut copied) = (sum.len() * input.size, 0);
         // The input is copied into scratch before it is sent. MPI cannot recall a message after a
         // failure, and an engine can then keep its scratch alive, but not the caller's buffer.
         for (seat, &member) in members.iter().enumerate() {
@@ -105,7 +122,7 @@ impl<'a> Chunk<'a> {
                 transfer.receive(member, term);
             }
         }
-        self.transfer(transfer);
+        self.end_phase(vec![transfer]);
         if sum.len() > 0 {
             self.add_up(
                 bucket,
@@ -131,14 +148,17 @@ impl<'a> Chunk<'a> {
         let received = self.scratch("received").at(0, self.teams.count() * stride);
         let seed = Seed::Sender(self.team);
         self.code(coding::encode(
-            &slots.runs(&values)?,
+            &slots.runs(&values, from)?,
             seed,
             from,
             Some(residual),
             &sent,
         ));
 
-        let mut transfer = self.between_teams(Pattern::AllToAll, &sent, &received);
+        let mut transfer = self.between_teams();
+        if self.teams.is_grid {
+            transfer.whole = Some((Pattern::AllToAll, sent.clone(), received.clone()));
+        }
         for (slot, owner) in owners.into_iter().enumerate() {
             transfer.send(owner, sent.buffer.at(slot * stride, stride));
         }
@@ -148,52 +168,91 @@ impl<'a> Chunk<'a> {
                 transfer.receive(relay, received.buffer.at(team * stride, stride));
             }
         }
-        self.transfer(transfer);
+        self.end_phase(vec![transfer]);
         Ok(received)
     }
 
-    /// Takes slot `i` of `buffer` from rank `holders[i]` to every rank: once to each other team, and
-    /// then round inside each team. Returns the region of all the slots.
-    pub(super) fn spread(&mut self, buffer: Buffer, holders: &[usize], stride: usize) -> Region {
-        let slots = |first: usize, count: usize| buffer.at(first * stride, count * stride);
-        let (all, teams) = (slots(0, holders.len()), self.teams);
-        let relays: Vec<_> = holders
-            .iter()
-            .map(|&holder| teams.relay(self.team, holder))
-            .collect();
+    /// Takes slot `i` of `buffer` from rank `root` to rank `owners[i]`, by way of that owner's relay
+    /// in the root's team, which then has it too.
+    pub(super) fn hand_out(&mut self, root: usize, slots: Shelf<'_>, owners: &[usize]) {
+        let (rank, teams) = (self.rank, self.teams);
+        let relays = relays(teams, teams.of(root), owners);
+        if teams.have_two_levels() {
+            let mut inside = Transfer::new(Among::ThisHost);
+            for (relay, held) in neighbours(&relays) {
+                inside.pass(rank, root, relay, slots.region(held));
+            }
+            self.end_phase(vec![inside]);
+        }
+        let mut between = self.between_teams();
+        for (slot, (&relay, &owner)) in relays.iter().zip(owners).enumerate() {
+            between.pass(rank, relay, owner, slots.region(slot..slot + 1));
+        }
+        self.end_phase(vec![between]);
+    }
 
-        let mut between = self.between_teams(Pattern::AllGather, &slots(self.rank, 1), &all);
-        for (slot, (&holder, &relay)) in holders.iter().zip(&relays).enumerate() {
-            if holder == self.rank {
-                for team in (0..teams.count()).filter(|&team| team != self.team) {
-                    between.send(teams.relay(team, holder), slots(slot, 1));
+    /// Takes slot `i` from rank `holders[i]` to every rank: once to each other team, and then round
+    /// inside each team. The relays of team `served` have their slots already. Returns the region of
+    /// all the slots.
+    pub(super) fn spread(
+        &mut self,
+        slots: Shelf<'_>,
+        holders: &[usize],
+        served: Option<usize>,
+    ) -> Region {
+        let (rank, teams) = (self.rank, self.teams);
+        let relays = relays(teams, self.team, holders);
+        let neighbours = neighbours(&relays);
+        let is_regular = teams.is_grid && served.is_none() && slots.are_equal();
+
+        let mut between = self.between_teams();
+        for (slot, &holder) in holders.iter().enumerate() {
+            let own = slots.region(slot..slot + 1);
+            if holder == rank {
+                for team in (0..teams.count()).filter(|&team| Some(team) != served) {
+                    between.pass(rank, holder, teams.relay(team, holder), own.clone());
                 }
-            } else if relay == self.rank {
-                between.receive(holder, slots(slot, 1));
+                let seat = neighbours.iter().find(|(_, held)| held.contains(&slot));
+                between.whole = seat
+                    .filter(|(_, held)| is_regular && held.len() == teams.count())
+                    .map(|(_, held)| (Pattern::AllGather, own, slots.region(held.clone())));
+            } else if served != Some(self.team) {
+                between.pass(rank, holder, relays[slot], own);
             }
         }
-        self.transfer(between);
-        if !teams.have_two_levels() {
-            return all;
-        }
+        self.end_phase(vec![between]);
 
-        let (mut inside, mut first) = (Transfer::new(Among::ThisHost), 0);
-        for neighbours in relays.chunk_by(|a, b| a == b) {
-            let (relay, held) = (neighbours[0], slots(first, neighbours.len()));
-            first += neighbours.len();
-            if relay != self.rank {
-                inside.receive(relay, held);
-                continue;
+        if teams.have_two_levels() {
+            // On a grid the members' slots follow each other in turn, and each turn is an all-gather.
+            let turn = match teams.is_grid {
+                true => teams.members[self.team].len(),
+                false => neighbours.len(),
+            };
+            let inside = |turn| self.hand_round(slots, turn, is_regular);
+            self.end_phase(neighbours.chunks(turn).map(inside).collect());
+        }
+        slots.region(0..holders.len())
+    }
+
+    /// Takes consecutive slots from the members that hold them to the whole team.
+    fn hand_round(
+        &self,
+        slots: Shelf<'_>,
+        held: &[(usize, Range<usize>)],
+        is_all_gather: bool,
+    ) -> Transfer {
+        let mut inside = Transfer::new(Among::ThisHost);
+        let all = slots.region(held[0].1.start..held[held.len() - 1].1.end);
+        for (relay, own) in held {
+            let own = slots.region(own.clone());
+            for &member in &self.teams.members[self.team] {
+                inside.pass(self.rank, *relay, member, own.clone());
             }
-            for &member in teams.members[self.team]
-                .iter()
-                .filter(|&&member| member != relay)
-            {
-                inside.send(member, held.clone());
+            if is_all_gather && *relay == self.rank {
+                inside.whole = Some((Pattern::AllGather, own, all.clone()));
             }
         }
-        self.transfer(inside);
-        all
+        inside
     }
 
     /// The values and the owners of the pieces that a member of this team relays.
@@ -217,12 +276,17 @@ impl<'a> Chunk<'a> {
         start: usize,
     ) -> Region {
         let mut len = 0;
-        for values in joined(values) {
-            let from = from.region(&values);
-            let to = to.at(start + len, from.bytes.len());
-            len += from.bytes.len();
-            self.codings.push(Coding::new(Action::Copy, from, to));
-        }
+        let span = |values| {
+            let bytes = from.region(&values).bytes;
+            let starts = [bytes.start, start + len];
+            len += bytes.len();
+            Span {
+                starts,
+                len: bytes.len(),
+            }
+        };
+        let spans = values.into_iter().map(span);
+        self.code(coding::copies([from.buffer, to], spans));
         to.at(start, len)
     }
 
@@ -265,28 +329,35 @@ impl<'a> Chunk<'a> {
         Ok(())
     }
 
-    /// Starts a transfer between teams. If every team is one rank, the transfer is also marked as
-    /// the collective `pattern` from `from` to `to`, which an engine may run in one call.
-    fn between_teams(&self, pattern: Pattern, from: &Region, to: &Region) -> Transfer {
-        if self.teams.have_two_levels() {
-            return Transfer::new(Among::Hosts);
-        }
-        Transfer {
-            whole: Some((pattern, from.clone(), to.clone())),
-            ..Transfer::new(Among::AllRanks)
-        }
+    fn between_teams(&self) -> Transfer {
+        Transfer::new(match self.teams.have_two_levels() {
+            true => Among::Hosts,
+            false => Among::AllRanks,
+        })
     }
 
-    fn transfer(&mut self, mut transfer: Transfer) {
+    fn end_phase(&mut self, mut transfers: Vec<Transfer>) {
         // Each rank starts with its neighbour, so that they don't all send to the same one first.
-        transfer
-            .sends
-            .sort_by_key(|message| (message.peer <= self.rank, message.peer));
-        self.end_phase(Some(transfer));
-    }
-
-    fn end_phase(&mut self, transfer: Option<Transfer>) {
+        for transfer in &mut transfers {
+            (transfer.sends).sort_by_key(|message| (message.peer <= self.rank, message.peer));
+        }
         let codings = std::mem::take(&mut self.codings);
-        self.phases.push(Phase { codings, transfer });
+        self.phases.push(Phase { codings, transfers });
     }
+}
+
+/// The member of `team` that relays the slot of each holder.
+fn relays(teams: &Teams, team: usize, holders: &[usize]) -> Vec<usize> {
+    let relay = |&holder| teams.relay(team, holder);
+    holders.iter().map(relay).collect()
+}
+
+/// Each stretch of consecutive slots that have the same relay, with that relay.
+fn neighbours(relays: &[usize]) -> Vec<(usize, Range<usize>)> {
+    let mut end = 0;
+    let stretch = |same: &[usize]| {
+        end += same.len();
+        (same[0], end - same.len()..end)
+    };
+    relays.chunk_by(|a, b| a == b).map(stretch).collect()
 }

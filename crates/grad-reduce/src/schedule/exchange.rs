@@ -23,21 +23,24 @@ impl Message {
     }
 }
 
-/// A usual collective of all ranks, which an engine may run in place of a transfer's messages.
+/// A usual collective, which an engine may run in place of a transfer's messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Pattern {
-    /// Rank `i` gets part `i` of what each rank sends.
+    /// Member `i` gets part `i` of what each member sends.
     AllToAll,
-    /// Each rank gets all that each rank sends. What it sends is already in its place among those.
+    /// Each member gets all that each member sends. What it sends is already in its place among those.
     AllGather,
 }
 
 /// The ranks that talk to each other in a transfer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Among {
+pub enum Among {
+    /// Any ranks, in a schedule with one level.
     AllRanks,
+    /// The ranks of this rank's host.
     ThisHost,
+    /// Ranks of different hosts. On a [grid](super::Topology::grid), those in this rank's seat.
     Hosts,
 }
 
@@ -68,6 +71,21 @@ impl Transfer {
         self.receives.extend(message(peer, region));
     }
 
+    /// Adds the part that `rank` has, if any, in taking a region from one rank to the same place on
+    /// another.
+    pub(super) fn pass(&mut self, rank: usize, from: usize, to: usize, region: Region) {
+        match (from == rank, to == rank) {
+            (true, false) => self.send(to, region),
+            (false, true) => self.receive(from, region),
+            _ => {}
+        }
+    }
+
+    /// The ranks that talk to each other.
+    pub fn among(&self) -> Among {
+        self.among
+    }
+
     /// The messages to send. Those between two ranks are received in the order of sending.
     pub fn sends(&self) -> &[Message] {
         &self.sends
@@ -78,8 +96,10 @@ impl Transfer {
         &self.receives
     }
 
-    /// If the transfer is a usual collective, as it then is on every rank: which one, the bytes of
-    /// scratch that it sends, and those that it fills.
+    /// Set if the messages amount to an all-to-all or an all-gather of [these ranks](Self::among),
+    /// in ascending order. All of them may then make that one call in place of the messages.
+    ///
+    /// It gives the collective, the bytes of scratch that it sends, and those that it fills.
     pub fn as_collective(&self) -> Option<(Pattern, Range<usize>, Range<usize>)> {
         let (pattern, from, to) = self.whole.as_ref()?;
         Some((*pattern, from.bytes.clone(), to.bytes.clone()))
@@ -105,7 +125,7 @@ pub struct Exchange {
 }
 
 impl Exchange {
-    /// The exchange that gathers the votes. Each rank sends the first `len` bytes of scratch to
+    /// The exchange that gathers votes, or other short messages. Each rank sends the first `len` bytes of scratch to
     /// every rank, and receives theirs behind those bytes. Every pair of ranks talks, so this also
     /// makes an engine open all its connections.
     pub(crate) fn poll(ranks: usize, len: usize) -> Self {

@@ -4,6 +4,9 @@
 //! it hands each [`Coding`] back to [`Schedule::code`], and moves the bytes of each [`Exchange`].
 //! Messages lie only in one block of scratch memory, which the engine provides.
 //!
+//! To run collectives over a transport of your own without `unsafe` code, see
+//! [`Group::over`](crate::Group::over). An engine takes these steps:
+//!
 //! 1. Every rank makes the same [`Recipe`].
 //! 2. The ranks all-gather their [`Vote`]s, whose count gives the [`Topology`].
 //! 3. Each rank makes its [`Schedule`] from the two, keeps it, and runs it once in each round.
@@ -30,8 +33,8 @@
 //! finish the oldest exchange
 //! start an exchange
 //!   inside the host, send both#0[0..2064] to rank 1
-//!   inside the host, send both#0[4128..6192] to rank 1
 //!   inside the host, receive both#0[2064..4128] from rank 1
+//!   inside the host, send both#0[4128..6192] to rank 1
 //!   inside the host, receive both#0[6192..8256] from rank 1
 //! finish the oldest exchange
 //! sum 2 in both#0[0..8256] to output[0..32768]
@@ -43,6 +46,8 @@ mod algorithm;
 mod chunk;
 mod exchange;
 mod order;
+mod pace;
+mod parcels;
 mod print;
 #[cfg(test)]
 mod properties;
@@ -53,15 +58,17 @@ mod vote;
 
 use std::ops::{AddAssign, Range};
 
+pub(crate) use algorithm::Cut;
 use algorithm::{Algorithm, Division};
-pub use exchange::{Exchange, Message, Pattern, Transfer};
-pub use recipe::{Collective, Pace, Recipe};
+pub use exchange::{Among, Exchange, Message, Pattern, Transfer};
+pub use pace::Pace;
+pub use recipe::{Collective, Recipe};
 pub use topology::{Host, Topology};
 pub use vote::Vote;
 
-pub use crate::coding::{Buffers, Coding, Processor, RawBytes};
+pub use crate::coding::{Buffers, Coding, Processor, RawBytes, Stage};
 use crate::coding::{Scalars, Values};
-use crate::error::{check_len, check_rank};
+use crate::error::check_len;
 use crate::{Op, Result, Round};
 
 /// One thing that an engine does. An engine must handle all three, so no others will be added.
@@ -102,6 +109,7 @@ pub struct Schedule {
     input: Values,
     output: Values,
     residuals: [Values; 2],
+    stripe: Range<usize>,
     team: usize,
     scratch_bytes: usize,
     traffic: Traffic,
@@ -111,14 +119,13 @@ impl Schedule {
     /// The steps of rank `rank`.
     ///
     /// # Errors
-    /// If the topology has no such rank, or a size overflows.
+    /// If the topology has no such rank or root, a size overflows, or plain bytes are to be reduced.
     pub fn new(recipe: &Recipe, topology: &Topology, rank: usize) -> Result<Self> {
-        check_rank(rank, topology.ranks())?;
-        let division = Division::new(recipe, topology, rank);
+        let division = Division::new(recipe, topology, rank)?;
         let chunks = (0..division.chunks).map(|index| division.phases(index));
         let mut chunks = chunks.collect::<Result<Vec<_>>>()?;
         chunks.retain(|phases| !phases.is_empty());
-        let mut steps = order::interleave(chunks, recipe.pace.depth, 1 + recipe.collective as u8);
+        let mut steps = order::interleave(chunks, recipe.pace.depth, recipe.call());
         Ok(Self {
             algorithm: division.algorithm,
             has_two_levels: division.teams.have_two_levels(),
@@ -127,6 +134,7 @@ impl Schedule {
                 Op::Sum => 1.0,
             },
             team: division.teams.of(rank),
+            stripe: division.stripe,
             input: division.input,
             output: division.output,
             residuals: division.residuals,
@@ -144,6 +152,16 @@ impl Schedule {
     /// The size of the scratch memory that a call needs. Nothing in it is kept between calls.
     pub fn scratch_bytes(&self) -> usize {
         self.scratch_bytes
+    }
+
+    /// This rank's [stripe](Recipe::stripe).
+    pub fn stripe(&self) -> Range<usize> {
+        self.stripe.clone()
+    }
+
+    /// Whether its transfers are inside hosts and between hosts, and not among all ranks.
+    pub fn has_two_levels(&self) -> bool {
+        self.has_two_levels
     }
 
     /// What this rank sends in one call.
@@ -190,9 +208,9 @@ impl Schedule {
 
     pub(crate) fn check(&self, buffers: &Buffers) -> Result<()> {
         let (input, output) = match self.algorithm {
-            Algorithm::AllReduce | Algorithm::Swap => ("the bucket", "the bucket"),
             Algorithm::ReduceScatter => ("the bucket", "the stripe"),
             Algorithm::AllGather => ("the stripe", "the bucket"),
+            _ => ("the bucket", "the bucket"),
         };
         let named = [
             (input, &self.input, buffers.input),
@@ -209,19 +227,20 @@ impl Schedule {
             ),
         ];
         named.into_iter().try_for_each(|(what, values, given)| {
-            check_len(what, values.len(), given.len() / values.element.size())
+            check_len(what, values.len(), given.len() / values.size)
         })
     }
 }
 
-/// The ranges of [`Schedule::residuals`], without the work of listing the steps.
+/// The ranges of [`Schedule::residuals`] for stripes that `cut` makes, without the work of listing
+/// the steps.
 pub(crate) fn residuals(
     recipe: &Recipe,
     topology: &Topology,
     rank: usize,
-) -> [Vec<Range<usize>>; 2] {
-    let division = Division::new(recipe, topology, rank);
-    division.residuals.map(|residual| residual.held)
+    cut: Cut<'_>,
+) -> Result<[Vec<Range<usize>>; 2]> {
+    Ok(Division::new(recipe, topology, rank)?.residual_ranges(cut))
 }
 
 fn traffic(steps: &[Step], hosts: &[usize], rank: usize) -> Traffic {

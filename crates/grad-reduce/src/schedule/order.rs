@@ -26,7 +26,7 @@ pub(super) fn interleave(chunks: Vec<Vec<Phase>>, depth: usize, call: u8) -> Vec
                 .and_then(|index| chunks.get_mut(index));
             if let Some(phase) = chunk.and_then(Iterator::next) {
                 steps.extend(phase.codings.into_iter().map(Step::Code));
-                transfers.extend(phase.transfer);
+                transfers.extend(phase.transfers);
             }
         }
         if !transfers.is_empty() {

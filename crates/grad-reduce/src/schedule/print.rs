@@ -14,6 +14,7 @@ impl Display for Schedule {
             Algorithm::Swap => "all-reduce by a swap",
             Algorithm::ReduceScatter => "reduce-scatter",
             Algorithm::AllGather => "all-gather",
+            Algorithm::Broadcast { .. } => "broadcast",
         };
         let levels = if self.has_two_levels {
             "two levels"
@@ -52,7 +53,8 @@ impl Display for Schedule {
 impl Display for Coding {
     fn fmt(&self, f: &mut Formatter<'_>) -> Result {
         match &self.action {
-            Action::Copy => write!(f, "copy"),
+            Action::Copy(rows) if rows.count == 1 => write!(f, "copy"),
+            Action::Copy(rows) => write!(f, "copy {} rows of {} bytes in", rows.count, rows.len),
             Action::Encode(..) => write!(f, "encode"),
             Action::Decode(_, _, terms) if terms.count == 1 => write!(f, "decode"),
             Action::Decode(_, _, terms) => write!(f, "sum {} in", terms.count),

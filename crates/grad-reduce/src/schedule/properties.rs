@@ -3,13 +3,14 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use quantize::{Codec, Cpu, Element, bf16};
+use bytemuck::Pod;
+use quantize::{Codec, Cpu, Element, bf16, f16};
 
 use super::scratch::ALIGNMENT;
 use super::*;
 use crate::coding::{Buffer, Region};
 use crate::seed::hash;
-use crate::{Levels, Plan, Policy, Tensor};
+use crate::{Levels, Policy, Tensor};
 
 #[allow(dead_code, reason = "the integration tests use the rest")]
 #[path = "../../tests/support/data.rs"]
@@ -26,9 +27,27 @@ impl Random {
     fn pick<X: Copy>(&mut self, choices: &[X]) -> X {
         choices[self.below(choices.len())]
     }
+
+    /// Up to nine ranks: on hosts of any sizes, or on a grid in either order.
+    fn topology(&mut self) -> Topology {
+        let (hosts, seats) = (1 + self.below(3), 1 + self.below(3));
+        match self.below(4) {
+            0 => Topology::new((0..hosts * seats).map(|rank| rank / seats)),
+            1 => Topology::new((0..hosts * seats).map(|rank| rank % hosts)),
+            _ => Topology::new((0..1 + self.below(9)).map(|_| self.below(hosts + 1))),
+        }
+    }
+
+    fn way_to_move(&mut self, recipe: Recipe, ranks: usize) -> Recipe {
+        let root = self.below(ranks);
+        recipe
+            .collective(self.pick(&[Collective::AllGather, Collective::Broadcast { root }]))
+            .levels(self.pick(&[Levels::Auto, Levels::Auto, Levels::Flat]))
+            .pace(Pace::new(1 + self.below(4)).chunk_len(self.pick(&[1, 20_000, usize::MAX])))
+    }
 }
 
-struct Rank<T: Element> {
+struct Rank<T> {
     schedule: Schedule,
     next_step: usize,
     input: Vec<T>,
@@ -44,7 +63,7 @@ fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
     a.start.max(b.start) < a.end.min(b.end)
 }
 
-impl<T: Element> Rank<T> {
+impl<T: Pod> Rank<T> {
     fn bytes(&mut self) -> &mut [u8] {
         bytemuck::cast_slice_mut(&mut self.scratch)
     }
@@ -115,7 +134,7 @@ impl<T: Element> Rank<T> {
 }
 
 /// Delivers the oldest exchange of every rank, in which each send must have its receive.
-fn deliver<T: Element>(ranks: &mut [Rank<T>]) {
+fn deliver<T: Pod>(ranks: &mut [Rank<T>], topology: &Topology) {
     let oldest = |rank: &mut Rank<T>| rank.in_flight.pop_front().unwrap();
     let exchanges: Vec<_> = ranks.iter_mut().map(oldest).collect();
     for (from, to) in
@@ -135,47 +154,86 @@ fn deliver<T: Element>(ranks: &mut [Rank<T>]) {
             ranks[to].bytes()[receive.bytes()].copy_from_slice(&bytes);
         }
     }
+    for exchange in &exchanges {
+        let received = exchange.receives().map(|each| each.bytes().len());
+        let distinct = exchange.received_bytes().iter().map(Range::len).sum();
+        assert_eq!(received.sum::<usize>(), distinct, "bytes arrive twice");
+    }
+    check_circles(&exchanges, topology);
+}
+
+/// On one level or on a grid, an engine may run each transfer as one call on a group: of all ranks,
+/// of a host or of a seat. All members must then make the same call, and it must move just what the
+/// messages would.
+fn check_circles(exchanges: &[Exchange], topology: &Topology) {
+    let grid = topology.grid();
     for (rank, exchange) in exchanges.iter().enumerate() {
-        exchange
-            .transfers()
-            .iter()
-            .for_each(|each| check_pattern(each, rank, ranks.len()));
+        for (index, transfer) in exchange.transfers().iter().enumerate() {
+            let own_host = grid.iter().flatten().find(|host| host.contains(&rank));
+            let members: Vec<_> = match (transfer.among(), own_host) {
+                (Among::AllRanks, _) => (0..exchanges.len()).collect(),
+                (Among::ThisHost, Some(host)) => host.clone(),
+                (Among::Hosts, Some(host)) => {
+                    let seat = host.binary_search(&rank).unwrap();
+                    grid.iter().flatten().map(|host| host[seat]).collect()
+                }
+                (_, None) => {
+                    assert!(transfer.as_collective().is_none());
+                    continue;
+                }
+            };
+            let call = |each: &Transfer| {
+                let collective = each.as_collective();
+                (
+                    each.among(),
+                    collective.map(|(kind, _, to)| (kind, to.len())),
+                )
+            };
+            for &member in &members {
+                let other = &exchanges[member].transfers()[index];
+                assert_eq!(call(other), call(transfer));
+                let sent = transfer.sends().iter().filter(|each| each.peer == member);
+                let received = other.receives().iter().filter(|each| each.peer == rank);
+                let (sent, received) = (sent.count(), received.count());
+                assert!(sent == received && sent <= 1);
+            }
+            assert!(
+                transfer
+                    .sends()
+                    .iter()
+                    .all(|each| members.contains(&each.peer))
+            );
+            check_pattern(transfer, rank, &members);
+        }
     }
 }
 
-/// An engine that runs a transfer as a usual collective must move just what its messages would.
-fn check_pattern(transfer: &Transfer, rank: usize, ranks: usize) {
+fn check_pattern(transfer: &Transfer, rank: usize, members: &[usize]) {
     let Some((pattern, from, to)) = transfer.as_collective() else {
         return;
     };
-    let stride = to.len() / ranks;
-    let slot =
-        |all: &Range<usize>, index| all.start + index * stride..all.start + (index + 1) * stride;
-    let (peers, sent): (_, &dyn Fn(usize) -> Range<usize>) = match pattern {
-        Pattern::AllToAll => (ranks, &|peer| slot(&from, peer)),
-        Pattern::AllGather => (ranks - 1, &|_| slot(&to, rank)),
+    let stride = to.len() / members.len();
+    let slot = |all: &Range<usize>, member| {
+        let start = all.start + members.binary_search(&member).unwrap() * stride;
+        start..start + stride
     };
+    let (peers, sent): (_, &dyn Fn(usize) -> Range<usize>) = match pattern {
+        Pattern::AllToAll => (members.len(), &|peer| slot(&from, peer)),
+        Pattern::AllGather => (members.len() - 1, &|_| slot(&to, rank)),
+    };
+    let (sends, receives) = (transfer.sends(), transfer.receives());
     assert!(pattern == Pattern::AllToAll || from == slot(&to, rank));
-    assert_eq!(
-        (transfer.sends().len(), transfer.receives().len()),
-        (peers, peers)
-    );
+    assert_eq!((sends.len(), receives.len()), (peers, peers));
+    assert!(sends.iter().all(|each| each.bytes() == sent(each.peer)));
     assert!(
-        transfer
-            .sends()
-            .iter()
-            .all(|each| each.bytes() == sent(each.peer))
-    );
-    assert!(
-        transfer
-            .receives()
+        receives
             .iter()
             .all(|each| each.bytes() == slot(&to, each.peer))
     );
 }
 
 /// Each rank's output.
-fn run<T: Element>(recipe: &Recipe, topology: &Topology, inputs: &[Vec<T>], nan: T) -> Vec<Vec<T>> {
+fn run<T: Pod>(recipe: &Recipe, topology: &Topology, inputs: &[Vec<T>], nan: T) -> Vec<Vec<T>> {
     let rank = |(rank, input): (usize, &Vec<T>)| {
         let schedule = Schedule::new(recipe, topology, rank).unwrap();
         Rank {
@@ -199,8 +257,18 @@ fn run<T: Element>(recipe: &Recipe, topology: &Topology, inputs: &[Vec<T>], nan:
             return ranks.into_iter().map(|rank| rank.output).collect();
         }
         assert!(!waiting.contains(&false));
-        deliver(&mut ranks);
+        deliver(&mut ranks, topology);
     }
+}
+
+/// What each rank gives, so that an all-gather or a broadcast ends with `whole`.
+fn inputs_to_move<T: Pod>(recipe: &Recipe, ranks: usize, whole: &[T]) -> Vec<Vec<T>> {
+    let input = |rank| match recipe.root() {
+        None => whole[recipe.stripe(rank, ranks).unwrap()].to_vec(),
+        Some(root) if root == rank => whole.to_vec(),
+        Some(_) => vec![T::zeroed(); whole.len()],
+    };
+    (0..ranks).map(input).collect()
 }
 
 fn check_a_random_case<T: Element>(
@@ -210,8 +278,8 @@ fn check_a_random_case<T: Element>(
     rounding: f64,
 ) {
     let random = &mut Random(seed);
-    let (ranks, labels) = (1 + random.below(9), 1 + random.below(4));
-    let topology = Topology::new((0..ranks).map(|_| random.below(labels)).collect::<Vec<_>>());
+    let topology = random.topology();
+    let (ranks, root) = (topology.ranks(), random.below(topology.ranks()));
     let (codec, once) = random.pick(&[
         (Codec::Rot4, 0.0116),
         (Codec::Rot2, 0.135),
@@ -237,6 +305,7 @@ fn check_a_random_case<T: Element>(
             Collective::AllReduce,
             Collective::ReduceScatter,
             Collective::AllGather,
+            Collective::Broadcast { root },
         ]),
     );
     let whole = Recipe::new::<T>(&policy, &tensors)
@@ -256,16 +325,9 @@ fn check_a_random_case<T: Element>(
     };
     let mut inputs: Vec<Vec<T>> = (0..ranks).map(gradient).collect();
     let mut exact = data::mean(&inputs.iter().map(widened).collect::<Vec<_>>());
-    if collective == Collective::AllGather {
-        let stripe = |rank| {
-            Plan::new::<T>(&policy, &tensors, rank, ranks)
-                .unwrap()
-                .stripe()
-        };
+    if !whole.reduces() {
         exact = widened(&inputs[0]);
-        inputs = (0..ranks)
-            .map(|rank| inputs[0][stripe(rank)].to_vec())
-            .collect();
+        inputs = inputs_to_move(&whole, ranks, &inputs[0]);
     } else if op == Op::Sum {
         exact.iter_mut().for_each(|mean| *mean *= ranks as f32);
     }
@@ -277,7 +339,7 @@ fn check_a_random_case<T: Element>(
     assert!(outputs == in_one_chunk, "{case}");
     let result = match collective {
         Collective::ReduceScatter => outputs.concat(),
-        Collective::AllReduce | Collective::AllGather => {
+        _ => {
             assert!(outputs.iter().all(|output| *output == outputs[0]), "{case}");
             outputs[0].clone()
         }
@@ -303,5 +365,63 @@ fn on_random_topologies_messages_match_ranks_agree_and_the_error_is_as_predicted
     }
     for seed in 150..200 {
         check_a_random_case(seed, bf16::from_f32, bf16::to_f32, 4e-6);
+    }
+}
+
+#[test]
+fn plain_bytes_of_any_lengths_arrive_as_they_are() {
+    for seed in 0..200 {
+        let random = &mut Random(seed);
+        let topology = random.topology();
+        let (ranks, usual) = (topology.ranks(), random.below(40_000));
+        let longest = random.pick(&[0, 3, 40_000]);
+        let length = |_| match longest {
+            0 => usual,
+            _ => random.below(longest) * random.below(2),
+        };
+        let lengths: Vec<_> = (0..ranks).map(length).collect();
+        let recipe = random.way_to_move(Recipe::bytes(&lengths).unwrap(), ranks);
+        let whole: Vec<_> = (0..recipe.len()).map(|_| random.below(255) as u8).collect();
+        let inputs = inputs_to_move(&recipe, ranks, &whole);
+        let outputs = run(&recipe, &topology, &inputs, 255);
+        assert!(outputs.iter().all(|each| *each == whole), "seed {seed}");
+    }
+}
+
+fn check_that_exact_tensors_keep_their_bits<T: Element>(seed: u64) {
+    let random = &mut Random(seed);
+    let topology = random.topology();
+    let (ranks, coded) = (topology.ranks(), random.pick(&[0, 1, 5000]));
+    let (mut tensors, mut whole, mut exact) = (Vec::new(), Vec::<T>::new(), Vec::new());
+    // The first tensor has every pattern of 16 bits, also as the high half of a wider value.
+    for len in [1 << 16, random.below(9), 1 + random.below(3000)] {
+        let words = (0..len * size_of::<T>() / 2).map(|at| (at / (size_of::<T>() / 2)) as u16);
+        exact.push(whole.len()..whole.len() + len);
+        whole.extend(bytemuck::pod_collect_to_vec::<_, T>(
+            &words.rev().collect::<Vec<_>>(),
+        ));
+        whole.resize(whole.len() + coded, T::default());
+        tensors.push(Tensor::new(&[len]).codec(Codec::Exact));
+        tensors.push(Tensor::new(&[coded]).codec(Codec::Rot4));
+    }
+    let recipe = Recipe::new::<T>(&Policy::default(), &tensors).unwrap();
+    let recipe = random.way_to_move(recipe, ranks);
+    let inputs = inputs_to_move(&recipe, ranks, &whole);
+    for output in run(&recipe, &topology, &inputs, whole[1]) {
+        for values in &exact {
+            let [got, sent]: [&[u8]; 2] =
+                [&output, &whole].map(|each| bytemuck::cast_slice(&each[values.clone()]));
+            assert!(got == sent, "seed {seed}");
+        }
+    }
+}
+
+#[test]
+fn exact_tensors_that_are_only_moved_keep_every_bit_alone_and_beside_coded_ones() {
+    for seed in (0..60).step_by(4) {
+        check_that_exact_tensors_keep_their_bits::<bf16>(seed);
+        check_that_exact_tensors_keep_their_bits::<f16>(seed + 1);
+        check_that_exact_tensors_keep_their_bits::<f32>(seed + 2);
+        check_that_exact_tensors_keep_their_bits::<f64>(seed + 3);
     }
 }

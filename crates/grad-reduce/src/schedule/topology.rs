@@ -64,9 +64,33 @@ impl Topology {
         &self.host_of
     }
 
+    /// The ranks of each host, if they form a grid: all hosts have as many ranks, and the ranks in
+    /// each *seat*, such as every host's second rank, ascend from host to host.
+    ///
+    /// On a grid, every transfer of a schedule with two levels stays inside one host or one seat,
+    /// and has at most one message for each peer. An engine can then run it as one collective of a
+    /// group of that host or that seat.
+    pub fn grid(&self) -> Option<Vec<Vec<usize>>> {
+        let mut hosts = vec![Vec::new(); self.hosts];
+        for (rank, &host) in self.host_of.iter().enumerate() {
+            hosts[host].push(rank);
+        }
+        is_grid(&hosts).then_some(hosts)
+    }
+
+    /// The number of teams, each of which sends one packed copy of its sum.
+    pub(crate) fn teams(&self, levels: Levels) -> usize {
+        Teams::new(self, levels).count()
+    }
+
     pub(crate) fn ranks(&self) -> usize {
         self.host_of.len()
     }
+}
+
+fn is_grid(rows: &[Vec<usize>]) -> bool {
+    let ascend = |a: &[usize], b: &[usize]| a.iter().zip(b).all(|(a, b)| a < b);
+    (rows.windows(2)).all(|pair| pair[0].len() == pair[1].len() && ascend(&pair[0], &pair[1]))
 }
 
 /// The ranks, grouped into those that send one packed copy of their sum together.
@@ -78,6 +102,8 @@ pub(super) struct Teams {
     pub(super) members: Vec<Vec<usize>>,
     /// For each rank, its team and its seat among that team's members.
     seats: Vec<(usize, usize)>,
+    /// Whether the teams form a [grid](Topology::grid), as teams of one rank always do.
+    pub(super) is_grid: bool,
 }
 
 impl Teams {
@@ -97,7 +123,11 @@ impl Teams {
             seats.push((team, members[team].len()));
             members[team].push(rank);
         }
-        Self { members, seats }
+        Self {
+            is_grid: is_grid(&members),
+            members,
+            seats,
+        }
     }
 
     pub(super) fn count(&self) -> usize {
@@ -116,6 +146,13 @@ impl Teams {
     /// all-reduce, so that uneven hosts all send the same number of bytes.
     pub(super) fn common_seats(&self) -> usize {
         self.members.iter().map(Vec::len).min().unwrap_or(0)
+    }
+
+    /// The ranks in the first `seats` seats: every team's first, then every team's second, and so on.
+    pub(super) fn by_seat(&self, seats: usize) -> Vec<usize> {
+        let in_seat = |seat| self.members.iter().filter_map(move |team| team.get(seat));
+        let most = self.members.iter().map(Vec::len).max().unwrap_or(0);
+        (0..seats.min(most)).flat_map(in_seat).copied().collect()
     }
 
     /// The member of `team` that sums the pieces of `owner` and passes them on. In the owner's own

@@ -6,9 +6,8 @@ mod nccl;
 mod support;
 
 use grad_reduce::quantize::gpu_device::{DevicePtr, ForeignSlice};
-use grad_reduce::{Codec, Policy, Round, Tensor};
-use support::by_hand::ByHand;
-use support::cases::{self, gradients};
+use grad_reduce::{Codec, GpuReducer, Group, Setup, Tensor};
+use support::cases::{self, gradient};
 use support::data::{bits, error};
 use support::member::{on_hosts, on_threads, open_gpu};
 
@@ -16,7 +15,7 @@ use support::member::{on_hosts, on_threads, open_gpu};
 #[ignore = "needs a GPU"]
 fn every_case_passes_on_ranks_that_mix_gpu_and_cpu() {
     let gpu = open_gpu();
-    for hosts in ["a", "aaa", "aab", "abcab"] {
+    for hosts in ["a", "aaa", "aab", "abcab", "aabbcc"] {
         on_hosts(hosts, |member| {
             member.gpu = (member.rank % 2 == 0).then(|| gpu.clone());
             cases::all(member);
@@ -36,31 +35,23 @@ fn a_short_buffer_on_one_rank_is_an_error_on_all() {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn the_steps_work_in_foreign_memory_with_mixed_codecs() {
+fn a_reducer_works_in_foreign_memory_with_mixed_codecs() {
     let (gpu, stream) = open_gpu();
     let cntk = Tensor::new(&[30, 101]).codec(Codec::Cntk1);
     let tensors = [Tensor::new(&[9001]), Tensor::new(&[7]), cntk];
-    let mut by_hand = ByHand::new(&Policy::default(), &tensors, 1);
-    let (plan, round) = (by_hand.plans[0].clone(), Round::new(1, 2));
-    let inputs = gradients(1, 0, plan.len());
-    let expected = by_hand.all_reduce(round, &inputs);
+    let alone = Group::threads(1).remove(0);
+    let mut reducer = GpuReducer::new(&Setup::new(tensors), alone, &gpu).unwrap();
+    let input = gradient(0, 0, reducer.bucket_len());
 
-    let owner = stream.clone_htod(&inputs[0]).unwrap();
-    // SAFETY: `owner` outlives the work, all of which is on one stream.
-    let mut values =
-        unsafe { ForeignSlice::<f32>::new(&stream, owner.device_ptr(&stream).0, plan.len()) };
-    let [mut first, mut second] = [(); 2].map(|()| stream.alloc_zeros::<f32>(plan.len()).unwrap());
-    let lens = [plan.scatter_bytes(), plan.gather_bytes()];
-    let [mut sent, mut mean] = lens.map(|len| stream.alloc_zeros::<u8>(len).unwrap());
-    let steps = plan.on_gpu(&gpu, &stream, round);
-    steps.encode(&values, Some(&mut first), &mut sent).unwrap();
-    steps
-        .recode::<f32>(&sent, Some(&mut second), &mut mean)
-        .unwrap();
-    steps.decode(&mean, &mut values).unwrap();
+    let [owner, mut tracked] = [(); 2].map(|()| stream.clone_htod(&input).unwrap());
+    // SAFETY: `owner` outlives the work, all of which is ordered with one stream.
+    let mut foreign =
+        unsafe { ForeignSlice::<f32>::new(&stream, owner.device_ptr(&stream).0, input.len()) };
+    reducer.all_reduce(&stream, &mut foreign).unwrap();
+    reducer.reset().unwrap();
+    reducer.all_reduce(&stream, &mut tracked).unwrap();
 
-    let result = stream.clone_dtoh(&owner).unwrap();
-    assert!(bits(&result[..9008]) == bits(&expected[..9008]));
-    assert!(error(&result, &expected) < 1e-10);
-    assert!(error(&stream.clone_dtoh(&first).unwrap(), &by_hand.senders[0]) < 1e-10);
+    let [result, expected] = [owner, tracked].map(|each| stream.clone_dtoh(&each).unwrap());
+    assert!(bits(&result) == bits(&expected));
+    assert!((0.02..0.027).contains(&error(&result[..9001], &input[..9001])));
 }

@@ -110,7 +110,7 @@ cases_on!(
 fn a_communicator_that_does_not_block_works_alike_unsanitized() {
     on_hosts("aab", &[("NCCL_COMM_BLOCKING", "0")], false, |member, _| {
         cases::all_gather_gives_every_stripe_and_a_sum_is_not_divided(member);
-        cases::the_flat_schedule_gives_the_bits_of_a_plan_moved_by_hand(member);
+        cases::the_flat_schedule_gives_the_bits_of_its_steps_run_by_hand(member);
     });
 }
 

@@ -1,6 +1,7 @@
 //! Several ranks on a host.
 
-use grad_reduce::schedule::{Collective, Pace, Recipe, Schedule, Topology};
+use grad_reduce::quantize::bf16;
+use grad_reduce::schedule::{Collective, Pace, Recipe, Schedule, Step, Topology};
 use grad_reduce::{Codec, Levels, Policy, Round, Tensor};
 
 use crate::support::by_hand::ByHand;
@@ -66,7 +67,7 @@ fn a_swap_sends_the_bytes_of_the_flat_schedule_with_half_its_error() {
             let result = reducer
                 .all_reduce(gradient(member.rank, 0, 1 << 17))
                 .unwrap();
-            (error(&result, &exact), either!(&reducer, bytes_sent()))
+            (error(&result, &exact), reducer.bytes_sent())
         });
         results[0]
     });
@@ -141,6 +142,59 @@ fn each_stripe_leaves_a_host_once_on_up_to_128_hosts_of_8() {
     }
 }
 
+#[test]
+fn plain_bytes_and_exact_values_enter_each_host_once_and_at_their_own_width() {
+    let topology = Topology::new("aaabbbccc".chars());
+    let crossing = |recipe: &Recipe| {
+        let schedule = |rank| Schedule::new(recipe, &topology, rank).unwrap();
+        (0..9)
+            .map(|rank| schedule(rank).traffic().between_hosts)
+            .sum::<u64>()
+    };
+    let lengths = [1, 70_001, 0, 5, 300_000, 17, 0, 9999, 3];
+    let halves = vec![Tensor::new(&[10_000]).codec(Codec::Exact); 9];
+    let halves = Recipe::new::<bf16>(&Policy::default(), &halves).unwrap();
+    for (recipe, bytes) in [
+        (Recipe::bytes(&lengths).unwrap(), 380_026),
+        (halves, 180_000),
+    ] {
+        for collective in [Collective::AllGather, Collective::Broadcast { root: 4 }] {
+            assert_eq!(crossing(&recipe.clone().collective(collective)), 2 * bytes);
+        }
+    }
+}
+
+/// Each step costs the host microseconds, so a chunk must not have steps for every rank.
+#[test]
+fn a_chunk_has_as_few_steps_on_128_hosts_as_on_8() {
+    for collective in [
+        Collective::AllReduce,
+        Collective::ReduceScatter,
+        Collective::AllGather,
+    ] {
+        let [few, many] = [64, 1024].map(|ranks| {
+            let shard = [&[(1 << 14) / ranks, 4096][..], &[4]].map(Tensor::new);
+            let recipe = match collective {
+                Collective::AllGather => Recipe::bytes(&vec![(1 << 27) / ranks; ranks]),
+                _ => Recipe::new::<bf16>(&Policy::default(), &vec![shard; ranks].concat()),
+            };
+            let recipe = recipe.unwrap().collective(collective);
+            let recipe = recipe.pace(Pace::new(1).chunk_len(20 << 20));
+            let topology = Topology::new((0..ranks).map(|rank| rank / 8));
+            let schedule = Schedule::new(&recipe, &topology, 9).unwrap();
+            let calls = |step: &Step| match step {
+                Step::Start(exchange) => exchange.transfers().len(),
+                _ => 1,
+            };
+            schedule.steps().iter().map(calls).sum::<usize>()
+        });
+        assert!(
+            few == many && many < 4 * 20,
+            "{collective:?}: {few}, {many}"
+        );
+    }
+}
+
 /// What an encode loses is kept in a residual and sent later, so the sum over steps stays close to
 /// the true sum. That must hold on two levels too, in either collective.
 #[test]
@@ -155,10 +209,7 @@ fn error_feedback_keeps_the_running_mean_on_two_levels() {
                 (reducer.all_reduce(own.clone()).unwrap(), stripe)
             };
             let (wholes, stripes): (Vec<_>, Vec<_>) = (0..50).map(step).unzip();
-            for (results, exact) in [
-                (wholes, &exact[..]),
-                (stripes, &exact[reducer.plan().stripe()]),
-            ] {
+            for (results, exact) in [(wholes, &exact[..]), (stripes, &exact[reducer.stripe()])] {
                 assert!(error(&mean(&results), exact) < error(&results[0], exact) / 100.0);
             }
         });

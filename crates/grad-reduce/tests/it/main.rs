@@ -1,10 +1,11 @@
 //! Tests that need only Rust.
 
 mod hosts;
-mod plan;
+mod recipes;
 mod recorded;
 mod scale;
 mod state;
 #[path = "../support/mod.rs"]
 mod support;
 mod threads;
+mod transport;

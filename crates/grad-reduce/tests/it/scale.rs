@@ -7,7 +7,7 @@ use grad_reduce::Codec;
 
 use crate::support::cases::{gradient, gradients, vector};
 use crate::support::data::{error, mean};
-use crate::support::member::{either, on_threads};
+use crate::support::member::on_threads;
 
 thread_local! {
     static ALLOCATED: Cell<usize> = const { Cell::new(0) };
@@ -71,7 +71,7 @@ fn memory_and_bytes_sent_stay_bounded_as_ranks_are_added() {
                 .reducer(&vector(Codec::Rot4, LEN).chunk_len(1 << 18))
                 .unwrap();
             reducer.all_reduce(values).unwrap();
-            (ALLOCATED.get() - before, either!(&reducer, bytes_sent()))
+            (ALLOCATED.get() - before, reducer.bytes_sent())
         });
         let (memory, sent) = used.into_iter().max().unwrap();
         println!("{ranks} ranks: {memory} bytes allocated, {sent} sent");

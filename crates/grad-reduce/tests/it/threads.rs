@@ -23,9 +23,11 @@ macro_rules! on_1_to_7_ranks {
 
 on_1_to_7_ranks!(
     every_codec_gives_all_ranks_the_same_bits,
-    the_flat_schedule_gives_the_bits_of_a_plan_moved_by_hand,
+    the_flat_schedule_gives_the_bits_of_its_steps_run_by_hand,
     reduce_scatter_gives_the_mean_of_the_stripe,
     all_gather_gives_every_stripe_and_a_sum_is_not_divided,
+    gathered_and_broadcast_values_keep_every_bit,
+    bytes_of_any_lengths_are_gathered_up_to_a_limit,
     started_calls_each_have_their_own_result,
     tiny_and_empty_buckets,
     an_infinity_reaches_every_rank_and_the_next_step_is_clean,

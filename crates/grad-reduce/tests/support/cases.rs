@@ -1,7 +1,7 @@
 //! The cases that every engine must pass. Each rank of a group runs them together.
 
-use grad_reduce::quantize::{Cpu, f16};
-use grad_reduce::{Codec, Error, Levels, Op, Plan, Policy, Round, Setup, Tensor};
+use grad_reduce::quantize::{Cpu, bf16, f16};
+use grad_reduce::{Codec, CpuReducer, Error, Group, Levels, Op, Policy, Round, Setup, Tensor};
 
 use super::by_hand::ByHand;
 use super::data::{bits, error, mean, noise};
@@ -12,8 +12,10 @@ pub(crate) fn all(member: &mut Member) {
     let cases = [
         every_codec_gives_all_ranks_the_same_bits,
         reduce_scatter_gives_the_mean_of_the_stripe,
-        the_flat_schedule_gives_the_bits_of_a_plan_moved_by_hand,
+        the_flat_schedule_gives_the_bits_of_its_steps_run_by_hand,
         all_gather_gives_every_stripe_and_a_sum_is_not_divided,
+        gathered_and_broadcast_values_keep_every_bit,
+        bytes_of_any_lengths_are_gathered_up_to_a_limit,
         started_calls_each_have_their_own_result,
         tiny_and_empty_buckets,
         an_infinity_reaches_every_rank_and_the_next_step_is_clean,
@@ -70,7 +72,7 @@ fn policies() -> impl Iterator<Item = Policy> {
     ])
 }
 
-pub(crate) fn the_flat_schedule_gives_the_bits_of_a_plan_moved_by_hand(member: &mut Member) {
+pub(crate) fn the_flat_schedule_gives_the_bits_of_its_steps_run_by_hand(member: &mut Member) {
     let (tensors, mut seen) = (mixed_tensors(), Vec::new());
     for policy in policies() {
         let setup = Setup::new(tensors.clone())
@@ -78,7 +80,7 @@ pub(crate) fn the_flat_schedule_gives_the_bits_of_a_plan_moved_by_hand(member: &
             .levels(Levels::Flat);
         let mut reducer = member.reducer(&setup.seed(7).chunk_len(4096)).unwrap();
         let (len, mut by_hand) = (
-            reducer.plan().len(),
+            reducer.bucket_len(),
             ByHand::new(&policy, &tensors, member.ranks),
         );
         for step in 0..2 {
@@ -107,13 +109,10 @@ pub(crate) fn the_flat_schedule_gives_the_bits_of_a_plan_moved_by_hand(member: &
 
 /// What one encode with the first stage's codec loses.
 fn error_of_one_encode(policy: &Policy, tensors: &[Tensor], values: &[f32]) -> f64 {
-    let (plan, cpu) = (Plan::new::<f32>(policy, tensors, 0, 1).unwrap(), Cpu::new());
-    let (mut packed, mut decoded) = (vec![0; plan.scatter_bytes()], vec![0.0; plan.len()]);
-    let steps = plan.on_cpu(&cpu, Round::default());
-    steps
-        .encode(values, Some(&mut vec![0.0; plan.len()]), &mut packed)
-        .unwrap();
-    steps.reduce(&packed, &mut decoded).unwrap();
+    let (setup, alone) = (Setup::new(tensors.to_vec()), Group::threads(1).remove(0));
+    let mut reducer = CpuReducer::new(&setup.policy(*policy), alone, &Cpu::new()).unwrap();
+    let mut decoded = vec![0.0; values.len()];
+    reducer.reduce_scatter(values, &mut decoded).unwrap();
     error(&decoded, values)
 }
 
@@ -123,7 +122,7 @@ pub(crate) fn every_codec_gives_all_ranks_the_same_bits(member: &mut Member) {
     for policy in policies() {
         let setup = Setup::new(tensors.clone()).policy(policy).chunk_len(4096);
         let mut reducer = member.reducer(&setup).unwrap();
-        let len = reducer.plan().len();
+        let len = reducer.bucket_len();
         let result = reducer.all_reduce(gradient(member.rank, 0, len)).unwrap();
         seen.extend(bits(&result));
         if member.rank == 0 {
@@ -163,7 +162,7 @@ pub(crate) fn reduce_scatter_gives_the_mean_of_the_stripe(member: &mut Member) {
         let stripe = reducer
             .reduce_scatter(gradient(member.rank, 0, len), started)
             .unwrap();
-        let error = error(&stripe, &exact[reducer.plan().stripe()]);
+        let error = error(&stripe, &exact[reducer.stripe()]);
         assert!((0.0105..0.0127).contains(&error), "{error}");
     }
 }
@@ -176,12 +175,59 @@ pub(crate) fn all_gather_gives_every_stripe_and_a_sum_is_not_divided(member: &mu
     let stripe = reducer
         .reduce_scatter(gradient(member.rank, 0, len), false)
         .unwrap();
-    let gathered = reducer.all_gather(stripe).unwrap();
+    let gathered = reducer.all_gather(stripe, true).unwrap();
     let reduced = reducer.all_reduce(gradient(member.rank, 0, len)).unwrap();
     let mut sum = mean(&gradients(member.ranks, 0, len));
     sum.iter_mut().for_each(|mean| *mean *= member.ranks as f32);
     assert!(error(&gathered, &sum) < 3e-4 && error(&reduced, &sum) < 3e-4);
     assert_same_on_all_ranks(member, &bits(&gathered));
+}
+
+/// Weights travel this way. Every bit pattern is there, so NaNs with payloads are too.
+pub(crate) fn gathered_and_broadcast_values_keep_every_bit(member: &mut Member) {
+    let patterns: Vec<_> = (0..=u16::MAX).chain(0..7).map(bf16::from_bits).collect();
+    let same = |values: Vec<bf16>| {
+        bytemuck::cast_slice::<_, u16>(&values) == bytemuck::cast_slice::<_, u16>(&patterns)
+    };
+    let setup = Setup::new([Tensor::new(&[patterns.len()])]).chunk_len(4096);
+    // In these shards, an exact tensor of an odd length stands between two that are coded.
+    let shard = [9000, 333, 5000].map(|len| Tensor::new(&[len]));
+    let shards = Setup::new(vec![shard; member.ranks].concat()).chunk_len(4096);
+    let [mut reducer, mut mixed] = [setup, shards].map(|setup| member.reducer(&setup).unwrap());
+
+    let stripe = patterns[reducer.stripe()].to_vec();
+    assert!(same(reducer.all_gather(stripe, false).unwrap()));
+    for root in [0, member.ranks - 1] {
+        let mut own = patterns.clone();
+        own.rotate_left(usize::from(member.rank != root));
+        assert!(same(reducer.broadcast(root, own).unwrap()));
+    }
+
+    let nans = |rank: usize| (0..333).map(move |i| 0x7f81 + (rank + i) as u16 % 127);
+    let mut own = vec![bf16::ONE; 14_333];
+    own.splice(9000..9333, nans(member.rank).map(bf16::from_bits));
+    let gathered = mixed.all_gather(own, true).unwrap();
+    for (rank, shard) in gathered.chunks(14_333).enumerate() {
+        assert!(shard[9000..9333].iter().map(|v| v.to_bits()).eq(nans(rank)));
+        let coded = shard[..9000].iter().chain(&shard[9333..]);
+        let coded: Vec<_> = coded.map(|value| value.to_f32()).collect();
+        assert!(error(&coded, &[1.0; 14_000]) < 0.02);
+    }
+}
+
+pub(crate) fn bytes_of_any_lengths_are_gathered_up_to_a_limit(member: &mut Member) {
+    let mut reducer = member.reducer::<f32>(&vector(Codec::Rot4, 0)).unwrap();
+    for lengths in [[1, 70_001, 0], [20_003; 3], [0; 3]] {
+        let bytes = |rank: usize| (0..lengths[rank % 3]).map(move |i| (i % 251 + rank) as u8);
+        let all: Vec<Vec<_>> = (0..member.ranks).map(|r| bytes(r).collect()).collect();
+        let total = all.concat().len();
+        if total > 0 {
+            let limit = total - usize::from(member.rank == 0);
+            let refusal = reducer.all_gather_bytes(&all[member.rank], limit);
+            assert!(matches!(refusal, Err(Error::Limit { .. })));
+        }
+        assert!(reducer.all_gather_bytes(&all[member.rank], total).unwrap() == all);
+    }
 }
 
 pub(crate) fn started_calls_each_have_their_own_result(member: &mut Member) {
@@ -206,7 +252,7 @@ pub(crate) fn tiny_and_empty_buckets(member: &mut Member) {
             let result = reducer.all_reduce(input(member.rank)).unwrap();
             assert!(error(&result, &exact) < 1e-3, "{codec}: {result:?}");
             let stripe = reducer.reduce_scatter(input(member.rank), false).unwrap();
-            assert!(error(&stripe, &exact[reducer.plan().stripe()]) < 1e-3);
+            assert!(error(&stripe, &exact[reducer.stripe()]) < 1e-3);
         }
     }
 }
@@ -255,6 +301,7 @@ pub(crate) fn ranks_that_disagree_all_get_an_error(member: &mut Member) {
             "the number of values (50000 and 50001)",
         ),
         (usual.clone().seed(1), "the seed"),
+        (usual.clone().chunk_len(8192), "the size of the chunks"),
         (usual.clone().op(Op::Sum), "the op"),
         (usual.clone().levels(Levels::Flat), "the levels"),
         (vector(Codec::Cntk64, 50_000), "cntk64 needs f64"),

@@ -1,10 +1,11 @@
 //! One face for a rank on any engine and device, so that every case runs on all of them.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use grad_reduce::quantize::gpu_device::{CudaStream, Device};
 use grad_reduce::quantize::{Cpu, Element, Gpu};
-use grad_reduce::{CpuReducer, GpuReducer, Group, Plan, Result, Setup};
+use grad_reduce::{CpuReducer, GpuReducer, Group, Result, Setup};
 
 pub(crate) enum Engine<'a> {
     Groups(Box<dyn FnMut() -> Group + Send + 'a>),
@@ -34,9 +35,18 @@ pub(crate) fn on_threads<R: Send>(ranks: usize, work: impl Fn(&mut Member) -> R 
 
 /// Likewise, where each letter of `hosts` names the host of a rank.
 pub(crate) fn on_hosts<R: Send>(hosts: &str, work: impl Fn(&mut Member) -> R + Sync) -> Vec<R> {
+    on_groups(hosts, Group::threads, work)
+}
+
+/// Likewise, where `make` gives the members of a new group of so many ranks.
+pub(crate) fn on_groups<R: Send>(
+    hosts: &str,
+    make: fn(usize) -> Vec<Group>,
+    work: impl Fn(&mut Member) -> R + Sync,
+) -> Vec<R> {
     let ranks = hosts.len();
     let mut groups: Vec<Vec<Group>> = (0..ranks).map(|_| Vec::new()).collect();
-    for group in (0..100).flat_map(|_| Group::threads(ranks)) {
+    for group in (0..100).flat_map(|_| make(ranks)) {
         let rank = group.rank();
         groups[rank].push(group.on_host(&hosts[rank..=rank]));
     }
@@ -98,8 +108,17 @@ macro_rules! either {
 pub(crate) use either;
 
 impl<T: Element> Any<T> {
-    pub(crate) fn plan(&self) -> &Plan {
-        either!(self, plan())
+    pub(crate) fn bucket_len(&self) -> usize {
+        either!(self, bucket_len())
+    }
+
+    pub(crate) fn stripe(&self) -> Range<usize> {
+        either!(self, stripe())
+    }
+
+    pub(crate) fn bytes_sent(&self) -> u64 {
+        let traffic = either!(self, traffic());
+        traffic.between_hosts + traffic.inside_host
     }
 
     pub(crate) fn all_reduce(&mut self, mut values: Vec<T>) -> Result<Vec<T>> {
@@ -115,7 +134,7 @@ impl<T: Element> Any<T> {
     }
 
     pub(crate) fn reduce_scatter(&mut self, values: Vec<T>, started: bool) -> Result<Vec<T>> {
-        let mut stripe = vec![T::default(); self.plan().stripe().len()];
+        let mut stripe = vec![T::default(); self.stripe().len()];
         match self {
             Self::Cpu(reducer) if started => {
                 Ok(reducer.start_reduce_scatter(values, stripe)?.wait()?.1)
@@ -138,16 +157,44 @@ impl<T: Element> Any<T> {
         }
     }
 
-    pub(crate) fn all_gather(&mut self, stripe: Vec<T>) -> Result<Vec<T>> {
-        let mut values = vec![T::default(); self.plan().len()];
+    pub(crate) fn all_gather(&mut self, stripe: Vec<T>, packed: bool) -> Result<Vec<T>> {
+        let mut values = vec![T::default(); self.bucket_len()];
         match self {
-            Self::Cpu(reducer) => reducer.all_gather(&stripe, &mut values).map(|()| values),
+            Self::Cpu(reducer) if packed => reducer.all_gather_packed(&stripe, &mut values)?,
+            Self::Cpu(reducer) => reducer.all_gather(&stripe, &mut values)?,
             Self::Gpu(reducer, stream) => {
-                let [stripe, mut values] = [stripe, values].map(|v| stream.clone_htod(&v).unwrap());
-                reducer.all_gather(stream, &stripe, &mut values)?;
+                let [stripe, mut all] = [stripe, values].map(|v| stream.clone_htod(&v).unwrap());
+                match packed {
+                    true => reducer.all_gather_packed(stream, &stripe, &mut all)?,
+                    false => reducer.all_gather(stream, &stripe, &mut all)?,
+                }
+                values = stream.clone_dtoh(&all).unwrap();
+            }
+        }
+        Ok(values)
+    }
+
+    pub(crate) fn broadcast(&mut self, root: usize, mut values: Vec<T>) -> Result<Vec<T>> {
+        match self {
+            Self::Cpu(reducer) => reducer.broadcast(root, &mut values).map(|()| values),
+            Self::Gpu(reducer, stream) => {
+                let mut values = stream.clone_htod(&values).unwrap();
+                reducer.broadcast(stream, root, &mut values)?;
                 Ok(stream.clone_dtoh(&values).unwrap())
             }
         }
+    }
+
+    pub(crate) fn all_gather_bytes(&mut self, own: &[u8], limit: usize) -> Result<Vec<Vec<u8>>> {
+        let (all, places) = match self {
+            Self::Cpu(reducer) => reducer.all_gather_bytes(own, limit)?,
+            Self::Gpu(reducer, stream) => {
+                let own = stream.clone_htod(own).unwrap();
+                let (all, places) = reducer.all_gather_bytes(stream, &own, limit)?;
+                (stream.clone_dtoh(&all).unwrap(), places)
+            }
+        };
+        Ok(places.into_iter().map(|each| all[each].to_vec()).collect())
     }
 
     /// Starts an all-reduce, and gives what waits for it.

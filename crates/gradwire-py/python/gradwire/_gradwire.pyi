@@ -1,13 +1,20 @@
 from collections.abc import Callable, Sequence
-from typing import TypeAlias, final
+from typing import ClassVar, TypeAlias, final
 
 __all__ = [
     "VERSION",
+    "Among",
+    "Codings",
+    "Exchange",
+    "Finish",
     "GpuLocks",
     "Layout",
+    "Pace",
+    "Pattern",
     "Processor",
     "Recipe",
     "Schedule",
+    "Transfer",
     "Vote",
     "cancel_waiter",
     "codec_name",
@@ -19,8 +26,6 @@ _Extent: TypeAlias = tuple[int, int]
 _Place: TypeAlias = tuple[Processor, int]
 _When: TypeAlias = tuple[int, int]
 _Ends: TypeAlias = tuple[int, int]
-_Messages: TypeAlias = list[tuple[int, int, int]]
-_Transfer: TypeAlias = tuple[_Messages, _Messages, tuple[str, _Ends, _Ends] | None]
 
 VERSION: str
 
@@ -53,35 +58,92 @@ class Recipe:
         collective: str,
         sums: bool,
         flat: bool,
+        root: int = 0,
     ) -> Recipe: ...
     @property
     def has_error_feedback(self) -> bool: ...
     def stretch(self, start: int, end: int) -> tuple[Layout, int]: ...
-    def vote(self, when: _When, facts: Sequence[tuple[str, int]]) -> Vote: ...
+
+@final
+class Pace:
+    def __new__(
+        cls,
+        depth: int,
+        *,
+        message_len: int | None = None,
+        chunk_len: int | None = None,
+        overlap_len: int | None = None,
+        least_message_len: int | None = None,
+    ) -> Pace: ...
 
 @final
 class Vote:
+    def __new__(
+        cls, recipe: Recipe, pace: Pace, when: _When, facts: Sequence[tuple[str, int]]
+    ) -> Vote: ...
     @property
     def message(self) -> bytes: ...
     def count(self, gathered: bytes) -> list[int]: ...
 
 @final
 class Schedule:
-    def __new__(
-        cls, recipe: Recipe, hosts: Sequence[int], rank: int, pace: tuple[int, int, int]
-    ) -> Schedule: ...
+    def __new__(cls, recipe: Recipe, pace: Pace, hosts: Sequence[int], rank: int) -> Schedule: ...
     @property
     def scratch_bytes(self) -> int: ...
     @property
     def traffic(self) -> tuple[int, int]: ...
     @property
+    def stripe(self) -> _Ends: ...
+    @property
     def residuals(self) -> list[list[_Ends]]: ...
     @property
     def team(self) -> int: ...
-    def steps(
-        self,
-    ) -> list[tuple[str, _Ends] | tuple[list[_Transfer], list[_Ends], list[_Ends]] | tuple[()]]: ...
-    def code(self, steps: _Ends, place: _Place, when: _When, memory: Sequence[_Extent]) -> None: ...
+    @property
+    def has_two_levels(self) -> bool: ...
+    @property
+    def arrangement(self) -> int: ...
+    def grid(self) -> list[list[int]] | None: ...
+    def steps(self) -> list[Codings | Exchange | Finish]: ...
+
+@final
+class Codings:
+    @property
+    def stage(self) -> str: ...
+    def run(self, place: _Place, when: _When, memory: Sequence[_Extent]) -> None: ...
+
+@final
+class Exchange:
+    @property
+    def transfers(self) -> list[Transfer]: ...
+    @property
+    def sent(self) -> list[_Ends]: ...
+    @property
+    def received(self) -> list[_Ends]: ...
+
+@final
+class Finish: ...
+
+@final
+class Among:
+    AllRanks: ClassVar[Among]
+    ThisHost: ClassVar[Among]
+    Hosts: ClassVar[Among]
+
+@final
+class Pattern:
+    AllToAll: ClassVar[Pattern]
+    AllGather: ClassVar[Pattern]
+
+@final
+class Transfer:
+    @property
+    def among(self) -> Among: ...
+    @property
+    def sends(self) -> list[tuple[int, _Ends]]: ...
+    @property
+    def receives(self) -> list[tuple[int, _Ends]]: ...
+    @property
+    def collective(self) -> tuple[Pattern, _Ends, _Ends] | None: ...
 
 @final
 class GpuLocks:

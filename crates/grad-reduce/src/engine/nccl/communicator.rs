@@ -12,7 +12,7 @@ use cudarc::nccl::sys::{self, ncclDataType_t::ncclUint8, ncclResult_t};
 use gpu_device::{CudaEvent, CudaStream, During, Library};
 
 use crate::engine::DEFAULT_TIMEOUT;
-use crate::schedule::{Exchange, Message, Pattern, RawBytes, Transfer};
+use crate::schedule::{Among, Exchange, Message, Pattern, RawBytes, Transfer};
 use crate::{Error, Result};
 
 pub(super) const ID_LEN: usize = 128;
@@ -63,7 +63,9 @@ unsafe fn add_to_group(
     let on = stream.cu_stream().cast();
     // NCCL's own all-gather is faster than the same sends and receives. An all-to-all gains nothing
     // from a collective call, since NCCL runs it as sends and receives too.
-    if let Some((Pattern::AllGather, from, to)) = transfer.as_collective() {
+    if transfer.among() == Among::AllRanks
+        && let Some((Pattern::AllGather, from, to)) = transfer.as_collective()
+    {
         let (from, to) = (scratch.part(from)?, scratch.part(to)?.address());
         // SAFETY: both parts lie in the scratch.
         let queued = unsafe {

@@ -83,7 +83,7 @@ impl Rank {
     }
 
     fn values(&self, step: u64) -> Untracked {
-        self.upload(step, self.reducer.plan().len())
+        self.upload(step, self.reducer.bucket_len())
     }
 
     fn download(&self, buffer: &impl DevicePtr<f32>) -> Vec<u32> {
@@ -93,7 +93,7 @@ impl Rank {
     /// Makes each collective with no wait in between, and gives the buffers that hold the results.
     fn collectives(&mut self) -> [Untracked; 3] {
         let mut buffers = [0, 1, 2].map(|step| self.values(step));
-        let mut stripe = self.upload(3, self.reducer.plan().stripe().len());
+        let mut stripe = self.upload(3, self.reducer.stripe().len());
         let (
             Self {
                 reducer, stream, ..
@@ -105,8 +105,12 @@ impl Rank {
             .reduce_scatter(stream, &second.view, &mut stripe.view)
             .unwrap();
         reducer
-            .all_gather(stream, &stripe.view, &mut second.view)
+            .all_gather_packed(stream, &stripe.view, &mut second.view)
             .unwrap();
+        reducer
+            .all_gather(stream, &stripe.view, &mut third.view)
+            .unwrap();
+        reducer.broadcast(stream, 0, &mut third.view).unwrap();
         reducer.all_reduce(stream, &mut third.view).unwrap();
         buffers
     }

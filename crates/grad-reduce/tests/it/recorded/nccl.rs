@@ -48,7 +48,7 @@ fn no_collective_blocks_the_host_or_copies_to_it() {
             let mut rank = Rank::new(member, &setup().chunk_len(16_384));
             let values = rank
                 .stream
-                .alloc_zeros::<f32>(rank.reducer.plan().len())
+                .alloc_zeros::<f32>(rank.reducer.bucket_len())
                 .unwrap();
             let ((_buffers, started), log) = calls_of(|| {
                 (

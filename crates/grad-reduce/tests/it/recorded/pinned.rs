@@ -58,7 +58,7 @@ fn a_started_call_does_not_block_its_caller() {
             let mut rank = Rank::new(member, &setup());
             let values = rank
                 .stream
-                .alloc_zeros::<f32>(rank.reducer.plan().len())
+                .alloc_zeros::<f32>(rank.reducer.bucket_len())
                 .unwrap();
             let (call, log) = calls_of(|| rank.reducer.start_all_reduce(&rank.stream, values));
             assert_eq!(log.count(Call::Block), 0);

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
-from .._gradwire import VERSION, Recipe
+from .._gradwire import Pace, Recipe, Vote
 from . import Settings
 from .launcher import Seat
 
@@ -66,15 +66,20 @@ def join(seat: Seat, settings: Settings) -> Iterator[Cluster]:
         "--parameters": settings.parameters or 0,
         "--step-time": round(1e6 * (settings.step_time or 0)),
         "whether they have a GPU": device.type == "cuda",
-        "gradwire's version": int.from_bytes(VERSION.encode()[:8], "big"),
     }
-    # The vote of any collective finds the hosts, and names a fact on which the ranks differ.
+    # The vote of any collective finds the hosts, and names a fact or version that differs.
     recipe = Recipe(("exact", None, 0, None, False), "float32", [], "all_reduce", False, False)
-    vote = recipe.vote((0, 0), list(facts.items()))
+    vote = Vote(recipe, Pace(1), (0, 0), list(facts.items()))
     host_of = vote.count(_roll_call(store, seat, vote.message, settings.timeout))
     backend = "nccl" if device.type == "cuda" else "gloo"
+    # Without `device_id`, PyTorch 2.16 chooses NCCL's GPU by the rank, and ignores `set_device`.
     dist.init_process_group(
-        backend, store=store, rank=seat.rank, world_size=seat.ranks, timeout=timeout
+        backend,
+        store=store,
+        rank=seat.rank,
+        world_size=seat.ranks,
+        timeout=timeout,
+        device_id=device if device.type == "cuda" else None,
     )
     try:
         yield Cluster(device, host_of, timeout)

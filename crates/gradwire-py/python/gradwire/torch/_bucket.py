@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 
 from .._arrays import Place, dtype_name
-from .._gradwire import Recipe, Schedule
-from ._channel.transport import Job, Link, MoverOf, Route, named_stage
+from .._gradwire import Recipe
+from ._channel.transport import Job, Link, MoverOf, Poll, Route, named_stage
 from ._feedback import Residuals
 from ._optimizers import Setting
 from ._sample import Sample, Sent
@@ -42,14 +42,6 @@ class Call(NamedTuple):
     entries: tuple[Entry, ...]
 
 
-class Poll(NamedTuple):
-    """The ranks' votes on a call, on their way."""
-
-    is_ready: Callable[[], bool]
-    hosts: Callable[[], list[int]]
-    """Waits, and gives each rank's host. If the ranks disagree, all raise the same error."""
-
-
 class Bucket:
     def __init__(self, link: Link, policy: Policy, flat: bool, call: Call) -> None:
         self.link, self.policy, self.flat, self.call = link, policy, flat, call
@@ -79,9 +71,7 @@ class Bucket:
         return Recipe(policy, dtype_name(dtype), entries, collective, sums, self.flat)
 
     def _route(self, recipe: Recipe) -> Route:
-        has_two_levels = not self.flat and 1 < len(set(self.hosts)) < len(self.hosts)
-        pace = self.link.pace(has_two_levels)
-        return Route(recipe, Schedule(recipe, self.hosts, self.link.rank, pace))
+        return Route(self.link, recipe, self.hosts)
 
     def setting_of(self, entry: Entry) -> Setting:
         """What the policy makes of an entry."""
@@ -112,10 +102,7 @@ class Bucket:
 
     def poll(self, when: tuple[int, int], facts: Mapping[str, int]) -> Poll:
         """Starts to check that all ranks have this call, this seed and step, and these facts."""
-        facts = {**facts, "whether the tensors are on a GPU": self.link.side is not None}
-        vote = self.recipe.vote(when, list(facts.items()))
-        gathering = self.link.gather(vote.message)
-        return Poll(gathering.is_ready, lambda: vote.count(gathering.wait()))
+        return self.link.poll(self.recipe, when, facts)
 
     def job(
         self,

@@ -10,7 +10,6 @@ import torch
 
 from .._gradwire import Schedule
 from ._channel.transport import Link
-from ._channel.transport.route import Exchange, Message, Transfer
 
 SENDER, OWNER = 0, 1
 
@@ -69,8 +68,7 @@ class Residuals:
 
     def wait(self) -> None:
         self.idle.wait()
-        if self.link.side is not None:
-            torch.cuda.current_stream(self.link.device).wait_stream(self.link.side.stream)
+        self.link.wait_for_jobs()
 
     def load(self, scale: torch.Tensor | None) -> list[torch.Tensor]:
         """The residuals at this loss scale, in the type that the codecs work in."""
@@ -170,29 +168,14 @@ def _send_and_add(
     incoming: list[list[torch.Tensor]],
 ) -> list[int]:
     """Sends each rank its outgoing values, and adds what each rank sends to its incoming places."""
-    sends: list[Message] = []
-    receives: list[Message] = []
-    end = 0
-    for messages, lists in (sends, outgoing), (receives, incoming):
-        for peer, tensors in enumerate(lists):
-            if size := sum(tensor.nbytes for tensor in tensors):
-                messages.append((peer, end, end := end + size))
-    places = [place for tensors in incoming for place in tensors]
-    values = [tensor for tensors in outgoing for tensor in tensors]
-    mover, middle = link.mover(link.next_turn(), end), sum(tensor.nbytes for tensor in values)
-    scratch = mover.scratch.view(like.dtype)
-    scratch[: middle // like.itemsize] = torch.cat([like[:0], *values])
-    mover.start(Exchange([Transfer(sends, receives)], [(0, middle)], [(middle, end)]))
-    mover.finish()
-    at = middle // like.itemsize
-    for place in places:
-        place.add_(scratch[at : (at := at + len(place))])
-    return [sum(tensor.nbytes for tensor in tensors) for tensors in outgoing]
+    sent = [torch.cat([like[:0], *tensors]) for tensors in outgoing]
+    arrived = [like.new_empty(sum(map(len, places))) for places in incoming]
+    link.swap(*([each.view(torch.uint8) for each in side] for side in (sent, arrived)))
+    for places, values in zip(incoming, arrived, strict=True):
+        for place, part in zip(places, values.split(list(map(len, places))), strict=False):
+            place.add_(part)
+    return [each.nbytes for each in sent]
 
 
 def _gather_json(link: Link, own: Any) -> list[Any]:
-    text = json.dumps(own).encode()
-    sizes = link.gather(len(text).to_bytes(8, "little")).wait()
-    size = max(int.from_bytes(sizes[at : at + 8], "little") for at in range(0, len(sizes), 8))
-    texts = link.gather(text.ljust(size)).wait()
-    return [json.loads(texts[at : at + size]) for at in range(0, len(texts), size)]
+    return [json.loads(text) for text in link.gather_bytes(json.dumps(own).encode())]

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from ._bucket import Bucket, Call, Policy, Poll
-from ._channel.transport import Job, Route, connect
+from ._bucket import Bucket, Call, Policy
+from ._channel.transport import Job, Poll, Route, connect
 from ._ddp import Pass, Wrapper, Wrappers
 from ._feedback import Feedback, Kept, Residuals
 from ._optimizers import Setting, Watch

@@ -1,18 +1,21 @@
-"""Runs `grad-reduce`'s schedules over a process group. It moves bytes, and knows no collective."""
+"""Runs `grad-reduce`'s schedules over a process group. It moves bytes, and knows no algorithm."""
 
-from .gloo import connect
-from .link import Gathering, Job, Link, finished, plain_all_gather
-from .route import ON_THE_LINK, MoverOf, Route, named_stage
+import torch
+import torch.distributed as dist
 
-__all__ = [
-    "ON_THE_LINK",
-    "Gathering",
-    "Job",
-    "Link",
-    "MoverOf",
-    "Route",
-    "connect",
-    "finished",
-    "named_stage",
-    "plain_all_gather",
-]
+from .gloo import GlooLink
+from .link import Job, Link, MoverOf, Poll, finished, plain_all_gather
+from .nccl import NcclLink
+from .route import ON_THE_LINK, Route, named_stage
+
+__all__ = ["ON_THE_LINK", "Job", "Link", "MoverOf", "Poll", "Route"]
+__all__ += ["connect", "finished", "named_stage", "plain_all_gather"]
+
+
+def connect(group: dist.ProcessGroup, device: torch.device) -> Link:
+    """The link that suits the group's backend for this device."""
+    config = dist.get_backend_config(group)
+    backend = dict(pair.split(":") for pair in config.split(",")).get(device.type)
+    if backend is None:
+        raise ValueError(f"the process group ({config}) cannot send tensors on {device}")
+    return (GlooLink if backend == "gloo" else NcclLink)(group, device, backend)

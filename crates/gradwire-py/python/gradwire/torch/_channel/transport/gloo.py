@@ -1,4 +1,4 @@
-"""The engine for gloo, which runs each job on a thread and sends its messages by tag.
+"""The link for gloo, which runs each job on a thread and sends its messages by tag.
 
 A job's later exchanges can start only when its first has ended. As collectives, they would race
 with those that DDP and the model start meanwhile, and ranks would disagree on their order.
@@ -19,8 +19,8 @@ import torch.distributed as dist
 from torch.futures import Future
 
 from .... import _arrays
-from .link import NO_LIMIT, Gathering, Job, Link
-from .route import Exchange, Mover, MoverOf
+from ...._gradwire import Exchange, Pace, Schedule
+from .link import Job, Letters, Link, MoverOf
 
 FIRST_TAG, TAGS = 0x6777_0000, 2**16
 MOST_THREADS = 8
@@ -77,36 +77,30 @@ def _wait_for_stream(device: torch.device) -> None:
 class ByTag:
     """Moves one job's messages. Those of a GPU go through a copy of the scratch on the host."""
 
-    def __init__(self, link: Link, turn: int, size: int) -> None:
-        self.link, self.tag = link, FIRST_TAG + turn % TAGS
+    def __init__(self, link: "GlooLink", turn: int, schedule: Schedule) -> None:
+        self.link, self.turn, size = link, turn, schedule.scratch_bytes
         self.scratch = self.on_host = torch.empty(size, dtype=torch.uint8, device=link.device)
         if self.scratch.is_cuda:
             self.on_host = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
         self.in_flight: deque[tuple[Exchange, list[dist.Work]]] = deque()
 
     def start(self, exchange: Exchange) -> None:
-        group, rank, on_host = self.link.group, self.link.rank, self.on_host
+        rank, on_host = self.link.rank, self.on_host
         if on_host is not self.scratch:
             for start, end in exchange.sent:
                 on_host[start:end].copy_(self.scratch[start:end], non_blocking=True)
             # This also ends earlier copies to the GPU, whose bytes may now be received again.
             _wait_for_stream(self.link.device)
-        # Receives go first: gloo sends a message only once its receiver has asked for it, and the
-        # request would otherwise queue behind this rank's own data.
-        works = [
-            group.recv([on_host[start:end]], peer, self.tag)
-            for transfer in exchange.transfers
-            for peer, start, end in transfer.receives
-            if peer != rank
-        ]
+        sends, receives = [], []
         for transfer in exchange.transfers:
-            to_itself = (on_host[a:b] for peer, a, b in transfer.receives if peer == rank)
-            for peer, start, end in transfer.sends:
+            to_itself = (on_host[a:b] for peer, (a, b) in transfer.receives if peer == rank)
+            receives += [(peer, on_host[a:b]) for peer, (a, b) in transfer.receives if peer != rank]
+            for peer, (start, end) in transfer.sends:
                 if peer == rank:
                     next(to_itself).copy_(on_host[start:end])
                 else:
-                    works.append(group.send([on_host[start:end]], peer, self.tag))
-        self.in_flight.append((exchange, works))
+                    sends.append((peer, on_host[start:end]))
+        self.in_flight.append((exchange, self.link._post(sends, receives, self.turn)))
 
     def finish(self) -> None:
         exchange, works = self.in_flight.popleft()
@@ -120,33 +114,32 @@ class ByTag:
 class GlooLink(Link):
     runs_side_by_side = True
 
-    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
-        super().__init__(group, device)
-        self.crew = _crews.setdefault(group, Crew())
-
-    def pace(self, has_two_levels: bool) -> tuple[int, int, int]:
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, backend: str) -> None:
+        super().__init__(group, device, backend)
+        self.crew, self.on_gpu = _crews.setdefault(group, Crew()), device.type == "cuda"
         # Small messages let one chunk be coded while others travel.
-        return (8, 2**18, NO_LIMIT) if self.side is None else (8, NO_LIMIT, 2**22)
+        self.pace = Pace(8, chunk_len=2**22) if self.on_gpu else Pace(8, message_len=2**18)
 
     def next_turn(self) -> int:
         return next(self.crew.turns)
 
-    def mover(self, turn: int, size: int) -> Mover:
-        return ByTag(self, turn, size)
-
-    def gather(self, message: bytes) -> Gathering:
-        return self._gather_on_host(message)
+    def _post(self, sends: Letters, receives: Letters, turn: int | None = None) -> list[dist.Work]:
+        tag = FIRST_TAG + (self.next_turn() if turn is None else turn) % TAGS
+        # Receives go first: gloo sends a message only once its receiver has asked for it, and the
+        # request would otherwise queue behind this rank's own data.
+        works = [self.group.recv([tensor], peer, tag) for peer, tensor in receives]
+        return works + [self.group.send([tensor], peer, tag) for peer, tensor in sends]
 
     def run(self, job: Job) -> None:
         # A job on a GPU ends only once the GPU has finished it, so this wait needs no events.
         self._submit(job, Future()).wait()
 
     def start(self, job: Job) -> Future[torch.Tensor]:
-        return self._submit(job, Future(devices=[self.device] if self.side else None))
+        return self._submit(job, Future(devices=[self.device] if self.on_gpu else None))
 
     def _submit(self, job: Job, done: Future[torch.Tensor]) -> Future[torch.Tensor]:
         # The thread count and the current stream are this thread's, so they are read here.
-        if self.side is None:
+        if not self.on_gpu:
             work = functools.partial(job.work, _arrays.host())
         else:
             ready = torch.cuda.current_stream(self.device).record_event()
@@ -172,19 +165,10 @@ class GlooLink(Link):
         try:
             for wait in job.before:
                 wait()
-            work(functools.partial(self.mover, job.turn))
+            work(functools.partial(ByTag, self, job.turn))
             done.set_result(job.result)
         except Exception as error:
             done.set_exception(error)  # type: ignore[arg-type]
         finally:
             if job.ended is not None:
                 job.ended.set()
-
-
-def connect(group: dist.ProcessGroup, device: torch.device) -> Link:
-    """The link that suits the group's backend for this device."""
-    config = dist.get_backend_config(group)
-    backend = dict(pair.split(":") for pair in config.split(",")).get(device.type)
-    if backend is None:
-        raise ValueError(f"the process group ({config}) cannot send tensors on {device}")
-    return (GlooLink if backend == "gloo" else Link)(group, device)
