@@ -1,5 +1,8 @@
 """What a user of each crate has to build."""
 
+import ast
+import functools
+import re
 import subprocess
 from pathlib import Path
 
@@ -39,3 +42,38 @@ def test_a_crate_builds_only_the_layers_below_it(crate):
 def test_a_library_user_builds_no_command_line_parser(crate):
     assert "clap" not in built_for(crate, "--no-default-features")
     assert ("clap" in built_for(crate)) == (crate in ("gpu-select", "gradwire"))
+
+
+PACKAGE = Path(__file__).parents[1] / "crates/gradwire-py/python/gradwire/torch"
+
+
+def imported_by(module):
+    """The modules of `gradwire.torch` that a module names, wherever in it."""
+    for node in ast.walk(ast.parse(module.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            base = module.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+            for name in node.names:
+                places = [base / name.name, base]
+                files = [f for p in places for f in (p.with_suffix(".py"), p / "__init__.py")]
+                found = next(filter(Path.is_file, files), None)
+                if found and found.is_relative_to(PACKAGE):
+                    yield found
+
+
+@functools.cache
+def longest_chain(module):
+    return [module.name, *max(map(longest_chain, imported_by(module)), key=len, default=[])]
+
+
+def test_the_python_package_is_at_most_seven_modules_deep():
+    chain = longest_chain(PACKAGE / "__init__.py")
+    assert 3 < len(chain) <= 7, chain
+
+
+def test_the_python_package_scans_neither_heap_nor_stack_and_has_torchs_private_names_in_one_file():
+    for module in PACKAGE.rglob("*.py"):
+        text = module.read_text()
+        assert not re.search(r"\bgc\b|_getframe|currentframe|inspect\.stack", text), module
+        names = [ast.unparse(n) for n in ast.walk(ast.parse(text)) if isinstance(n, ast.Attribute)]
+        private = [name for name in names if re.match(r"(torch|dist)(\.\w+)*\._[a-zA-Z]", name)]
+        assert bool(private) == (module.name == "_private_torch.py"), (module, private)

@@ -15,10 +15,6 @@ const BLOCK: usize = 1024;
 /// bytes on its two bounds. Stripes are cut between columns, so longer ones make them uneven.
 const COLUMN_LENS: Range<usize> = 64..16_385;
 
-/// The shortest row that gets a scale of its own. The scale takes a byte, which for shorter rows
-/// would add over a quarter to `rot4`'s bytes.
-const SHORTEST_SCALED_ROW: usize = 8;
-
 #[derive(Debug)]
 pub(crate) struct Bucket {
     pub(crate) element: ElementType,
@@ -151,7 +147,7 @@ fn tensor_layout<T: Element>(
     // A dummy tensor in front, which is then sliced off, makes the numbers depend on the key alone.
     let skipped = (hash([key]) >> 18) as usize * BLOCK;
     builder.tensor(Codec::Rot1, &[skipped])?;
-    match row_len.filter(|&row_len| row_scales && row_len >= SHORTEST_SCALED_ROW) {
+    match row_len.filter(|&row_len| row_scales && tensor.shape.len() > 1 && row_len > 0) {
         Some(row_len) => builder.tensor_by_rows(codec, &[len / row_len, row_len]),
         None => builder.tensor(codec, &[len]),
     }?;

@@ -8,6 +8,7 @@ mod gpu_select;
 mod layout;
 mod memory;
 mod place;
+mod policy;
 mod recipe;
 mod schedule;
 mod steps;
@@ -28,6 +29,9 @@ mod _gradwire {
     use crate::steps::{Among, Codings, Exchange, Finish, Pattern, Transfer};
     #[pymodule_export]
     use crate::{layout::Layout, place::Processor, recipe::Recipe};
+
+    #[pymodule_export]
+    use crate::policy::{bundle, travel};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

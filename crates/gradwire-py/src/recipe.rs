@@ -1,20 +1,14 @@
 //! What a collective carries, and how each of its tensors travels.
 
 use gradwire::grad_reduce::schedule::{self, Collective, Host};
-use gradwire::grad_reduce::{Levels, Op, Policy, Tensor};
+use gradwire::grad_reduce::{Levels, Op};
 use gradwire::quantize::ElementType;
 use pyo3::prelude::*;
 
 use crate::error::{Error, Result};
 use crate::layout::Layout;
 use crate::memory::{element_type, typed};
-
-/// A tensor's shape, its key, and its own codec and error feedback if it has them.
-type Entry = (Vec<usize>, u64, Option<String>, Option<bool>);
-
-/// The codec, the second stage's codec, the size under which a tensor is exact, feedback, and
-/// row scales.
-type Options = (String, Option<String>, usize, Option<bool>, bool);
+use crate::policy::{Entry, Policy};
 
 /// See [`schedule::Recipe`].
 #[pyclass(frozen, module = "gradwire._gradwire")]
@@ -28,9 +22,9 @@ pub(crate) struct Recipe {
 impl Recipe {
     /// With the type `uint8`, each entry is a string of plain bytes: for an all-gather, one rank's.
     #[new]
-    #[pyo3(signature = (options, dtype, entries, collective, sums, flat, root=0))]
+    #[pyo3(signature = (policy, dtype, entries, collective, sums, flat, root=0))]
     fn new(
-        options: Options,
+        policy: Policy,
         dtype: &str,
         entries: Vec<Entry>,
         collective: &str,
@@ -50,11 +44,14 @@ impl Recipe {
             }
         };
         let (recipe, element) = if dtype == "uint8" {
-            let lengths: Vec<_> = entries.iter().map(|each| each.0.iter().product()).collect();
+            let lengths: Vec<_> = entries
+                .iter()
+                .map(|each| each.shape.iter().product())
+                .collect();
             (schedule::Recipe::bytes(&lengths)?, ElementType::F32)
         } else {
-            let (policy, element) = (policy(options)?, element_type(dtype)?);
-            let tensors: Vec<_> = entries.into_iter().map(tensor).collect::<Result<_>>()?;
+            let (policy, element) = (policy.parsed()?, element_type(dtype)?);
+            let tensors: Vec<_> = entries.iter().map(Entry::parsed).collect::<Result<_>>()?;
             (
                 typed!(element, schedule::Recipe::new(&policy, &tensors))?,
                 element,
@@ -85,22 +82,4 @@ impl Recipe {
         let layout = whole.slice(start..end)?;
         Ok((Layout { layout, element }, end))
     }
-}
-
-fn policy((codec, gather, exact_below, feedback, row_scales): Options) -> Result<Policy> {
-    let gather = gather.as_ref().unwrap_or(&codec).parse()?;
-    let policy = Policy::new(codec.parse()?).gather_codec(gather);
-    let policy = policy.exact_below(exact_below).row_scales(row_scales);
-    Ok(feedback.map_or(policy, |feedback| policy.error_feedback(feedback)))
-}
-
-fn tensor((shape, key, codec, feedback): Entry) -> Result<Tensor> {
-    let mut tensor = Tensor::new(&shape).key(key);
-    if let Some(codec) = codec {
-        tensor = tensor.codec(codec.parse()?);
-    }
-    if let Some(feedback) = feedback {
-        tensor = tensor.error_feedback(feedback);
-    }
-    Ok(tensor)
 }

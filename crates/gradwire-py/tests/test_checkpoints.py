@@ -1,7 +1,9 @@
-"""Checkpoints as jobs really make them, and those of version 0.1.0."""
+"""Checkpoints as jobs really make them, and those of earlier releases."""
 
 import io
+import math
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -30,32 +32,101 @@ from support import (
 pytestmark = pytest.mark.ranks(size=4)
 
 
-def fixture():
-    return torch.load(Path(__file__).parent / "data/states-0.1.0.pt", weights_only=True)
+def fixture(name="states-0.1.0.pt"):
+    return torch.load(Path(__file__).parent / "data" / name, weights_only=True)
+
+
+def unpickled(old):
+    return torch.load(io.BytesIO(old["pickled"].numpy().tobytes()), weights_only=False)
+
+
+def owed(states):
+    """For each shape, the sum of all ranks' residuals of each kind."""
+    totals = {}
+    for state in states:
+        for (kept,) in state["residuals"].values():
+            for each in kept.values():
+                for kind, start, values in each["parts"]:
+                    key = (*each["shape"], kind)
+                    total = totals.setdefault(key, torch.zeros(math.prod(each["shape"])))
+                    total[start : start + len(values)] += values
+    return {key: total for key, total in totals.items() if total.any()}
+
+
+def everyones(saved):
+    states = [None] * dist.get_world_size()
+    dist.all_gather_object(states, saved)
+    return states
 
 
 @pytest.mark.parametrize("setting", [0, 1])
-def test_a_run_of_version_0_1_0_goes_on_bit_for_bit_on_hosts_with_several_ranks(setting):
+def test_a_run_of_format_1_opens_whole_and_goes_on_with_two_levels(setting):
     place_on("aabb")
-    old = fixture()
-    state = State(**released.SETTINGS[setting])
-    state.load_state_dict(old["states"][setting][dist.get_rank()])
-    saved_again, twin = reloaded(state.state_dict()), State(**released.SETTINGS[setting])
-    twin.load_state_dict(saved_again)
-    for each in state, twin:
-        assert (each.levels, each.row_scales) == ("flat", False)
-        result = released.take_step(wrap(Probe(released.SHAPES), each), each, 2)
-        assert torch.equal(result, old["results"][setting])
+    old = fixture()["states"][setting]
+    state, twin = State(**released.SETTINGS[setting]), State(**released.SETTINGS[setting])
+    state.load_state_dict(old[dist.get_rank()])
+    twin.load_state_dict(reloaded(state.state_dict()))
+    own = old[dist.get_rank()]
+    assert (twin.step, twin.bytes_sent) == (own["step"], own["bytes_sent"]) and twin.step == 4
+    results = [released.take_step(wrap(Probe(released.SHAPES), s), s, 2) for s in (state, twin)]
+    assert torch.equal(*results) and state.levels == "auto"
+    assert_error(results[0], fixture()["results"][setting], below=[0.05, 0.6][setting])
 
 
-def test_version_0_1_0_also_opens_from_a_pickle_and_from_a_distributed_checkpoint(tmp_path):
+def test_what_a_run_of_format_1_owes_is_sent_also_if_the_model_has_frozen_parameters():
     place_on("aabb")
-    old, loaded = fixture(), State()
+    old = fixture()["states"][1]
+    state = State("rot8", error_feedback=True)
+    state.load_state_dict(old[dist.get_rank()])
+    probe = Probe([*released.SHAPES, (7,)])
+    probe.weights[3].requires_grad_(False)
+    # Gradients that cancel over the ranks leave the residuals alone in the mean.
+    inputs = [30 * noise(shape, 0) * (-1) ** dist.get_rank() for shape in [*released.SHAPES, (7,)]]
+    result = backward(wrap(probe, state), inputs)[0].flatten().cpu()
+    debts = [each["residuals"]["parameter 2"] for each in old]
+    # Two hosts encode no mean, so only the senders' residuals still have a use.
+    assert_error(result, sum(each["sender"] for each in debts) / 4, below=0.01)
+
+
+def test_format_1_also_opens_from_a_pickle_and_from_a_distributed_checkpoint(tmp_path):
+    place_on("aabb")
+    old, loaded, plain = fixture(), State(), State()
     dcp.save({"hook": old["states"][0][0]}, checkpoint_id=tmp_path)
     dcp.load({"hook": loaded}, checkpoint_id=tmp_path)
-    pickled = torch.load(io.BytesIO(old["pickled"].numpy().tobytes()), weights_only=False)
-    for probe, state in pickled, (Probe(released.SHAPES), loaded):
-        assert torch.equal(released.take_step(wrap(probe, state), state, 2), old["results"][0])
+    plain.load_state_dict(old["states"][0][0])
+    jobs = [unpickled(old), (Probe(released.SHAPES), loaded), (Probe(released.SHAPES), plain)]
+    first, *others = (released.take_step(wrap(probe, state), state, 2) for probe, state in jobs)
+    assert all(torch.equal(first, other) for other in others) and loaded.step == 6
+
+
+def test_a_run_of_format_2_opens_whole_also_from_a_distributed_checkpoint(tmp_path):
+    place_on("aabb")
+    old, results = fixture("states-format-2.pt"), []
+    dcp.save({"hook": old["states"][dist.get_rank()]}, checkpoint_id=tmp_path)
+    for is_distributed in False, True:
+        model, state = released.second_job()
+        if is_distributed:
+            dcp.load({"hook": state}, checkpoint_id=tmp_path)
+        else:
+            state.load_state_dict(old["states"][dist.get_rank()])
+        now, then = owed(everyones(state.state_dict())), owed(old["states"])
+        assert now.keys() == then.keys() >= {(32, 130, 0), (80, 64, 0)}
+        assert all(torch.equal(now[key], then[key]) for key in then)
+        results.append(released.take_step(model, state, 2, released.SECOND_SHAPES))
+        assert state.step == 6 and "exact" not in state.report().settings["weights.0"]
+    assert torch.equal(*results)
+    assert_error(results[0], old["result"], below=0.03)
+
+
+def test_a_pickle_of_format_2_keeps_its_settings():
+    place_on("aabb")
+    # The pickle is the first rank's.
+    with pytest.warns(UserWarning, match="start at zero") if dist.get_rank() else nullcontext():
+        probe, state = unpickled(fixture("states-format-2.pt"))
+    released.take_step(wrap(probe, state), state, 2, released.SECOND_SHAPES)
+    chosen = state.report().settings
+    assert (chosen["weights.0"], chosen["weights.2"]) == ("rot5 with error feedback", "rot8")
+    assert state.step == 6 and state.state_dict()["seed"] == 5
 
 
 def test_a_flat_run_can_move_to_two_levels_with_what_it_owes():

@@ -92,7 +92,7 @@ def test_large_f16_values_do_not_overflow():
 
 @on_ranks
 def test_only_a_subgroup_takes_part():
-    state = State(process_group=subgroup(0, 2))
+    state = State("rot4", subgroup(0, 2))
     own, mean = own_and_mean(50_000, ranks=(0, 2))
     if dist.get_rank() == 1:
         with pytest.raises(ValueError, match="not in the state's process group"):

@@ -2,13 +2,15 @@
 
 import copy
 import functools
+from importlib.util import find_spec
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from gradwire.torch import State, _adapter, compress
+from gradwire import _frameworks
+from gradwire.torch import State, compress
 from ranks import BACKEND, DEVICE
 from support import (
     SHAPES,
@@ -23,9 +25,12 @@ from support import (
     place_on,
 )
 from torch import nn
+from torch.distributed._composable import replicate
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp._fully_shard import _fsdp_common as common
+from torch.distributed.tensor import Shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
@@ -144,10 +149,10 @@ def test_accumulation_sends_gradients_between_hosts_once(layout, switch):
 
 @pytest.mark.parametrize("reshard", [True, 2])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_every_pass_on_every_rank_sees_the_same_weights_and_the_masters_stay(reshard, dtype):
+def test_every_pass_on_every_rank_sees_the_same_lossy_weights_and_the_masters_stay(reshard, dtype):
     policy = MixedPrecisionPolicy(param_dtype=dtype)
     model = sharded(Net(recomputes=True), "fsdp", reshard_after_forward=reshard, mp_policy=policy)
-    compress(model)
+    compress(model, weight_codec="rot8")
     masters = flat(whole(model.layers[1].parameters())).detach()
     model(batch(0)).backward()
     forward, recomputed = model.layers[1].seen
@@ -159,9 +164,9 @@ def test_every_pass_on_every_rank_sees_the_same_weights_and_the_masters_stay(res
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_exact_weights_arrive_bit_for_bit_in_their_own_size_also_when_prefetched(dtype):
+def test_weights_arrive_bit_for_bit_in_their_own_size_also_when_prefetched(dtype):
     model = sharded(Net(), "fsdp", mp_policy=MixedPrecisionPolicy(param_dtype=dtype))
-    state = compress(model, weight_codec="exact")
+    state = compress(model)
     masters = [flat(whole(layer.parameters())).detach().to(dtype) for layer in model.layers]
     model.layers[0].unshard(async_op=True).wait()
     with torch.no_grad():
@@ -176,7 +181,7 @@ def test_weights_of_several_types_travel_exactly_with_a_warning():
         torch.ones(SHAPES[0], dtype=torch.bfloat16), requires_grad=False
     )
     model = sharded(probe, "fsdp")
-    compress(model)
+    compress(model, weight_codec="rot8")
     inputs = [torch.ones(shape, device=DEVICE) for shape in SHAPES]
     with pytest.warns(UserWarning, match="travel uncompressed"):
         assert model(inputs) == inputs[0].numel()
@@ -244,16 +249,124 @@ def test_parameters_under_muon_get_more_bits_unless_a_codec_is_named(layout):
 def test_an_adapter_finds_the_ddp_of_a_bare_model_again_and_a_rank_without_a_file_resumes(tmp_path):
     probe = Probe(SHAPES).to(DEVICE)
     ddp = DistributedDataParallel(probe)
-    state = _adapter.compress_wrapped(probe, None, {})
-    assert _adapter.compress_wrapped(probe, None, {}) is state
+    state = _frameworks.compressed(probe, None, {})
+    assert _frameworks.compressed(probe, None, {}) is state
     with pytest.warns(UserWarning, match="starts anew"):
-        _adapter.load_from(tmp_path, state)
+        _frameworks.load_from(tmp_path, state)
     backward(ddp, gradients(0))
     if dist.get_rank() == 1:
-        _adapter.save_into(tmp_path, state)
+        _frameworks.save_into(tmp_path, state)
     resumed = State()
-    _adapter.load_from(tmp_path, resumed)
+    _frameworks.load_from(tmp_path, resumed)
     assert resumed.step == state.step == 1
+
+
+@pytest.mark.skipif(DEVICE == "cuda" and not find_spec("bitsandbytes"), reason="needs bitsandbytes")
+@pytest.mark.parametrize("weight_codec", ["exact", "rot8"])
+@pytest.mark.parametrize("storage", [torch.bfloat16, torch.float32], ids=str)
+def test_qlora_computes_what_it_does_under_plain_fsdp(storage, weight_codec):
+    import bitsandbytes
+
+    def outputs(compresses):
+        torch.manual_seed(0)
+        packed = bitsandbytes.nn.Linear4bit(
+            256, 256, False, storage, quant_type="nf4", quant_storage=storage
+        )
+        model = nn.Sequential(packed, nn.Linear(256, 8, dtype=storage)).to(DEVICE)
+        assert packed.weight.shape[1:] == (1,) and packed.weight.dtype == storage
+        model = sharded(model, "fsdp")
+        if compresses:
+            compress(model, weight_codec=weight_codec)
+        return model(noise((4, 256), dist.get_rank()).to(storage))
+
+    assert torch.equal(outputs(True), outputs(False))
+
+
+@pytest.mark.parametrize("weight_codec", ["exact", "rot8"])
+def test_every_bit_pattern_of_a_frozen_parameter_arrives(weight_codec):
+    layer, patterns = Layer().bfloat16(), torch.arange(2**16).to(torch.int16).view(-1, 2)
+    layer.codes = nn.Parameter(patterns.view(torch.bfloat16).clone(), requires_grad=False)
+    model = sharded(nn.Sequential(layer), "fsdp")
+    compress(model, weight_codec=weight_codec)
+    model(batch(0).bfloat16())
+    assert torch.equal(layer.seen[0][: 2**16].view(torch.int16).cpu(), patterns.flatten())
+
+
+@layouts
+def test_a_save_on_one_rank_changes_nothing_for_a_head_that_was_not_used_yet(layout):
+    trunk, *heads = (sharded(nn.Sequential(Layer()), layout) for _ in range(3))
+    state = compress(nn.ModuleList([trunk, *heads]))
+    plain = [sharded(nn.Sequential(Layer()), layout) for _ in range(3)]
+    for own, twin in zip([trunk, *heads], plain, strict=True):
+        twin.load_state_dict(own.state_dict())
+    for step, head in enumerate([0, 0, 1, 0, 1]):
+        for first, *others in [trunk, *heads], plain:
+            for each in first, *others:
+                each.zero_grad()
+            others[head](first(batch(step))).square().sum().backward()
+        ours, exact = (each[0].linear.weight.grad for each in (heads[head], plain[1 + head]))
+        assert_error(ours.full_tensor(), exact.full_tensor(), below=0.014)
+        if dist.get_rank() == 0:
+            assert state.state_dict()["step"] == step + 1
+
+
+def test_reentrant_checkpoints_count_one_step_a_pass():
+    model = sharded(Net(), "fsdp")
+    state, x = compress(model), batch(0).requires_grad_()
+    model.forward = lambda x: functools.reduce(
+        lambda x, layer: checkpoint(layer, x, use_reentrant=True), model.layers, x
+    )
+    for step in range(3):
+        model(x).sum().backward()
+        assert state.step == step + 1
+
+
+def test_replicas_inside_one_host_travel_exactly_and_the_user_is_told():
+    model = sharded(Probe(SHAPES), "hsdp")
+    place_on("abab")
+    state = compress(model)
+    with pytest.warns(UserWarning, match="HSDP's shards .* not compressed"):
+        result = whole(backward(model, gradients(0)))
+    assert_error(flat(result), flat(mean_gradients(0, ALL)), below=1e-13)
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+    assert state.report()["ratio"] == 1 and "all on one host" in str(state.report())
+
+
+def test_a_composable_replicate_is_compressed():
+    place_on("aabb")
+    model = replicate(Probe(SHAPES).to(DEVICE))
+    state = compress(model)
+    result = backward(model, gradients(0))
+    assert_error(flat(result), flat(mean_gradients(0, ALL)), below=0.0125, above=0.005)
+    assert state.report().settings["weights.0"] == "rot4"
+
+
+@pytest.mark.skipif(not hasattr(common, "ShardPlacementResult"), reason="needs a newer PyTorch")
+def test_a_module_on_several_meshes_is_left_alone_and_the_others_are_compressed():
+    place_on("aabb")
+    net, pairs = Net().to(DEVICE), common.FSDPMeshInfo(mesh_of("hsdp")["shard"], shard_mesh_dim=0)
+
+    def place(parameter):
+        return common.ShardPlacementResult(Shard(0), pairs) if parameter.dim() == 1 else None
+
+    fully_shard(net.layers[0], mesh=mesh_of("fsdp"), shard_placement_fn=place)
+    with pytest.warns(UserWarning, match="several meshes"):
+        state = compress(fully_shard(net, mesh=mesh_of("fsdp")))
+    net(batch(0)).backward()
+    coded = [name for name, setting in state.report().settings.items() if setting == "rot4"]
+    assert coded == ["layers.1.linear.weight", "layers.2.linear.weight"]
+
+
+def test_a_pytorch_is_judged_by_what_it_has_and_not_by_its_version():
+    nightly = type(torch.__version__)("2.11.0a0+eb65b36914.nv26.02")
+    with mock.patch.object(torch, "__version__", nightly):
+        model = sharded(Probe(SHAPES), "fsdp")
+        state = compress(model)
+        backward(model, gradients(0))
+    assert state.step == 1
+    with pytest.raises(RuntimeError, match="takes no other collectives"):
+        compress(type("FSDPModule", (nn.Module,), {})())
 
 
 def test_what_cannot_be_served_is_refused_with_a_remedy():
@@ -266,6 +379,8 @@ def test_what_cannot_be_served_is_refused_with_a_remedy():
     for error, match, call in [
         (TypeError, "Probe is not distributed; wrap it", lambda: compress(plain)),
         (TypeError, "fully_shard instead", lambda: compress(first_fsdp)),
+        (TypeError, "DeepSpeed", lambda: compress(type("DeepSpeedEngine", (nn.Module,), {})())),
+        (TypeError, "DeepSpeed", lambda: compress(plain, type("DeepSpeedOptimizer", (), {})())),
         (TypeError, "must be a torch.nn.Module", lambda: compress(State())),
         (TypeError, "optimizer must be", lambda: compress(ddp, "rot4")),
         (ValueError, "unknown codec", lambda: compress(ddp, weight_codec="rot7")),
@@ -278,9 +393,3 @@ def test_what_cannot_be_served_is_refused_with_a_remedy():
     ]:
         with pytest.raises(error, match=match):
             call()
-    model = sharded(Probe(SHAPES), "fsdp")
-    with (
-        mock.patch.object(torch, "__version__", type(torch.__version__)("2.9.1")),
-        pytest.raises(RuntimeError, match=r"PyTorch 2.11 or later for FSDP2"),
-    ):
-        compress(model)

@@ -6,12 +6,14 @@ import gc
 import inspect
 import os
 import threading
+from unittest import mock
 
 import pytest
 import ranks
 import torch
 import torch.distributed as dist
 from gradwire.torch import State, all_reduce, hook
+from gradwire.torch._training import told
 from ranks import BACKEND, DEVICE, Ranks
 from support import (
     FLOATS,
@@ -99,6 +101,7 @@ def test_grad_scaler_skips_a_real_overflow_on_every_rank(codec):
 @on_ranks
 def test_ddp_on_a_subgroup():
     pair = subgroup(0, 2)
+    place_on("abc")
     if dist.get_rank() != 1:
         model = wrap(Probe(SHAPES), State(process_group=pair), process_group=pair)
         for step in range(2):
@@ -107,28 +110,40 @@ def test_ddp_on_a_subgroup():
 
 
 @on_ranks
-@pytest.mark.parametrize("frozen", [False, True])
-def test_a_default_state_follows_the_group_of_its_ddp(frozen):
+def test_a_default_state_follows_the_group_of_its_ddp():
     groups = [subgroup(0, 2), subgroup(1)]
     members = (1,) if dist.get_rank() == 1 else (0, 2)
+    place_on("abc")
     model = wrap(Probe(SHAPES), State(), process_group=groups[dist.get_rank() % 2])
-    if frozen:
-        gc.freeze()
     for step in range(2):
         result = backward(model, gradients(step))
         assert_error(flat(result), flat(mean_gradients(step, members)), below=0.0125)
-    gc.unfreeze()
 
 
 @on_ranks
-def test_a_model_in_two_groups_needs_a_state_that_names_one():
-    pair = subgroup(0, 2)
+def test_a_hook_that_cannot_tell_its_group_does_not_guess():
+    pair, state = subgroup(0, 2), State()
     probe = Probe(SHAPES).to(DEVICE)
     for_all = DistributedDataParallel(probe)
     if dist.get_rank() != 1:
+        # Neither DDP holds the state.
+        model = wrap(probe, None, lambda _, bucket: hook(state, bucket), process_group=pair)
         with pytest.raises(ValueError, match=r"State\(process_group="):
-            backward(wrap(probe, State(), process_group=pair), gradients(0))
+            backward(model, gradients(0))
     del for_all
+
+
+@on_ranks
+def test_a_ddp_from_before_the_import_is_served_only_if_its_group_is_certain():
+    for groups in 1, 2:
+        model = wrap(Probe(SHAPES), State())
+        del told.ddps[model]
+        refusal = pytest.raises(ValueError, match="cannot tell which process group")
+        with (
+            mock.patch.object(told, "groups_at_import", groups),
+            refusal if groups == 2 else contextlib.nullcontext(),
+        ):
+            assert_error(flat(backward(model, gradients(0))), flat(mean_gradients(0)), below=0.03)
 
 
 @on_ranks
@@ -223,10 +238,11 @@ def test_many_buckets_among_the_models_own_collectives():
 
 
 @on_ranks
-def test_residuals_follow_the_loss_scale():
+@pytest.mark.parametrize("is_passed", [True, False])
+def test_residuals_follow_the_loss_scale(is_passed):
     scaler = torch.amp.GradScaler(DEVICE, init_scale=1.0)
     plain = wrap(Probe(SHAPES), State("cntk1"))
-    scaled = wrap(Probe(SHAPES), State("cntk1", scaler=scaler))
+    scaled = wrap(Probe(SHAPES), State("cntk1", scaler=scaler if is_passed else None))
     for step, next_scale in enumerate([1024.0, 4.0, 64.0, 1.0]):
         scaled.zero_grad()
         scaler.scale(scaled(gradients(step))).backward()
@@ -266,6 +282,16 @@ def test_rows_that_no_rank_looked_up_stay_where_they_are_under_adam(hosts):
 
 
 @on_ranks
+@pytest.mark.parametrize("width", [1, 4, 7])
+def test_unused_rows_of_a_narrow_table_get_no_gradient(width):
+    model = wrap(torch.nn.Embedding(8192, width), State())
+    tokens = torch.arange(dist.get_rank(), 8192, 100, device=DEVICE)
+    model(tokens).square().sum().backward()
+    used = model.module.weight.grad.any(dim=1).nonzero().flatten()
+    assert used.tolist() == [row for row in range(8192) if row % 100 < 3]
+
+
+@on_ranks
 def test_no_sync_accumulates_and_sends_once():
     state = State()
     model = wrap(Probe(SHAPES), state)
@@ -289,6 +315,31 @@ def test_join_with_uneven_inputs(codec):
             expected = flat(mean_gradients(step, active)) * len(active) / 3
             assert_error(flat(backward(model, gradients(step))), expected, below=0.03)
     assert state.step == 3
+
+
+@on_ranks
+def test_a_join_that_divides_by_the_ranks_that_are_left_is_refused():
+    model = wrap(Probe(SHAPES), State())
+    with (
+        pytest.raises(ValueError, match="divide_by_initial_world_size=True"),
+        model.join(divide_by_initial_world_size=False),
+    ):
+        backward(model, gradients(0))
+
+
+@on_ranks
+@pytest.mark.parametrize("codec", ["rot4", "cntk4"])
+def test_ranks_that_are_out_of_step_all_raise(codec):
+    state = State(codec)
+    model, saved = wrap(Probe(SHAPES), state, bucket_cap_mb=25), state.state_dict()
+    for step in range(3):
+        backward(model, gradients(step))
+    if dist.get_rank() == 1:
+        state._channel.progress.step = saved["step"]
+    with pytest.raises((RuntimeError, ValueError), match="ranks 0 and 1 disagree on the step"):
+        backward(model, gradients(3))
+        # On NCCL the votes are counted later, so that no step waits for them.
+        state.state_dict()
 
 
 @on_ranks

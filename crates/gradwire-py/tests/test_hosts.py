@@ -47,7 +47,7 @@ def test_tensors_of_many_chunks_are_right_to_their_ends(hosts):
     reduce_scatter(shard, whole, state)
     all_reduce(whole, state)
     gathered = torch.empty_like(whole)
-    all_gather(gathered, shard, state)
+    all_gather(gathered, shard, State("rot4"))
     for result in whole, gathered:
         assert_same_on_all_ranks(result)
         for actual, expected in zip(result.split(2**18), pattern.split(2**18), strict=True):

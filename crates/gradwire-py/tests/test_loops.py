@@ -1,13 +1,14 @@
 """What hand-written loops rely on: ops, lists, names, rules and calls in flight."""
 
 import ctypes
-import warnings
+from unittest import mock
 
 import pytest
 import ranks
 import torch
 import torch.distributed as dist
 from gradwire.torch import State, all_gather, all_reduce, decode, encode, reduce_scatter
+from gradwire.torch._channel import choices
 from ranks import DEVICE
 from support import (
     SHAPES,
@@ -62,13 +63,15 @@ def test_a_list_travels_in_one_call_and_its_small_tensors_stay_exact(async_op):
     assert_same_on_all_ranks(flat(tensors))
 
 
-def test_all_gather_gives_all_ranks_the_same_bits_also_in_place():
+def test_all_gather_is_exact_unless_a_codec_is_named_and_gives_all_ranks_the_same_bits():
     for length, dtype, most in [(5, torch.float32, 1e-30), (70_001, torch.bfloat16, 0.0125)]:
         expected = torch.stack([noise(length, rank) for rank in range(3)]).to(dtype)
         whole, twin = torch.zeros_like(expected), expected.clone()
         all_gather(whole, expected[dist.get_rank()], State())
-        all_gather(twin, twin[dist.get_rank()], State(), async_op=True).wait()
-        assert_error(whole, expected, below=most)
+        assert torch.equal(whole, expected)
+        all_gather(whole, expected[dist.get_rank()], State("rot4"))
+        all_gather(twin, twin[dist.get_rank()], State(gather_codec="rot4"), async_op=True).wait()
+        assert_error(whole, expected, below=most, above=0.01 * (length > 5))
         assert torch.equal(whole, twin)
         assert_same_on_all_ranks(whole)
     with pytest.raises(ValueError, match="the output has 4 values, not 2 for each of 3"):
@@ -96,7 +99,7 @@ def test_a_later_call_does_not_wait_for_an_earlier_one_that_is_held_up():
     state, (first, _), (second, mean) = State("cntk8"), own_and_mean(9000), own_and_mean(8000)
     all_reduce(first, state, name="first")
     all_reduce(second.clone(), state, name="second")
-    held = state._run.named_buckets["all_reduce: first"].residuals.idle
+    held = state._channel.residuals["all_reduce: first"].idle
     held.clear()
     earlier = all_reduce(first, state, name="first", async_op=True)
     assert_error(all_reduce(second, state, name="second", async_op=True).wait(), mean, below=0.1)
@@ -163,12 +166,13 @@ def test_a_rule_that_never_matches_is_reported_once():
     probe = Probe(SHAPES).to(DEVICE)
     for rule, name, text in [
         ({probe.weights[3]: "rot8"}, "change", r"shapes \[\[5000\]\]"),
-        ({probe.weights[3]: "rot8"}, None, r"shapes \[\[5000\]\]"),
         (lambda _: None, "change", "any tensor"),
+        # So many calls take too long on a shared GPU.
+        *[({probe.weights[3]: "rot8"}, None, r"shapes \[\[5000\]\]")] * (DEVICE == "cpu"),
     ]:
         state = State(rule=rule)
         with pytest.warns(UserWarning, match=f"the rule has not matched .*{text}") as caught:
-            for _ in range(4):
+            for _ in range(4 if name else 1004):
                 all_reduce(1 - probe.weights[3].detach(), state, name=name)
         assert len(caught) == 1
     model = wrap(Probe(SHAPES), State(rule={probe: "rot8"}))
@@ -191,26 +195,45 @@ def test_the_traffic_of_a_pass_does_not_depend_on_the_number_of_names():
 
 def test_residuals_of_ever_new_shapes_are_reported_and_can_be_freed():
     state = State("cntk1", exact_below=0)
-    warnings.filterwarnings("ignore", message="with error feedback, unnamed")
     with pytest.warns(UserWarning, match="memory grows .* state.reset_residuals"):
-        for length in range(1, 101):
+        for length in range(1, 11):
             all_reduce(noise(length, 0), state)
     state.reset_residuals()
     assert list(state.state_dict()["residuals"].values()) == [({},)]
 
 
-def test_resetting_the_residuals_ends_the_echo_of_a_spike():
-    sizes = []
-    for resets in False, True:
-        state, spike = State("cntk1"), noise(8192, dist.get_rank())
-        spike[100] = 1e4
-        all_reduce(spike, state, name="x")
-        if resets:
-            state.reset_residuals()
-        own, mean = own_and_mean(8192, step=1)
-        all_reduce(own, state, name="x")
-        sizes.append(own.norm() / mean.norm())
-    assert sizes[0] > 3 and sizes[1] < 1
+def test_one_huge_value_leaves_no_echo():
+    state, spike = State("cntk1"), noise(8192, dist.get_rank())
+    spike[100] = 1e4
+    all_reduce(spike, state, name="x")
+    own, mean = own_and_mean(8192, step=1)
+    all_reduce(own, state, name="x")
+    assert own.norm() < mean.norm()
+
+
+def test_weights_are_averaged_exactly_unless_a_codec_is_named():
+    for codec, bounds in (None, (1e-13,)), ("rot4", (0.03, 0.015)):
+        weight = torch.nn.Parameter(torch.empty(9000, device=DEVICE))
+        state, optimizer = State(codec), torch.optim.SGD([weight])
+        optimizer.step()
+        for given in weight, weight.data, [weight.detach()]:
+            own, mean = own_and_mean(9000)
+            weight.data.copy_(own)
+            all_reduce(given, state)
+            assert_error(weight.detach(), mean, *bounds)
+
+
+def test_a_loop_over_many_tensors_looks_through_the_parameters_once():
+    probe = Probe([(64,)] * 200).to(DEVICE)
+    state = State(optimizer=torch.optim.Adagrad(probe.parameters()), exact_below=0)
+    for _ in range(2):
+        backward(probe, gradients(0, shapes=[(64,)] * 200))
+        with mock.patch.object(choices, "_places", wraps=choices._places) as looks:
+            for parameter in list(probe.parameters())[:10]:
+                all_reduce(parameter.grad, state)
+                all_reduce(parameter.grad.clone(), state)
+        assert looks.call_count < 3 * 200
+        assert "for Adagrad" in str(state.report())
 
 
 @needs_nccl

@@ -1,7 +1,5 @@
 """The settings that follow from an optimizer, and error feedback that suits its momentum."""
 
-import warnings
-
 import pytest
 import torch
 from gradwire.torch import State, all_reduce
@@ -23,8 +21,15 @@ from torch import optim
 MATRICES = [(96, 128), (64, 256)]
 
 
-class Soap(optim.AdamW):
-    """Only its name tells that it is not Adam."""
+class Whitening(optim.SGD):
+    """Only its own `step` tells that it is not SGD."""
+
+    def step(self, closure=None):
+        return super().step(closure)
+
+
+class Tuned(optim.AdamW):
+    """It steps as AdamW does."""
 
 
 @pytest.mark.ranks
@@ -38,7 +43,8 @@ class Soap(optim.AdamW):
         (optim.Muon, {}, {"error_feedback": False}, "rot8"),
         (optim.Muon, {}, {"codec": "rot2"}, "rot2"),
         (optim.Adagrad, {}, {}, "rot8"),
-        (Soap, {}, {}, "rot8"),
+        (Whitening, {}, {}, "rot8"),
+        (Tuned, {}, {}, "rot4"),
     ],
 )
 def test_the_report_shows_what_was_chosen_for_an_optimizer(kind, options, settings, expected):
@@ -91,7 +97,7 @@ def test_a_run_under_muon_and_adamw_resumes_bit_for_bit(dtype):
     for step in range(3, 6):
         results = [flat(backward(each, gradients(step))) for each in (model, resumed)]
         assert torch.equal(*results)
-    kept = [b.residuals.tensors[0] for b in loaded._run.hook_buckets.values() if b.residuals]
+    kept = [each.tensors[0] for each in loaded._channel.residuals.values()]
     assert {each.dtype for each in kept} == {dtype or torch.bfloat16}
 
 
@@ -106,31 +112,74 @@ def test_unnamed_gradients_of_one_shape_share_no_residual_under_muon():
         assert_error(weight.grad, mean, *bounds)
 
 
+def job(kind, passed, **settings):
+    """`kind` steps the first matrix and AdamW the second. `passed` picks those for the state."""
+    probe = Probe(MATRICES).to(DEVICE)
+    both = [kind(probe.weights[:1].parameters()), optim.AdamW(probe.weights[1:].parameters())]
+    state = State(optimizer=both[passed] or None, **settings)
+    model = wrap(probe, state)
+
+    def step(number, size=1):
+        result = backward(model, [size * x for x in gradients(number, shapes=MATRICES)])
+        for optimizer in both:
+            optimizer.step()
+        return result
+
+    return state, step
+
+
 @pytest.mark.ranks
 @pytest.mark.parametrize(
-    ("kind", "settings", "warnings_expected"),
+    ("kind", "passed", "settings", "expected"),
     [
-        (optim.Muon, {}, 1),
-        (Soap, {}, 1),
-        (optim.AdamW, {}, 0),
-        (optim.Muon, {"codec": "rot8"}, 0),
-        (optim.Muon, {"codec": "rot5", "error_feedback": True}, 0),
+        (optim.Muon, slice(0), {}, "rot5 with error feedback"),
+        (optim.Muon, slice(1, 2), {}, "rot5 with error feedback"),
+        (Whitening, slice(0), {}, "rot8"),
+        (optim.Muon, slice(0), {"codec": "rot2"}, "rot2"),
     ],
 )
-def test_muon_on_noisy_gradients_warns_once_if_no_optimizer_was_given(
-    kind, settings, warnings_expected
+def test_an_optimizer_that_was_not_passed_counts_from_its_first_step_and_after_a_resume(
+    kind, passed, settings, expected
 ):
-    model = wrap(Probe(MATRICES), State(**settings))
-    optimizer, unrelated = kind(model.parameters()), optim.Muon([torch.zeros(2, 2)])
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for step in range(3):
-            backward(model, gradients(step, shapes=MATRICES))
-            unrelated.step()
-            optimizer.step()
-    ours = [str(each.message) for each in caught if "pass optimizer=" in str(each.message)]
-    assert len(ours) == warnings_expected
-    assert all(each.startswith(f"{kind.__name__} amplifies the noise of rot4") for each in ours)
+    (state, step), (loaded, resumed) = (job(kind, passed, **settings) for _ in range(2))
+    for number in range(3):
+        step(number)
+        # Another model's optimizer, on one rank, changes nothing.
+        if torch.distributed.get_rank() == 0:
+            optim.Muon([torch.zeros(2, 2)]).step()
+    chosen = state.report().settings
+    assert chosen == {"weights.0": expected, "weights.1": settings.get("codec", "rot4")}
+    loaded.load_state_dict(reloaded(state.state_dict()))
+    for number in range(3, 6):
+        assert torch.equal(flat(step(number)), flat(resumed(number)))
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("spike_at", [0, 5])
+@pytest.mark.parametrize("spiked_ranks", [(0, 1, 2), (1,)], ids=str)
+@pytest.mark.parametrize("codec", [None, "cntk1"])
+def test_a_spike_does_not_come_back_in_the_next_gradients(codec, spiked_ranks, spike_at):
+    errors = []
+    for size in 1, 1e4 if torch.distributed.get_rank() in spiked_ranks else 1:
+        _, step = job(optim.Muon, slice(2), codec=codec)
+        results = [step(n, size if n == spike_at else 1)[0] for n in range(spike_at + 4)][-3:]
+        means = [mean_gradients(spike_at + n, shapes=MATRICES)[0] for n in (1, 2, 3)]
+        errors.append(torch.stack([(a - b).norm() for a, b in zip(results, means, strict=True)]))
+    assert (errors[1] < 1.1 * errors[0]).all(), errors
+
+
+@pytest.mark.ranks
+def test_feedback_takes_up_again_after_the_gradients_have_grown_for_good():
+    def error(growth, **settings):
+        model, own = (
+            wrap(Probe(MATRICES), State("cntk2", **settings)),
+            gradients(0, shapes=MATRICES),
+        )
+        sizes = [1] * 4 + [growth] * 24
+        results = [flat(backward(model, [x * size for x in own])) / size for size in sizes]
+        return (sum(results[-16:]) / 16 - flat(mean_gradients(0, shapes=MATRICES))).norm()
+
+    assert error(30) < 1.2 * error(1) < 0.7 * error(1, error_feedback=False)
 
 
 @pytest.mark.parametrize(

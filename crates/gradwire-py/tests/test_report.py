@@ -67,7 +67,7 @@ def test_few_steps_are_sampled_and_sampling_changes_no_result():
     state, sampled = State(), 0
     for step in range(520):
         all_reduce(values := flat(gradients(0)), state, name="x")
-        sampled += next(iter(state._run.gauges.values())).is_sampling
+        sampled += next(iter(state._channel.gauges.values())).is_sampling
         if step == 255:
             at_a_sampled_step = values
     assert sampled == 6

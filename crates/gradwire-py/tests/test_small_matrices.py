@@ -3,6 +3,7 @@
 import pytest
 import torch
 from gradwire.torch import State, all_reduce
+from ranks import DEVICE
 from support import (
     Probe,
     assert_error,
@@ -90,3 +91,17 @@ def test_an_unused_matrix_stays_zero_beside_the_others():
     inputs = gradients(0, shapes=LORA)
     inputs[5].zero_()
     assert not backward(model, inputs)[5].any()
+
+
+@pytest.mark.parametrize("way", ["ddp", "list"])
+def test_the_unused_rows_of_small_tables_stay_zero_beside_shared_matrices(way):
+    model = torch.nn.Sequential(torch.nn.Embedding(50, 4), *(torch.nn.Linear(4, 4) for _ in "ab"))
+    model.extend(torch.nn.Linear(*sizes) for sizes in [(4, 500), (500, 4)] * 4)
+    state = State()
+    model = wrap(model, state) if way == "ddp" else model.to(DEVICE)
+    model(torch.tensor([torch.distributed.get_rank()], device=DEVICE)).sum().backward()
+    table, *others = (each.grad for each in model.parameters())
+    if way == "list":
+        all_reduce([table, *others], state)
+    assert table.any(dim=1).nonzero().flatten().tolist() == [0, 1, 2]
+    assert state.bytes_saved > state.bytes_sent

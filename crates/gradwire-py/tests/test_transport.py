@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from gradwire._gradwire import Pace, Recipe
 from gradwire.torch._channel import transport
+from gradwire.torch._channel.call import Entry, Policy
+from gradwire.torch._private_torch import named_stage
 from ranks import DEVICE
 
 pytestmark = pytest.mark.ranks(size=4)
@@ -25,12 +27,12 @@ def bytes_of(rank, length):
 
 def move(link, dtype, entries, collective, input, output, root=0):
     """Runs one collective, and gives the bytes that this rank sent to other hosts."""
-    options = ("rot8", None, 0, False, False)
-    recipe = Recipe(options, dtype, entries, collective, False, False, root)
+    policy = Policy("rot8", exact_below=0, row_scales=False)
+    recipe = Recipe(policy, dtype, entries, collective, False, False, root)
     route = transport.Route(link, recipe, link.poll(recipe, (0, 0), {}).hosts())
 
     def work(place, mover_of):
-        route.run((0, 0), (input, output, None, None), place, mover_of, transport.named_stage)
+        route.run((0, 0), (input, output, None, None), place, mover_of, named_stage)
 
     link.run(transport.Job(work, (input, output), output, link.next_turn()))
     return route.traffic[0]
@@ -42,7 +44,7 @@ def test_bytes_of_any_lengths_enter_each_host_once(hosts, lengths):
     link = connect(hosts)
     link.pace = Pace(2, chunk_len=20_000)
     parts = [bytes_of(rank, length) for rank, length in enumerate(lengths)]
-    entries = [((length,), rank, "exact", None) for rank, length in enumerate(lengths)]
+    entries = [Entry((length,), rank, "exact") for rank, length in enumerate(lengths)]
     whole = torch.cat(parts)
     gathered, copy = torch.zeros_like(whole), whole * (link.rank == 2)
     sent = move(link, "uint8", entries, "all_gather", parts[link.rank], gathered)
@@ -57,7 +59,7 @@ def test_an_exact_tensor_keeps_every_bit_beside_a_coded_tensor(hosts, dtype):
     link.pace = Pace(2, chunk_len=100_000)
     coded = torch.ones(5000, dtype=getattr(torch, dtype), device=DEVICE)
     shards = [torch.cat([patterns + rank, coded.view(torch.int16)]) for rank in range(4)]
-    entries = [(patterns.shape, 0, "exact", None), (coded.shape, 1, None, None)] * 4
+    entries = [Entry(patterns.shape, 0, "exact"), Entry(coded.shape, 1)] * 4
     gathered, copy = torch.zeros_like(torch.cat(shards)), torch.cat(shards) * (link.rank == 1)
     move(link, dtype, entries, "all_gather", shards[link.rank], gathered)
     move(link, dtype, entries, "broadcast", copy, copy, root=1)
@@ -87,7 +89,7 @@ def test_ranks_swap_bytes_with_some_ranks_and_with_themselves():
 
 def test_builds_that_cut_other_chunks_do_not_agree():
     link = connect()
-    recipe = Recipe(("rot4", None, 0, None, False), "float32", [], "all_reduce", False, False)
+    recipe = Recipe(Policy(), "float32", [], "all_reduce", False, False)
     with (
         mock.patch.object(link, "pace", Pace(8, chunk_len=2**20 << link.rank // 3)),
         pytest.raises(ValueError, match="ranks 0 and 3 disagree on the size of the chunks"),

@@ -16,11 +16,16 @@ __all__ = [
     "Schedule",
     "Transfer",
     "Vote",
+    "bundle",
     "cancel_waiter",
     "codec_name",
     "started_gpus",
     "survey_gpus",
+    "travel",
 ]
+
+from .torch._channel.call import Entry as _Entry
+from .torch._channel.call import Policy as _Policy
 
 _Extent: TypeAlias = tuple[int, int]
 _Place: TypeAlias = tuple[Processor, int]
@@ -30,6 +35,10 @@ _Ends: TypeAlias = tuple[int, int]
 VERSION: str
 
 def codec_name(name: str) -> str: ...
+def travel(policy: _Policy, entry: _Entry) -> tuple[str, str, bool]: ...
+def bundle(
+    policy: _Policy, entries: Sequence[_Entry]
+) -> list[tuple[list[int], int, list[tuple[int, int]]]]: ...
 
 @final
 class Processor:
@@ -52,9 +61,9 @@ class Layout:
 class Recipe:
     def __new__(
         cls,
-        options: tuple[str, str | None, int, bool | None, bool],
+        policy: _Policy,
         dtype: str,
-        entries: Sequence[tuple[Sequence[int], int, str | None, bool | None]],
+        entries: Sequence[_Entry],
         collective: str,
         sums: bool,
         flat: bool,

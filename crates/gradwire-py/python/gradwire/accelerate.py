@@ -5,13 +5,17 @@ state = gradwire.accelerate.compress(accelerator, model, optimizer)
 """
 
 from typing import Any
+from weakref import WeakSet
 
 import torch
 
-from .torch import State, _adapter
-from .torch._optimizers import Optimizers
+from . import _frameworks
+from .torch import State
+from .torch._training import Optimizers
 
 __all__ = ["compress"]
+
+_hooked: WeakSet[Any] = WeakSet()
 
 
 def compress(
@@ -19,12 +23,21 @@ def compress(
 ) -> State:
     """Does `gradwire.torch.compress` on a prepared model, and makes the state a part of what
     `accelerator.save_state` saves and `accelerator.load_state` loads."""
-    state = _adapter.compress_wrapped(model, optimizer, settings)
+    state = _frameworks.compressed(model, optimizer, settings)
+
+    def for_each_model(act: Any, folder: str) -> None:
+        # The load hook's own list of models lacks those that are sharded.
+        states = dict.fromkeys(filter(None, map(_frameworks.state_of, accelerator._models)))
+        for number, each in enumerate(states):
+            act(folder, each, number)
+
     # `register_for_checkpointing` would save the first rank's residuals alone.
-    accelerator.register_save_state_pre_hook(
-        lambda _models, _weights, folder: _adapter.save_into(folder, state)
-    )
-    accelerator.register_load_state_pre_hook(
-        lambda _models, folder: _adapter.load_from(folder, state)
-    )
+    if accelerator not in _hooked:
+        _hooked.add(accelerator)
+        accelerator.register_save_state_pre_hook(
+            lambda _models, _weights, folder: for_each_model(_frameworks.save_into, folder)
+        )
+        accelerator.register_load_state_pre_hook(
+            lambda _models, folder: for_each_model(_frameworks.load_from, folder)
+        )
     return state

@@ -7,7 +7,8 @@ import importlib
 import importlib.util
 from typing import Any
 
-from .torch import State, _adapter
+from . import _frameworks
+from .torch import State
 
 __all__ = ["Compression"]
 
@@ -26,28 +27,27 @@ class Compression(*_CALLBACKS):  # type: ignore[misc]
     def __init__(self, **settings: Any) -> None:
         self._settings = settings
         self._loaded: dict[str, Any] = {}
+        self._trained: Any = None
+        """The module that the state is for."""
         self.state: State | None = None
         """The state of the collectives, once training has begun."""
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        before = self.state if pl_module is self._trained else None
         # Lightning's own `ddp_comm_hook` would do nothing on a CPU, and nothing for FSDP2.
-        self.state = _adapter.compress_wrapped(
-            trainer.strategy.model, trainer.optimizers, self._settings
-        )
+        state = _frameworks.compressed(trainer.strategy.model, trainer.optimizers, self._settings)
         if self._loaded:
-            self.state.load_state_dict(self._loaded)
-            self._loaded = {}
+            state.load_state_dict(self._loaded)
+        elif before is not None and before is not state:
+            # Each `fit` wraps the module in a new DDP.
+            state.load_state_dict(before.state_dict())
+        self.state, self._trained, self._loaded = state, pl_module, {}
 
     def state_dict(self) -> dict[str, Any]:
         """Lightning calls this on every rank, and keeps what the first one returns."""
-        if self.state is None:
+        if self._loaded or self.state is None:
             return self._loaded
-        saved = self.state.state_dict()
-        everyone = _adapter.gathered(saved["residuals"])
-        return {
-            **saved,
-            "residuals": {key: kept for each in everyone for key, kept in each.items()},
-        }
+        return _frameworks.with_all_residuals(self.state.state_dict())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._loaded = state_dict

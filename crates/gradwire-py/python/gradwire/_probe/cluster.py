@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from .._gradwire import Pace, Recipe, Vote
+from ..torch._channel.call import Entry, Policy
 from . import Settings
 from .launcher import Seat
 
@@ -68,7 +69,7 @@ def join(seat: Seat, settings: Settings) -> Iterator[Cluster]:
         "whether they have a GPU": device.type == "cuda",
     }
     # The vote of any collective finds the hosts, and names a fact or version that differs.
-    recipe = Recipe(("exact", None, 0, None, False), "float32", [], "all_reduce", False, False)
+    recipe = Recipe(Policy("exact"), "float32", [Entry((1,), 0)], "all_reduce", False, False)
     vote = Vote(recipe, Pace(1), (0, 0), list(facts.items()))
     host_of = vote.count(_roll_call(store, seat, vote.message, settings.timeout))
     backend = "nccl" if device.type == "cuda" else "gloo"

@@ -1,42 +1,30 @@
-"""The collectives for hand-written loops."""
+"""The adapter for hand-written loops: the collectives."""
 
+import zlib
 from collections.abc import Sequence
-from typing import Any, Literal, TypeVar, overload
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch.futures import Future
 
 from .. import _arrays
-from ._bucket import Call, Entry
-from ._direct import start
-from ._small import flat_list
-from ._state import State, run_of
+from ._channel import Channel
+from ._channel.call import Call, flat_of
+from ._state import State, channel_of
 
 Op = str | dist.ReduceOp | dist.ReduceOp.RedOpType
-Tensors = TypeVar("Tensors", bound=torch.Tensor | Sequence[torch.Tensor])
+_first_unnamed: WeakKeyDictionary[Channel, str] = WeakKeyDictionary()
 
 
-@overload
 def all_reduce(
-    tensor: Tensors,
+    tensor: torch.Tensor | Sequence[torch.Tensor],
     state: State,
     op: Op = "mean",
     *,
     name: str | None = None,
-    async_op: Literal[False] = False,
-) -> None: ...
-@overload
-def all_reduce(
-    tensor: Tensors,
-    state: State,
-    op: Op = "mean",
-    *,
-    name: str | None = None,
-    async_op: Literal[True],
-) -> Future[Tensors]: ...
-def all_reduce(
-    tensor: Any, state: State, op: Op = "mean", *, name: str | None = None, async_op: bool = False
+    async_op: bool = False,
 ) -> Future[Any] | None:
     """Replaces a tensor, or each of a list, with its mean over ranks, to the same bits on all.
 
@@ -44,65 +32,40 @@ def all_reduce(
     one flat copy, in which many small matrices are packed together. `op` may also be "sum", or
     torch's `ReduceOp.SUM` or `ReduceOp.AVG`.
 
+    Unless the state names a codec, a parameter that an optimizer steps travels exactly.
     `name` says whose residual and warm-up to use; unnamed tensors of one shape share theirs.
     With `async_op`, leave the tensors alone until you have waited for the future that is returned.
     """
     is_list = isinstance(tensor, list | tuple)
-    tensors = list(tensor) if is_list else [tensor]
+    tensors: list[Any] = list(tensor) if is_list else [tensor]
     views = [_in_memory_order(each) for each in tensors]
     memories = [_inspect(view, "each tensor" if is_list else "the tensor") for view in views]
     for memory in memories[1:]:
         _arrays.check_same_device(memories[0], memory, "the tensors")
     if not tensors:
         raise ValueError("the list of tensors is empty")
-    run, sums = run_of(state, tensors[0]), _sums(op)
-    rule, is_named = run.settings.rule, is_list or name is not None
-    parameters = rule.parameters_of(tensors)
-    entries = tuple(
-        Entry(memory.shape, key, *rule.setting_of(parameter, is_named))
-        for key, (parameter, memory) in enumerate(zip(parameters, memories, strict=True))
+    channel, sums, is_named = channel_of(state), _sums(op), is_list or name is not None
+    described = (
+        channel.choices.of_tensor(each, memory.shape, key, is_named)
+        for key, (each, memory) in enumerate(zip(tensors, memories, strict=True))
     )
+    entries, are_gradients = zip(*described, strict=True)
     order = hash(tuple(view is each for view, each in zip(views, tensors, strict=True))) % 2**64
-    if not is_list:
-        call = Call("all_reduce", sums, tensor.dtype, entries)
-        return start(run, call, name, views[0].shape, tensor, tensor, async_op, order)
 
-    pieces = [view.detach().view(-1) for view in views]
-    layout = flat_list(entries, run.shared_settings(parameters))
-    flat = layout.flatten(pieces)
-    call = Call("all_reduce", sums, flat.dtype, layout.entries)
-    future = start(run, call, name, flat.shape, flat, flat, async_op, order)
+    def reduce(buffer: torch.Tensor, entries: Any) -> Future[torch.Tensor] | None:
+        call = Call("all_reduce", buffer.dtype, entries, sums, all(are_gradients))
+        return _start(channel, call, name, buffer, buffer, async_op, order)
 
-    def unflatten(values: torch.Tensor) -> Any:
-        layout.unflatten(values, pieces)
-        return tensor
-
-    if future is not None:
-        return future.then(lambda done: unflatten(done.value()))
-    unflatten(flat)
-    return None
+    if is_list:
+        flat, vectors = flat_of(channel.settings.policy, entries), [v.view(-1) for v in views]
+        future = flat.through([v.detach() for v in vectors], lambda own: reduce(own, flat.entries))
+    else:
+        future = reduce(views[0], entries)
+    if future is None or (not is_list and views[0] is tensor):
+        return future
+    return future.then(lambda done: (done.value(), tensor)[1])
 
 
-@overload
-def reduce_scatter(
-    output: torch.Tensor,
-    input: torch.Tensor,
-    state: State,
-    op: Op = "mean",
-    *,
-    name: str | None = None,
-    async_op: Literal[False] = False,
-) -> None: ...
-@overload
-def reduce_scatter(
-    output: torch.Tensor,
-    input: torch.Tensor,
-    state: State,
-    op: Op = "mean",
-    *,
-    name: str | None = None,
-    async_op: Literal[True],
-) -> Future[torch.Tensor]: ...
 def reduce_scatter(
     output: torch.Tensor,
     input: torch.Tensor,
@@ -116,29 +79,14 @@ def reduce_scatter(
 
     `input` holds one shard for each rank, back to back. The options are those of `all_reduce`.
     """
-    entries = _shards(state, (input, "the input"), (output, "the output"), input, name is not None)
-    call = Call("reduce_scatter", _sums(op), input.dtype, entries)
-    return start(state._run, call, name, input.shape, input, output, async_op)
+    channel = channel_of(state)
+    keys = _shards(channel, (input, "the input"), (output, "the output"))
+    entry, is_gradient = channel.choices.of_tensor(input, tuple(output.shape), 0, name is not None)
+    entries = tuple(entry._replace(key=key) for key in keys)
+    call = Call("reduce_scatter", input.dtype, entries, _sums(op), is_gradient)
+    return _start(channel, call, name, input, output, async_op)
 
 
-@overload
-def all_gather(
-    output: torch.Tensor,
-    input: torch.Tensor,
-    state: State,
-    *,
-    name: str | None = None,
-    async_op: Literal[False] = False,
-) -> None: ...
-@overload
-def all_gather(
-    output: torch.Tensor,
-    input: torch.Tensor,
-    state: State,
-    *,
-    name: str | None = None,
-    async_op: Literal[True],
-) -> Future[torch.Tensor]: ...
 def all_gather(
     output: torch.Tensor,
     input: torch.Tensor,
@@ -149,32 +97,64 @@ def all_gather(
 ) -> Future[torch.Tensor] | None:
     """Fills `output` with every rank's `input`, back to back, to the same bits on all ranks.
 
-    Each shard is packed once with the state's `gather_codec`, this rank's own too, and without
-    error feedback. The options are those of `all_reduce`.
+    Every bit arrives, unless the state names a `codec` or a `gather_codec`. Each shard is then
+    packed once, this rank's own too, and without error feedback.
+    The options are those of `all_reduce`.
     """
-    entries = _shards(state, (output, "the output"), (input, "the input"), input, False)
-    call = Call("all_gather", False, input.dtype, entries)
-    return start(state._run, call, name, output.shape, input, output, async_op)
+    channel = channel_of(state)
+    keys = _shards(channel, (output, "the output"), (input, "the input"))
+    entry, _ = channel.choices.of_tensor(input, tuple(input.shape), 0, False)
+    policy = channel.settings.policy
+    # What is gathered is usually weights, whose noise would not average out.
+    if policy.codec is None and policy.gather_codec is None:
+        entry = entry._replace(codec=entry.codec or "exact")
+    call = Call("all_gather", input.dtype, tuple(entry._replace(key=key) for key in keys))
+    return _start(channel, call, name, input, output, async_op)
+
+
+def _start(
+    channel: Channel,
+    call: Call,
+    name: str | None,
+    input: torch.Tensor,
+    output: torch.Tensor,
+    async_op: bool,
+    memory_order: int = 0,
+) -> Future[torch.Tensor] | None:
+    # Saved states know residuals by this label. A sum's are not in the units of a mean's.
+    label = f"{call.collective} to a sum" if call.sums else call.collective
+    is_list = call.collective == "all_reduce" and len(call.entries) > 1
+    if name is not None:
+        label += f": {name}"
+    elif is_list:
+        label += f" of the list {zlib.crc32(str([e.shape for e in call.entries]).encode()):08x}"
+    else:
+        label += f" of shape {list((output if call.collective == 'all_gather' else input).shape)}"
+    future = channel.call(call, label, input, output, async_op, memory_order)
+    channel.choices.note_round(label, is_named=name is not None or is_list)
+    # A second unnamed shape suggests a loop over layers, where some shapes will repeat.
+    is_shared = name is None and label in channel.residuals
+    if is_shared and _first_unnamed.setdefault(channel, label) != label:
+        channel.warn(
+            "unnamed",
+            "with error feedback, unnamed tensors of one shape share a residual, and memory grows "
+            "with each new shape; pass name=, or error_feedback=False for tensors whose shape "
+            "varies. state.reset_residuals() frees the memory",
+        )
+    return future
 
 
 def _shards(
-    state: State,
-    whole: tuple[torch.Tensor, str],
-    shard: tuple[torch.Tensor, str],
-    ruled: torch.Tensor,
-    has_own_residual: bool,
-) -> tuple[Entry, ...]:
+    channel: Channel, whole: tuple[torch.Tensor, str], shard: tuple[torch.Tensor, str]
+) -> range:
     """Checks a tensor that holds one shard for each rank, and one that holds a shard."""
     large = _inspect(*whole)
     small = _inspect(*shard, large.dtype)
     _arrays.check_same_device(large, small, "the input and the output")
-    run = run_of(state, ruled)
-    ranks, total, each = run.group().size(), whole[0].numel(), shard[0].numel()
+    ranks, total, each = channel.group().size(), whole[0].numel(), shard[0].numel()
     if total != ranks * each:
         raise ValueError(f"{whole[1]} has {total} values, not {each} for each of {ranks} ranks")
-    rule = run.settings.rule
-    setting = rule.setting_of(rule.parameters_of([ruled])[0], has_own_residual)
-    return tuple(Entry(small.shape, rank, *setting) for rank in range(ranks))
+    return range(ranks)
 
 
 def _sums(op: Op) -> bool:

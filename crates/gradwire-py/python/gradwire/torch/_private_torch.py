@@ -1,13 +1,27 @@
 """Every private name of PyTorch's that the package uses. Tested with PyTorch 2.11 and 2.16."""
 
-from typing import Any
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch._compile import _disable_dynamo
+from torch.autograd import profiler
+from torch.nn.parallel import DistributedDataParallel
+
+norms = torch._foreach_norm
+copy_each = torch._foreach_copy_
+untraced = _disable_dynamo
+_UNNAMED = nullcontext()
 
 
-def is_profiling() -> bool:
-    return torch.autograd.profiler._is_profiler_enabled
+def named_stage(name: str) -> AbstractContextManager[object]:
+    """Names a stage in PyTorch's profiler. That costs microseconds, so only while one runs."""
+    is_profiling = profiler._is_profiler_enabled
+    return profiler.record_function(f"gradwire::{name}") if is_profiling else _UNNAMED
 
 
 def nccl_options_like(group: dist.ProcessGroup, device: torch.device) -> Any:
@@ -16,3 +30,113 @@ def nccl_options_like(group: dist.ProcessGroup, device: torch.device) -> Any:
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = backend.options._timeout
     return options
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() >= 0
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Calls back when the running backward pass ends, unless it runs inside another one, as those
+    of reentrant activation checkpointing do."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+
+    def unless_nested() -> None:
+        if torch._C._current_autograd_node() is None:
+            callback()
+
+    # FSDP reduces its last gradients in callbacks too. Queueing twice puts this one after them.
+    if is_in_backward():
+        queue(lambda: queue(unless_nested))
+
+
+def hooked_states(ddp: DistributedDataParallel) -> list[object]:
+    return [state for _, state in ddp._comm_hooks]
+
+
+def reduced_parameters(ddp: DistributedDataParallel) -> list[torch.nn.Parameter]:
+    return [each for each in ddp._module_parameters if each.requires_grad]
+
+
+def has_python_reducer(ddp: DistributedDataParallel) -> bool:
+    return bool(ddp._use_python_reducer)
+
+
+def divides_by_ranks_not_joined(ddp: DistributedDataParallel) -> bool:
+    return ddp._join_config.enable and not getattr(ddp, "_divide_by_initial_world_size", True)
+
+
+class Shard(NamedTuple):
+    """This rank's part of a parameter under FSDP2."""
+
+    parameter: torch.Tensor
+    name: str
+    shape: tuple[int, ...]
+    """With the padding that makes it as large on every rank."""
+    identity: object
+    """Stays the same when FSDP replaces `parameter`, as it does for a model that gets its memory
+    after it was sharded."""
+
+
+def _shards(managed: Sequence[Any]) -> list[Shard]:
+    return [
+        Shard(each.sharded_param, str(each._param_fqn), tuple(each.padded_sharded_param_size), each)
+        for each in managed
+    ]
+
+
+class FsdpGroup:
+    """The parameters that FSDP2 gathers and reduces together."""
+
+    def __init__(self, group: Any) -> None:
+        self.inner, mesh = group, group.mesh_info
+        self.has_replicas: bool = getattr(mesh, "replicate_mesh_size", 1) > 1
+        self.shard_group: dist.ProcessGroup | None = getattr(mesh, "shard_process_group", None)
+
+    @staticmethod
+    def all_of(module: Any) -> list["FsdpGroup"]:
+        """A module has several only if its parameters are on different meshes."""
+        state = module._get_fsdp_state()
+        groups = getattr(state, "_fsdp_param_groups", None)
+        if groups is None:
+            groups = [state._fsdp_param_group]
+        return [FsdpGroup(group) for group in groups if group is not None]
+
+    def shards(self) -> list[Shard]:
+        return _shards(self.inner.fsdp_params)
+
+    def divide_factor(self) -> float | None:
+        factor: float | None = self.inner.gradient_divide_factor
+        return factor
+
+    def stand_in_for_replicas(self, stand_in: Callable[[dist.ProcessGroup], object]) -> None:
+        """For a PyTorch that has no `set_custom_all_reduce`."""
+        mesh = self.inner.mesh_info
+        mesh.replicate_process_group = stand_in(mesh.mesh.get_group(mesh.replicate_mesh_dim))
+
+
+_reducing = threading.local()
+
+
+@functools.cache
+def watch_fsdp_reductions() -> None:
+    """FSDP's buffer holds only the parameters that got a gradient, and it has no way to tell a
+    custom collective which. So this wraps the function that is given that list."""
+    from torch.distributed.fsdp._fully_shard import _fsdp_param_group
+
+    module: Any = _fsdp_param_group
+    reduce = module.foreach_reduce
+
+    @functools.wraps(reduce)
+    def noting(fsdp_params: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+        _reducing.managed = fsdp_params
+        try:
+            return reduce(fsdp_params, *args, **kwargs)
+        finally:
+            del _reducing.managed
+
+    module.foreach_reduce = noting
+
+
+def shards_being_reduced() -> list[Shard]:
+    return _shards(_reducing.managed)

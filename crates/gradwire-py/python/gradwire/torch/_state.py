@@ -1,7 +1,6 @@
-"""The settings of the compressed collectives, and what they remember between steps."""
+"""The public face of a channel: its arguments, its counts, its report and its saved form."""
 
 import dataclasses
-import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,51 +8,42 @@ import torch
 import torch.distributed as dist
 
 from .._arrays import whole_number
-from .._gradwire import Recipe, codec_name
+from .._gradwire import codec_name, travel
 from . import _saved
-from ._bucket import Entry, Policy
-from ._feedback import Feedback
-from ._optimizers import Optimizers, choose
-from ._report import Report, report
-from ._rule import GivenRule, Rule
-from ._run import Run, Settings
-
-
-class _DefaultCodec(str):
-    """Tells the default from the same codec named by the user, which overrules an optimizer."""
-
-
-class _DefaultSize(int):
-    """Tells the default from a size named by the user, below which every tensor stays exact."""
-
-
-_DEFAULT_CODEC, _DEFAULT_SIZE = _DefaultCodec("rot4"), _DefaultSize(4096)
+from ._channel import Channel
+from ._channel.call import Entry, Policy, Rule
+from ._channel.report import Report, report
+from ._channel.settings import Settings
+from ._training import Optimizers, Stepper, listed, listen, steppers
 
 
 class State:
     """What `hook` and the collectives need. Make it alike on every rank.
 
     Args:
-        codec: `rot4` sends an eighth of float32's bytes, and trains nearly as well.
+        codec: By default each gradient gets the codec that suits the optimizer which steps it:
+            `rot4` for Adam, AdamW and SGD, which is an eighth of float32's bytes. Weights travel
+            exactly. A codec that is named holds for all tensors.
         process_group: The ranks that take part. By default the hook takes DDP's group, and the
             collectives take all ranks.
         rule: Other codecs for some parameters: a mapping from modules or parameters to codecs, or
             a function from a parameter to a codec or None.
         warmup_steps: The hook, and each named tensor, is sent exactly this many times first.
-        gather_codec: Another codec of the same family for the mean, on its way back.
-        exact_below: Tensors of fewer values are sent exactly, unless the rule names them. Unless
-            it is given, many small matrices, such as LoRA's, are packed together instead.
+        gather_codec: Another codec of the same family, for the mean on its way back and for
+            `all_gather`.
+        exact_below: Tensors of fewer values are sent exactly, unless the rule names them. By
+            default that is 4,096, but many small matrices, such as LoRA's, are packed together.
         error_feedback: Whether to add what a step loses to the next. By default the `cntk`
             codecs do, and the parameters of Muon.
-        scaler: The `GradScaler` in use, if any. Error feedback needs it to follow the loss scale.
+        scaler: A `GradScaler` whose scale all residuals follow. Those of gradients follow the one
+            in use without it.
         seed: Picks the random signs of the `rot` codecs.
         levels: With `auto`, the ranks of a host sum their values without loss, and send one packed
             copy to the other hosts. With `flat`, every rank packs and sends its own.
         row_scales: Whether the `rot` codecs scale each row of a matrix first, so that a weak row
             does not take the noise of its neighbours, and a row of zeros stays zero.
-        optimizer: One optimizer or a list. Unless `codec` is given, each parameter gets a setting
-            that suits its optimizer, since Muon and its kin amplify the noise of 4 bits. `report`
-            shows the choice.
+        optimizer: One optimizer or a list. Without it, a parameter's optimizer is known only from
+            its first step on.
         feedback_decay: The share of a residual that is kept for the next step. By default it is 1,
             or for `rot` codecs the momentum of `optimizer`, in which the noise then cancels.
         residual_dtype: `torch.float32`, or `torch.bfloat16` for half the memory. By default it is
@@ -62,13 +52,13 @@ class State:
 
     def __init__(
         self,
-        codec: str = _DEFAULT_CODEC,
+        codec: str | None = None,
         process_group: dist.ProcessGroup | None = None,
         *,
-        rule: GivenRule | None = None,
+        rule: Rule | None = None,
         warmup_steps: int = 0,
         gather_codec: str | None = None,
-        exact_below: int = _DEFAULT_SIZE,
+        exact_below: int | None = None,
         error_feedback: bool | None = None,
         scaler: torch.amp.GradScaler | None = None,
         seed: int = 0,
@@ -78,82 +68,66 @@ class State:
         feedback_decay: float | None = None,
         residual_dtype: torch.dtype | None = None,
     ) -> None:
-        # What `new_group` gives to the ranks that it leaves out.
-        outside: object = dist.GroupMember.NON_GROUP_MEMBER
-        if process_group != outside and not isinstance(process_group, dist.ProcessGroup | None):
-            raise TypeError(f"process_group is a {type(process_group).__name__}, not a group")
-        if not isinstance(scaler, torch.amp.GradScaler | None):
-            raise TypeError(f"scaler is a {type(scaler).__name__}, not a GradScaler")
         policy = Policy(
-            codec_name(codec),
+            None if codec is None else codec_name(codec),
             None if gather_codec is None else codec_name(gather_codec),
-            int(whole_number(exact_below, "exact_below")),
+            None if exact_below is None else whole_number(exact_below, "exact_below"),
             error_feedback,
             row_scales,
         )
-        # Refuses codecs that don't go together now, and not in the backward pass.
-        entries = [Entry((1,), 0, None)]
-        Recipe(policy._replace(exact_below=0), "float64", entries, "all_reduce", False, False)
-        warmup_steps = whole_number(warmup_steps, "warmup_steps")
-        flat = _is_flat(levels)
-        choices = None if optimizer is None else choose(optimizer, error_feedback is not False)
-        chosen = choices if isinstance(codec, _DefaultCodec) else None
-        own_rule = Rule(rule, chosen and chosen.settings, policy.exact_below)
-        # CNTK's codecs are biased, so they need all of a residual to be sent in the end.
-        is_unbiased = policy.codec.startswith("rot") and not own_rule.may_name_cntk()
-        momentum = choices.momentum if choices and is_unbiased else 0
+        optimizers = [] if optimizer is None else listed(optimizer)
         settings = Settings(
             policy,
             process_group,
-            own_rule,
-            warmup_steps,
+            rule,
+            dict(pair for each in optimizers for pair in steppers(each)),
+            whole_number(warmup_steps, "warmup_steps"),
             scaler,
-            flat,
-            _feedback(feedback_decay, residual_dtype, momentum),
-            shares_blocks=isinstance(exact_below, _DefaultSize) and policy.codec.startswith("rot"),
-            choices=None if choices is None else chosen.summary if chosen else "",
+            _is_flat(levels),
+            feedback_decay,
+            residual_dtype,
         )
-        self._run = Run(settings, _saved.Progress(whole_number(seed, "the seed"), flat, row_scales))
+        self._channel = Channel(settings.checked(), whole_number(seed, "the seed"))
+        listen()
 
     @property
     def codec(self) -> str:
-        return self._run.settings.policy.codec
+        """The codec of a gradient that nothing else decides for."""
+        return travel(self._channel.settings.policy._replace(exact_below=0), Entry((1,), 0))[0]
 
     @property
     def levels(self) -> str:
-        """`auto` or `flat`. Loading a run that was flat makes it `flat`; set it afterwards, on
-        every rank, to move that run to two levels."""
-        return "flat" if self._run.progress.flat else "auto"
+        """`auto` or `flat`. It can be set between steps, on every rank."""
+        return "flat" if self._channel.settings.flat else "auto"
 
     @levels.setter
     def levels(self, levels: str) -> None:
-        self._run.progress.flat = _is_flat(levels)
-        self._run.forget_plans()
+        self._channel.change(flat=_is_flat(levels))
 
     @property
     def row_scales(self) -> bool:
-        """Like `levels`, this follows a loaded run that went without them, and can be set."""
-        return self._run.progress.row_scales
+        """Like `levels`, this can be set."""
+        return self._channel.settings.policy.row_scales
 
     @row_scales.setter
     def row_scales(self, row_scales: bool) -> None:
-        self._run.progress.row_scales = bool(row_scales)
-        self._run.forget_plans()
+        policy = self._channel.settings.policy
+        self._channel.change(policy=policy._replace(row_scales=bool(row_scales)))
 
     @property
     def step(self) -> int:
         """The backward passes that were reduced, plus the calls of the collectives."""
-        return self._run.closed().step
+        return self._channel.ended().step
 
     @property
     def bytes_sent(self) -> int:
         """The payload that this rank has sent to others."""
-        return self._run.progress.bytes_sent
+        return self._channel.progress.bytes_sent
 
     @property
     def bytes_between_hosts(self) -> int:
         """The part of `bytes_sent` that went to other hosts."""
-        return self._run.progress.bytes_between_hosts
+        return self._channel.progress.bytes_between_hosts
 
     @property
     def bytes_inside_host(self) -> int:
@@ -163,7 +137,7 @@ class State:
     @property
     def bytes_saved(self) -> int:
         """How much more a ring would have sent, uncompressed in the tensors' own type."""
-        return self._run.progress.bytes_saved
+        return self._channel.progress.bytes_saved
 
     def report(self) -> Report:
         """What compression has done on this rank, as a dict of numbers that prints as a table.
@@ -178,8 +152,10 @@ class State:
           `error/NAME` is that of each of the five worst tensors, and `weight_error` that of the
           weights that FSDP gathers.
         """
-        run = self._run
-        return report(run.closed(), list(run.gauges.values()), run.settings.choices or "")
+        channel = self._channel
+        names = channel.choices.chosen_for
+        chosen = {"chosen": "for " + ", ".join(names)} if names else {}
+        return report(channel.ended(), list(channel.gauges.values()), chosen | channel.notes)
 
     def __repr__(self) -> str:
         return (
@@ -189,86 +165,54 @@ class State:
 
     def reset_residuals(self) -> None:
         """Forgets what error feedback still owes, and frees its memory. Call it on every rank."""
-        self._run.progress.residuals, self._run.progress.residual_ranks = {}, 0
-        self._run.forget_plans()
+        self._channel.drop_residuals()
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the progress, without the settings. It loads with `weights_only=True`.
 
-        Without error feedback one rank's copy serves all. With it, each rank has its own residuals.
+        This sends nothing and changes nothing, so one rank may call it alone. Without error
+        feedback one rank's copy serves all. With it, each rank has its own residuals.
         """
-        self._run.count_votes(wait=True)
-        self._run.end_pass_if_over()
-        progress = self._run.closed()
+        channel = self._channel
+        channel.count_votes()
+        progress = channel.ended()
         # A checkpoint loader fills in only the keys that it finds, so a new state has them too.
-        if self._run.settings.may_have_residuals() and dist.is_initialized():
+        if channel.settings.may_have_residuals() and dist.is_initialized():
             residuals = {dist.get_rank(): {}, **progress.residuals}
             progress = dataclasses.replace(progress, residuals=residuals)
-        return _saved.write(progress)
+        return _saved.write(progress, channel.choices.demanding())
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Continues from `state_dict`; call it on every rank. If it raises, nothing changes."""
-        progress = _saved.read(saved, self._run.settings.group)
-        progress.flat |= self._run.settings.flat
-        progress.row_scales &= self._run.settings.policy.row_scales
-        self._run = self._run.continued_from(progress)
+        self._channel.resume(*_saved.read(saved, self._channel.settings.group))
 
     def __getstate__(self) -> dict[str, Any]:
         # DDP holds its hook's state, so copying or pickling a model comes here.
-        settings = self._run.settings
-        if settings.group is dist.group.WORLD:
-            settings = settings._replace(group=None)
+        arguments = self._channel.settings._asdict()
+        policy, group, given = (arguments.pop(name) for name in ("policy", "group", "steppers"))
+        del arguments["flat"]
+        arguments |= {"process_group": None if group is dist.group.WORLD else group}
         return {
-            "settings": settings._asdict(),
-            "keys": self._run.keys,
+            "arguments": {**arguments, **policy._asdict(), "levels": self.levels},
+            "steppers": {parameter: tuple(stepper) for parameter, stepper in given.items()},
             "saved": self.state_dict(),
         }
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
-        if "_policy" in pickled:
-            pickled = _upgraded(pickled)
-        settings = Settings(**pickled["settings"])
-        self._run = Run(settings, _saved.read(pickled["saved"], settings.group), pickled["keys"])
+        pickled = _saved.older.upgraded_pickle(pickled)
+        given = {parameter: Stepper(*each) for parameter, each in pickled["steppers"].items()}
+        settings = State(**pickled["arguments"])._channel.settings
+        self._channel = Channel(settings._replace(steppers=given))
+        self.load_state_dict(pickled["saved"])
 
 
-def _upgraded(old: dict[str, Any]) -> dict[str, Any]:
-    """A state that was pickled with the attributes of format 1."""
-    settings = {name: old[f"_{name}"] for name in ("policy", "group", "warmup_steps", "scaler")}
-    saved = {name: old[f"_{name}"] for name in ("seed", "bytes_sent", "bytes_saved")}
-    saved |= {"format": 1, "step": old["_step"] + (old["_open_bucket"] >= 0)}
-    saved |= {"residuals": old["_kept"], "rank_and_ranks": old["_kept_by"]}
-    return {
-        "settings": {**settings, "rule": Rule(old["_rule"]), "flat": False},
-        "keys": old["_keys"],
-        "saved": saved,
-    }
-
-
-def _feedback(decay: float | None, dtype: torch.dtype | None, momentum: float) -> Feedback:
-    """`momentum` sets the defaults, and is 0 if there is none to suit."""
-    if not isinstance(decay, numbers.Real | None):
-        raise TypeError(f"feedback_decay must be a number, not {type(decay).__name__}")
-    if decay is not None and not 0 < decay <= 1:
-        raise ValueError(f"feedback_decay must be above 0 and at most 1, not {decay}")
-    if dtype not in (None, torch.float32, torch.bfloat16):
-        raise ValueError(f"residual_dtype must be torch.float32 or torch.bfloat16, not {dtype!r}")
-    in_bfloat16 = bool(momentum) if dtype is None else dtype == torch.bfloat16
-    return Feedback(float(decay or min(momentum, 1) or 1), in_bfloat16)
+def channel_of(state: object) -> Channel:
+    if not isinstance(state, State):
+        raise TypeError(f"the state must be a gradwire.torch.State, not {type(state).__name__}")
+    return state._channel
 
 
 def _is_flat(levels: str) -> bool:
     if levels not in ("auto", "flat"):
         raise ValueError(f"levels must be 'auto' or 'flat', not {levels!r}")
     return levels == "flat"
-
-
-def run_of(state: Any, tensor: torch.Tensor) -> Run:
-    """Checks what the hook and the collectives all need, before they change anything."""
-    if not isinstance(state, State):
-        raise TypeError(f"the state must be a gradwire.torch.State, not {type(state).__name__}")
-    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError(
-            "gradwire cannot be captured in a CUDA graph: each replay would repeat one seed, "
-            "and the codec's noise would never average out"
-        )
-    return state._run

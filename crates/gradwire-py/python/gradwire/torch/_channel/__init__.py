@@ -1,1 +1,348 @@
-"""The one way to the wire."""
+"""The one way to the wire. Adapters turn their callers' tensors into calls of a `Channel`."""
+
+import dataclasses
+import warnings
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from threading import Event
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
+from ..._arrays import Place
+from .._private_torch import after_backward, is_in_backward, named_stage
+from .._training import Stepper, told
+from .call import Call
+from .choices import Choices
+from .feedback import Residuals, Shapes
+from .plan import Plan
+from .progress import Kept, Progress
+from .sample import Gauge
+from .settings import Settings
+from .transport import Job, MoverOf, Poll, connect, finished
+
+GRADIENTS, WEIGHTS = "hook", "weights"
+"""The labels of a model's gradients and of its gathered weights. Direct calls bring their own."""
+MOST_KEPT = 4096
+"""The plans, and the gauges, that a channel remembers."""
+
+
+class Channel:
+    """Owns the plans, the vote, the step, the residuals and the counters of one run.
+
+    A step is a direct call, or a backward pass with all its gradients. The ranks vote at the start
+    of each step, and on each new plan. Residuals and gauges are kept for each *slot*: the label of
+    a direct call, or the key of a model's plan.
+    """
+
+    def __init__(self, settings: Settings, seed: int = 0) -> None:
+        self.settings, self.progress = settings, Progress(seed)
+        self.choices = Choices(settings.rule, settings.steppers, settings.policy.codec is not None)
+        self.notes: dict[str, str] = {}
+        """What the user was warned of, by subject."""
+        self.gauges: dict[Hashable, Gauge] = {}
+        self._plans: dict[Hashable, Plan] = {}
+        self.residuals: dict[Hashable, Residuals] = {}
+        self._uncounted: deque[Poll] = deque()
+        self._slot_of: dict[int, Hashable] = {}
+        """Where each parameter's gradient was last reduced, by the parameter's key."""
+        self._in_pass: set[int] = set()
+        """The keys of the parameters that the running backward pass has reduced."""
+
+    def change(self, **settings: Any) -> None:
+        """Takes other settings, or binds to another group. The step and what is owed stay."""
+        self.settings = self.settings._replace(**settings)
+        self._forget(list(self._plans))
+        self.residuals.clear()
+
+    def resume(self, progress: Progress, steppers: dict[int, Stepper]) -> None:
+        self.progress = progress
+        self.choices.resume(steppers)
+        self.notes.pop("residuals", None)
+        self._forget({*self._slot_of.values()})
+        for stale in self._in_pass, self.residuals, self._uncounted:
+            stale.clear()
+        if dist.is_initialized():
+            self._own_residuals(progress.residual_ranks)
+
+    def drop_residuals(self) -> None:
+        self.progress.residuals, self.progress.residual_ranks = {}, 0
+        self.residuals.clear()
+
+    def group(self, otherwise: dist.ProcessGroup | None = None) -> dist.ProcessGroup:
+        group = self.settings.group or otherwise or dist.group.WORLD
+        if group is None:
+            raise RuntimeError("call torch.distributed.init_process_group before reducing")
+        if not isinstance(group, dist.ProcessGroup):
+            raise ValueError("this rank is not in the state's process group")
+        return group
+
+    def warn(self, subject: str, text: str) -> None:
+        """Says something once, and again in each report."""
+        if subject not in self.notes:
+            self.notes[subject] = text
+            warnings.warn(text, stacklevel=2)
+
+    def plan(
+        self, key: Hashable, describe: Callable[[], Call], group: dist.ProcessGroup, like: Tensor
+    ) -> Plan:
+        """The plan that is known by `key`, for tensors on the device of `like`."""
+        if like.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "gradwire cannot be captured in a CUDA graph: each replay would repeat one seed, "
+                "and the codec's noise would never average out"
+            )
+        plan = self._plans.get(key)
+        if plan is None or plan.link.group is not group or plan.link.device != like.device:
+            link, settings = connect(group, like.device), self.settings
+            plan = Plan(key, link, describe(), settings.policy, settings.flat)
+            _keep(self._plans, key, plan)
+        return plan
+
+    def call(
+        self,
+        call: Call,
+        label: str,
+        input: Tensor,
+        output: Tensor,
+        in_background: bool,
+        memory_order: int = 0,
+    ) -> Future[Tensor] | None:
+        """A step of its own. `label` says whose residuals and warm-up to use."""
+        if not is_in_backward():
+            self.end_pass()
+        plan = self.plan(call, lambda: call, self.group(), input)
+        # One rank cannot know whether another passed a new shape, so a call that may wait does.
+        poll = self._vote(plan, label, label, {label: input.shape}, not in_background, memory_order)
+        future = self._send(plan, label, label, input, output, in_background, poll)
+        self.progress.end_step(label, self._is_warming(label))
+        return future
+
+    def enter_pass(self, keys: Sequence[int]) -> bool:
+        """Announces the gradients of some parameters, and tells whether they begin a step."""
+        # A pass is still open if an error ended it, or if all its gradients came in inner passes.
+        if not self._in_pass.isdisjoint(keys):
+            self.end_pass()
+        if begins := not self._in_pass:
+            self.count_votes()
+            if self.choices.have_changed():
+                self._forget({*self._slot_of.values()})
+        self._in_pass.update(keys)
+        after_backward(self._end_backward)
+        return begins
+
+    def reduce(
+        self, plan: Plan, input: Tensor, output: Tensor, begins: bool, in_background: bool
+    ) -> Future[Tensor] | None:
+        """Reduces gradients that were announced. DDP and FSDP give all ranks the same buffers."""
+        poll = None
+        if begins or not plan.hosts or self._lacks_residuals(plan, plan.key):
+            poll = self._vote(plan, GRADIENTS, plan.key, None, waits=False)
+        return self._send(plan, GRADIENTS, plan.key, input, output, in_background, poll)
+
+    def gather(
+        self, plan: Plan, shard: Tensor, whole: Tensor, in_background: bool
+    ) -> Future[Tensor] | None:
+        """Gathers weights. That is no step, and its result depends on the weights alone."""
+        if not plan.hosts:
+            self._vote(plan, WEIGHTS, plan.key, None, waits=True)
+        return self._send(plan, WEIGHTS, plan.key, shard, whole, in_background, None)
+
+    def end_pass(self) -> None:
+        if self._in_pass:
+            self._in_pass.clear()
+            self.progress.end_step(GRADIENTS, self._is_warming(GRADIENTS))
+            self.choices.note_round(GRADIENTS)
+
+    def ended(self) -> Progress:
+        """The progress as it will be once an open pass has ended."""
+        if not self._in_pass:
+            return self.progress
+        progress = dataclasses.replace(self.progress, warmed={**self.progress.warmed})
+        progress.end_step(GRADIENTS, self._is_warming(GRADIENTS))
+        return progress
+
+    def count_votes(self, waits: bool = True) -> None:
+        """Raises if the ranks disagreed on an earlier step that did not wait for its votes."""
+        while self._uncounted and (waits or self._uncounted[0].is_ready()):
+            self._uncounted.popleft().hosts()
+
+    def _end_backward(self) -> None:
+        self.end_pass()
+        told.scalers.clear()
+
+    def _is_warming(self, label: str) -> bool:
+        return label != WEIGHTS and self.progress.warmed_for(label) < self.settings.warmup_steps
+
+    def _round(self, label: str) -> tuple[int, int]:
+        return self.progress.seed, 0 if label == WEIGHTS else self.progress.step
+
+    def _forget(self, slots: Iterable[Hashable]) -> None:
+        for slot in slots:
+            for kept in self._plans, self.residuals, self.gauges:
+                kept.pop(slot, None)
+
+    def _lacks_residuals(self, plan: Plan, slot: Hashable) -> bool:
+        if not plan.recipe.has_error_feedback or (plan.hosts and plan.misses_the_link):
+            return False
+        residuals = self.residuals.get(slot)
+        return not (residuals and plan.hosts and residuals.schedule is plan.coded.schedule)
+
+    def _vote(
+        self,
+        plan: Plan,
+        label: str,
+        slot: Hashable,
+        shapes: Shapes | None,
+        waits: bool,
+        memory_order: int = 0,
+    ) -> Poll | None:
+        """Checks that the ranks are in step. Returns the votes if they are still on their way."""
+        link, settings = plan.link, self.settings
+        if link.ranks == 1:
+            return None
+        lacks = self._lacks_residuals(plan, slot)
+        waits = waits or lacks or not plan.hosts
+        self.count_votes(waits)
+        facts = {
+            "the memory format": memory_order,
+            "warmup_steps": settings.warmup_steps,
+            "residual_dtype": settings.feedback(self.choices.momentum)[1],
+            "whether this tensor is warming up; name it alike on all ranks": self._is_warming(
+                label
+            ),
+            "which optimizers step the parameters; name a codec": self.choices.changes,
+            "which residuals they have; load or reset the state on every rank": (
+                2 * len(self.residuals) + lacks
+            ),
+        }
+        poll = link.poll(plan.recipe, self._round(label), facts)
+        if not waits:
+            return poll
+        plan.hosts = poll.hosts()
+        if plan.misses_the_link:
+            self.warn(
+                "not compressed",
+                "the ranks that share these gradients are all on one host, so the gradients travel "
+                "exactly. What crosses between hosts, such as HSDP's shards or tensor and pipeline "
+                "parallelism, is not compressed: keep that inside hosts, and replicas across them",
+            )
+        if label == GRADIENTS:
+            # The residuals of these parameters leave the buffers that held them.
+            self._forget({self._slot_of.get(key) for key in plan.call.members} - {slot})
+            self._slot_of.update(dict.fromkeys(plan.call.members, slot))
+        if self._lacks_residuals(plan, slot):
+            shapes = shapes or {f"parameter {each.key}": each.shape for each in plan.call.entries}
+            self.residuals[slot] = self._adopted_residuals(plan, shapes)
+        return None
+
+    def _adopted_residuals(self, plan: Plan, shapes: Shapes) -> Residuals:
+        link, wide = plan.link, torch.promote_types(plan.call.dtype, torch.float32)
+        decay, in_bfloat16 = self.settings.feedback(self.choices.momentum)
+        stored = torch.bfloat16 if in_bfloat16 else wide
+        residuals = Residuals(link, plan.coded.schedule, wide, stored, decay)
+        views, kept = residuals.views(shapes), self._own_residuals(link.ranks)
+        old = {name: kept[name] for name in views if name in kept}
+        if plan.call.entries[0].shard_of:
+            # Another number of ranks cuts other shards.
+            old = {name: each for name, each in old.items() if each.shape == views[name].shape}
+        sent = residuals.adopt(views, old, self._loss_scale(plan))
+        own_host = plan.hosts[link.rank]
+        between = sum(size for size, host in zip(sent, plan.hosts, strict=True) if host != own_host)
+        self._count(between, sum(sent) - between, 0)
+        kept.update(views)
+        self.progress.residuals, self.progress.residual_ranks = {dist.get_rank(): kept}, link.ranks
+        return residuals
+
+    def _own_residuals(self, ranks: int) -> dict[str, Kept]:
+        progress, rank = self.progress, dist.get_rank()
+        own = progress.residuals.get(rank, {})
+        progress.residuals = {rank: own} if own else {}
+        if progress.residual_ranks and (ranks != progress.residual_ranks or not own):
+            self.warn(
+                "residuals",
+                "the loaded state has no residuals for some ranks, or was saved by another number "
+                f"of ranks ({progress.residual_ranks}); those that are missing start at zero. To "
+                "go on bit for bit, pass the optimizer, and let each rank save and load its own",
+            )
+        return own
+
+    def _loss_scale(self, plan: Plan) -> Tensor | None:
+        scaler = self.settings.scaler
+        if scaler is None and plan.call.holds_gradients:
+            scaler = next(iter(told.scalers), None)
+        if scaler is None:
+            return None
+        return scaler.scale(torch.ones((), dtype=torch.float32, device=plan.link.device))
+
+    def _count(self, between: int, inside: int, plain: int) -> None:
+        self.progress.bytes_between_hosts += between
+        self.progress.bytes_sent += between + inside
+        self.progress.bytes_saved += plain - between - inside
+
+    def _send(
+        self,
+        plan: Plan,
+        label: str,
+        slot: Hashable,
+        input: Tensor,
+        output: Tensor,
+        in_background: bool,
+        poll: Poll | None,
+    ) -> Future[Tensor] | None:
+        link = plan.link
+        if link.ranks == 1:
+            if output is not input:
+                output.detach().copy_(input.detach().view_as(output))
+            return finished(output) if in_background else None
+        is_exact = plan.misses_the_link or self._is_warming(label)
+        route, when = plan.exact if is_exact else plan.coded, self._round(label)
+        residuals = self.residuals[slot] if route.recipe.has_error_feedback else None
+        scale = None if residuals is None else self._loss_scale(plan)
+
+        gauge = self.gauges.get(slot)
+        if gauge is None or gauge.is_exact != is_exact:
+            gauge = _keep(self.gauges, slot, Gauge(is_exact, holds_weights=label == WEIGHTS))
+        sample = gauge.sample(self.progress.step, lambda: plan.sample(route, label, is_exact))
+        stage = sample.stage if sample else named_stage
+
+        def work(place: Place, mover_of: MoverOf) -> None:
+            if sample and input.is_floating_point():
+                first = link.rank * input.numel() * (plan.call.collective == "all_gather")
+                with named_stage("sample"):
+                    sample.measure_error(route.recipe, input, first, place, when[1])
+            if residuals is None:
+                route.run(when, (input, output, None, None), place, mover_of, stage)
+            else:
+                with stage("feedback"):
+                    loaded = residuals.load(input, scale)
+                route.run(when, (input, output, *loaded), place, mover_of, stage)
+                with stage("feedback"):
+                    residuals.store(loaded)
+            if sample:
+                sample.finish()
+
+        tensors = [input] if input is output else [input, output]
+        job = Job(work, tensors, output, link.next_turn())
+        if residuals is not None:
+            tensors += [*residuals.memory(), *([] if scale is None else [scale])]
+            if link.runs_side_by_side:
+                # Jobs that share residuals must still run one after the other.
+                job.before.append(residuals.idle.wait)
+                job.ended = residuals.idle = Event()
+        if poll is not None and link.runs_side_by_side:
+            job.before.append(poll.hosts)
+        elif poll is not None:
+            self._uncounted.append(poll)
+        self._count(*route.traffic, plan.plain_bytes)
+        return link.start(job) if in_background else link.run(job)
+
+
+def _keep(kept: dict[Hashable, Any], key: Hashable, value: Any) -> Any:
+    kept[key] = value
+    if len(kept) > MOST_KEPT:
+        del kept[next(iter(kept))]
+    return value

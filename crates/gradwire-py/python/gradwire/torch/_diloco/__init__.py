@@ -11,8 +11,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from .._optimizers import Optimizers, listed
-from .._state import State
+from .._channel import Channel
+from .._channel.call import Policy
+from .._channel.settings import Settings
+from .._training import Optimizers, listed
 from .clock import Clock
 from .exchange import Exchange, Verdict
 from .fragment import EXACT_BELOW, Fragment, Outer
@@ -78,7 +80,7 @@ class DiLoCo:
         check_alike(settings._asdict() | site.facts(), group, "the sites")
         align([source() for source in [*site.changing, *site.frozen]], 0, group, site.device)
 
-        self._state = State(settings.codec, group, exact_below=EXACT_BELOW)
+        self._channel = Channel(Settings(Policy(settings.codec, exact_below=EXACT_BELOW), group))
         self._layout, self._settings = Layout(site, settings, offload), settings
         self._step = self._exchanges = self._skipped = self._unreported = 0
         self._under_way: deque[Exchange] = deque()
@@ -100,7 +102,7 @@ class DiLoCo:
     @property
     def bytes_sent(self) -> int:
         """The payload that this rank has sent in the exchanges of this object."""
-        return self._state.bytes_sent
+        return self._channel.progress.bytes_sent
 
     def synchronize(self) -> None:
         """Gives every rank the sites' mean weights and buffers. Call it on every rank.
@@ -217,9 +219,9 @@ class DiLoCo:
         if site.anywhere(any(gathered(is_behind, group)) or not is_resumed):
             self._under_way.clear()
         # The count of exchanges picks the codec's random signs.
-        self._state.load_state_dict({**self._state.state_dict(), "step": self._exchanges})
+        self._channel.progress.step = self._exchanges
         for exchange in self._under_way:
-            exchange.start(self._state, site)
+            exchange.start(self._channel, site)
         self._has_met = True
 
     def _after_step(self) -> None:
@@ -249,7 +251,7 @@ class DiLoCo:
         if not fragment.is_trained:
             self._site.average(change)
         self._under_way.append(Exchange(fragment, change, due))
-        self._under_way[-1].start(self._state, self._site)
+        self._under_way[-1].start(self._channel, self._site)
 
     def _merge_oldest(self) -> bool:
         # Sites agree on the count of exchanges, but not on the step once one of them has stopped.

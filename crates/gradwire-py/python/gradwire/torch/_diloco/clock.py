@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from .._optimizers import unwrapped
+from .._training import unwrapped
 
 ATTRIBUTE = "_gradwire_clock"
 

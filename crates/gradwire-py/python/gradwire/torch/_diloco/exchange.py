@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 from torch.futures import Future
 
-from .._bucket import Call, Entry
-from .._direct import start
-from .._state import State, run_of
+from .._channel import Channel
+from .._channel.call import Call, Entry
 from .fragment import Fragment, Outer, cut
 from .site import Site
 
@@ -18,7 +17,7 @@ class Exchange:
         """`due` is the step after which the exchange is merged, or None in `synchronize`."""
         self.fragment, self.sent, self.due = fragment, sent, due
 
-    def start(self, state: State, site: Site) -> None:
+    def start(self, channel: Channel, site: Site) -> None:
         pieces, first = self.fragment.pieces, 0
         # The ranks of a DDP site hold the same change, so each sends one share of it.
         self.replicas = site.replicas if self.fragment.is_trained else None
@@ -30,7 +29,7 @@ class Exchange:
         # One more value tells whether any site is still training, and not in `synchronize`.
         is_training = self.sent.new_full([1], self.due is not None)
         message = torch.cat([self.sent[self.share], is_training])
-        self.arrival = _average(message, [*(piece.shape for piece in pieces), (1,)], state)
+        self.arrival = _average(message, [*(piece.shape for piece in pieces), (1,)], channel)
 
     def merge(self, site: Site, outer: Outer) -> tuple["Verdict", bool]:
         """Takes the outer step. Also tells whether all sites were in `synchronize`."""
@@ -46,15 +45,15 @@ class Exchange:
         return Verdict(is_skipped), only_averages
 
 
-def _average(flat: Tensor, shapes: Sequence[tuple[int, ...]], state: State) -> Future[Tensor]:
+def _average(flat: Tensor, shapes: Sequence[tuple[int, ...]], channel: Channel) -> Future[Tensor]:
     """Starts to average tensors that lie back to back in `flat`, in place.
 
     `all_reduce` of a list would copy them twice more. On a GPU its copy back also waits for the
     link on a stream from PyTorch's shared pool, and would hold up DDP if that got the same stream.
     """
-    entries = tuple(Entry(shape, key, None) for key, shape in enumerate(shapes))
-    call = Call("all_reduce", False, flat.dtype, entries)
-    arrival = start(run_of(state, flat), call, None, flat.shape, flat, flat, async_op=True)
+    entries = tuple(Entry(shape, key) for key, shape in enumerate(shapes))
+    call = Call("all_reduce", flat.dtype, entries)
+    arrival = channel.call(call, "outer step", flat, flat, in_background=True)
     assert arrival is not None
     return arrival
 

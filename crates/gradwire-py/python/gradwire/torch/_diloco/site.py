@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .._ddp import wrappers_of
+from .._training import told
 
 Source = Callable[[], Tensor]
 """Gives this rank's values of a tensor. FSDP and modules may replace the memory at any time."""
@@ -121,8 +121,10 @@ class Site:
             self.shard = "shard " + ", ".join(splits.values())
 
     def _find_ddp_group(self, between: dist.ProcessGroup) -> None:
-        wrappers = wrappers_of(next(iter(self.parameters)))
-        if len(wrappers) != 1 or wrappers[0].process_group.size() == 1:
+        # An earlier DDP of the same model may be garbage that is not collected yet.
+        told.of_submodule(self.model)
+        wrappers = told.ddps_of(next(iter(self.parameters)))[-1:]
+        if not wrappers or wrappers[0].process_group.size() == 1:
             return
         ddp, group = wrappers[0], wrappers[0].process_group
         reduced = {

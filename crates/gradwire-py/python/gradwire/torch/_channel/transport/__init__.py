@@ -6,16 +6,18 @@ import torch.distributed as dist
 from .gloo import GlooLink
 from .link import Job, Link, MoverOf, Poll, finished, plain_all_gather
 from .nccl import NcclLink
-from .route import ON_THE_LINK, Route, named_stage
+from .route import ON_THE_LINK, Route
 
 __all__ = ["ON_THE_LINK", "Job", "Link", "MoverOf", "Poll", "Route"]
-__all__ += ["connect", "finished", "named_stage", "plain_all_gather"]
+__all__ += ["connect", "finished", "plain_all_gather"]
 
 
-def connect(group: dist.ProcessGroup, device: torch.device) -> Link:
-    """The link that suits the group's backend for this device."""
+def connect(group: dist.ProcessGroup, device: torch.device | None = None) -> Link:
+    """The link that suits the group's backend for this device. By default that is the CPU, or the
+    current GPU if the group cannot send from the CPU."""
     config = dist.get_backend_config(group)
-    backend = dict(pair.split(":") for pair in config.split(",")).get(device.type)
-    if backend is None:
+    backends = dict(pair.split(":") for pair in config.split(","))
+    device = device or torch.device("cpu" if "cpu" in backends else torch.cuda.current_device())
+    if (backend := backends.get(device.type)) is None:
         raise ValueError(f"the process group ({config}) cannot send tensors on {device}")
     return (GlooLink if backend == "gloo" else NcclLink)(group, device, backend)

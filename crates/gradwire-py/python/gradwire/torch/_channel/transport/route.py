@@ -1,23 +1,15 @@
 """A schedule from `grad-reduce`, and the one loop that runs its steps on any link."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 
 import torch
-from torch.autograd.profiler import record_function
 
 from ...._arrays import Place, extent
 from ...._gradwire import Codings, Exchange, Recipe, Schedule
-from ..._private_torch import is_profiling
 from .link import Link, MoverOf
 
 ON_THE_LINK = SEND, WAIT = "send", "wait"
-_UNNAMED = nullcontext()
-
-
-def named_stage(name: str) -> AbstractContextManager[object]:
-    """Names a stage in PyTorch's profiler. That costs microseconds, so only while one runs."""
-    return record_function(f"gradwire::{name}") if is_profiling() else _UNNAMED
 
 
 class Route:

@@ -2,11 +2,11 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-from ._channel.transport import ON_THE_LINK
-from ._sample import Gauge, Sample
-from ._saved import Progress
+from .progress import Progress
+from .sample import Gauge, Sample
+from .transport.route import ON_THE_LINK
 
 WORST_SHOWN = 5
 
@@ -36,7 +36,7 @@ class Report(dict[str, float]):
         return "\n".join(f"{name:{width}}  {value}" for name, value in rows)
 
 
-def report(progress: Progress, gauges: Sequence[Gauge], choices: str) -> Report:
+def report(progress: Progress, gauges: Sequence[Gauge], notes: Mapping[str, str]) -> Report:
     gradients = [each for gauge in gauges if not gauge.holds_weights for each in gauge.latest()]
     weights = [each for gauge in gauges if gauge.holds_weights for each in gauge.latest()]
     samples = gradients + weights
@@ -54,19 +54,19 @@ def report(progress: Progress, gauges: Sequence[Gauge], choices: str) -> Report:
     for name in sorted(errors, key=errors.__getitem__, reverse=True)[:WORST_SHOWN]:
         result[f"error/{name}"] = errors[name]
     if weights:
-        result["weight_error"] = _errors(weights)[0]
+        result["weight_error"] = _errors(weights)[0] if any(w.owners for w in weights) else 0.0
 
     # The settings are known as soon as a job has started, so they need no finished sample.
     started = (gauge.sampled[-1][0] for gauge in gauges if not gauge.holds_weights)
     tensors = [tensor for sample in started for tensor in sample.tensors]
-    result.settings = {tensor.name: str(tensor.setting) for tensor in tensors}
+    result.settings = {tensor.name: tensor.setting for tensor in tensors}
     values: Counter[str] = Counter()
     for tensor in tensors:
-        values[str(tensor.setting)] += tensor.length
+        values[tensor.setting] += tensor.length
     result._notes = [
         (setting, f"{count / max(values.total(), 1):.1%} of the values")
         for setting, count in values.most_common()
-    ] + [("chosen", choices)] * bool(choices)
+    ] + [*notes.items()]
     return result
 
 

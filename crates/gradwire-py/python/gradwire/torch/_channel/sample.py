@@ -8,15 +8,15 @@ import itertools
 import math
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 
-from .._arrays import Place, extent
-from ._channel.transport import Route, named_stage
-from ._optimizers import Setting
+from ..._arrays import Place, extent
+from ..._gradwire import Recipe
+from .._private_torch import named_stage, norms
 
 PERIOD = 256
 """Measuring a job's error costs about twice its coding, which is thus under 1% on average."""
@@ -27,10 +27,10 @@ STRETCH = 2**20
 
 
 class Sent(NamedTuple):
-    """One tensor of a bucket."""
+    """One tensor of a buffer."""
 
     name: str
-    setting: Setting
+    setting: str
     length: int
 
 
@@ -60,9 +60,9 @@ class Sample:
         self.stages.append((name, start, self._now()))
 
     def measure_error(
-        self, route: Route, values: torch.Tensor, first: int, place: Place, seed: int
+        self, recipe: Recipe, values: torch.Tensor, first: int, place: Place, seed: int
     ) -> None:
-        """Packs and unpacks a copy of this rank's values, which start at `first` in the bucket."""
+        """Packs and unpacks a copy of this rank's values, which start at `first` in the buffer."""
         values = values.detach().as_strided((values.numel(),), (1,))
         ends = list(itertools.accumulate(tensor.length for tensor in self.tensors))
         wide, start, last = (
@@ -70,9 +70,9 @@ class Sample:
             first,
             first + len(values),
         )
-        norms: list[torch.Tensor] = []
+        found: list[torch.Tensor] = []
         while start < last:
-            layout, end = route.recipe.stretch(start, min(start + STRETCH, last))
+            layout, end = recipe.stretch(start, min(start + STRETCH, last))
             own = values[start - first : end - first]
             packed, lost = (
                 own.new_empty(layout.packed_bytes, dtype=torch.uint8),
@@ -83,11 +83,11 @@ class Sample:
             owners = range(bisect.bisect_right(ends, start), bisect.bisect_left(ends, end) + 1)
             cuts = [ends[owner] - start for owner in owners[:-1]]
             pairs = zip(own.tensor_split(cuts), lost.sub_(own).tensor_split(cuts), strict=True)
-            norms += torch._foreach_norm([*itertools.chain(*pairs)], 2, dtype=wide)
+            found += norms([*itertools.chain(*pairs)], 2, dtype=wide)
             self.owners += owners
             start = end
-        if norms:
-            self.norms = torch.stack(norms).to("cpu", non_blocking=True)
+        if found:
+            self.norms = torch.stack(found).to("cpu", non_blocking=True)
 
     def finish(self) -> None:
         self.end = self._now()
@@ -113,22 +113,26 @@ class Sample:
 
 
 class Gauge:
-    """Decides in which steps a bucket is sampled, and keeps the last two steps' samples, since the
+    """Decides in which steps a slot is sampled, and keeps the last two steps' samples, since the
     newer may still be running. FSDP gathers a module's weights twice in a step."""
 
-    def __init__(self, is_warming: bool, holds_weights: bool) -> None:
-        self.is_warming, self.holds_weights = is_warming, holds_weights
+    def __init__(self, is_exact: bool, holds_weights: bool) -> None:
+        self.is_exact, self.holds_weights = is_exact, holds_weights
         self.step, self.steps, self.is_sampling = -1, 0, False
         self.sampled: deque[list[Sample]] = deque(maxlen=2)
 
-    def is_due(self, step: int) -> bool:
+    def sample(self, step: int, new: Callable[[], Sample]) -> Sample | None:
+        """A sample for the job to fill in, if one is due."""
         if step != self.step:
             self.step, self.steps = step, self.steps + 1
             self.is_sampling = self.steps in EARLY_STEPS or self.steps % PERIOD == 0
             if self.is_sampling:
                 self.sampled.append([])
         # The step stands still while a sharded model is evaluated.
-        return self.is_sampling and len(self.sampled[-1]) < 2
+        if not self.is_sampling or len(self.sampled[-1]) == 2:
+            return None
+        self.sampled[-1].append(new())
+        return self.sampled[-1][-1]
 
     def latest(self) -> list[Sample]:
         ready = (each for each in reversed(self.sampled) if all(map(Sample.is_ready, each)))

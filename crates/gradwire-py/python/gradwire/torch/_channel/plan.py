@@ -1,0 +1,70 @@
+"""What is worked out once for a call on one group."""
+
+import math
+from collections.abc import Hashable
+from functools import cached_property
+
+import torch.distributed as dist
+
+from ..._arrays import dtype_name
+from ..._gradwire import Recipe, travel
+from .call import Call, Entry, Policy
+from .sample import Sample, Sent
+from .transport.link import Link
+from .transport.route import Route
+
+
+class Plan:
+    def __init__(self, key: Hashable, link: Link, call: Call, policy: Policy, flat: bool) -> None:
+        self.key, self.link, self.call = key, link, call
+        self.policy, self.flat = call.policy or policy, flat
+        self.recipe = self._recipe(self.policy, call.entries)
+        self.hosts: list[int] = []
+        """Each rank's host, once the ranks have agreed on this plan."""
+        length = sum(math.prod(entry.shape) for entry in call.entries)
+        passes = (2 if call.collective == "all_reduce" else 1) * (link.ranks - 1)
+        self.plain_bytes = length * call.dtype.itemsize * passes // link.ranks
+        """What a ring sends, in the tensors' own type."""
+
+    def _recipe(self, policy: Policy, entries: tuple[Entry, ...]) -> Recipe:
+        call = self.call
+        return Recipe(
+            policy, dtype_name(call.dtype), entries, call.collective, call.sums, self.flat
+        )
+
+    @cached_property
+    def misses_the_link(self) -> bool:
+        """Whether these are some of a job's ranks on one host, where noise would gain nothing."""
+        is_part_of_the_job = self.link.ranks < dist.get_world_size()
+        return self.policy.codec is None and is_part_of_the_job and len(set(self.hosts)) == 1
+
+    @cached_property
+    def coded(self) -> Route:
+        return Route(self.link, self.recipe, self.hosts)
+
+    @cached_property
+    def exact(self) -> Route:
+        """Unlike a ring's, its sums don't depend on how buckets are cut."""
+        entries = tuple(entry._replace(codec=None) for entry in self.call.entries)
+        return Route(self.link, self._recipe(Policy("exact"), entries), self.hosts)
+
+    def sample(self, route: Route, label: str, is_exact: bool) -> Sample:
+        call, link = self.call, self.link
+        is_list = call.collective == "all_reduce" and len(call.entries) > 1
+        names = call.names or [label + f" [{entry.key}]" * is_list for entry in call.entries]
+        tensors = [
+            Sent(name, "exact" if is_exact else self._setting(entry), math.prod(entry.shape))
+            for name, entry in zip(names, call.entries, strict=True)
+        ]
+        # A ring crosses the link once for each host, and all of a host's ranks share that here.
+        neighbours, (between, inside) = self.hosts.count(self.hosts[link.rank]), route.traffic
+        if neighbours < link.ranks:
+            return Sample(tensors, (self.plain_bytes / neighbours, between), link.device)
+        sent = self.plain_bytes if self.misses_the_link else inside
+        return Sample(tensors, (self.plain_bytes, sent), link.device)
+
+    def _setting(self, entry: Entry) -> str:
+        codec, gather_codec, has_feedback = travel(self.policy, entry)
+        if self.call.collective == "all_gather":
+            return gather_codec
+        return codec + " with error feedback" * has_feedback

@@ -1,0 +1,133 @@
+"""What PyTorch tells us of this process's models, optimizers and loss scale.
+
+A hook gets nothing but gradients, and how those should travel depends on all three. Everything
+here is held weakly.
+"""
+
+import functools
+import inspect
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, WeakSet
+
+import torch
+import torch.distributed as dist
+from torch import nn, optim
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from ._private_torch import untraced
+
+Optimizers = optim.Optimizer | Sequence[optim.Optimizer]
+TABLES = (nn.Embedding, nn.EmbeddingBag)
+
+KINDS = ("adam", "muon", "other")
+"""The names of `grad_reduce::Optimizer`, in the order of the bits that they need."""
+LEAST_MOMENTUM = 0.8
+"""With less, too few steps' noise is in Muon's momentum for error feedback to gain much."""
+
+
+class Stepper(NamedTuple):
+    """The optimizer of a parameter."""
+
+    kind: str = "adam"
+    momentum: float = 0.0
+    name: str = ""
+
+    def need(self) -> int:
+        return KINDS.index(self.kind)
+
+
+class Told:
+    def __init__(self) -> None:
+        self.ddps: WeakKeyDictionary[DistributedDataParallel, None] = WeakKeyDictionary()
+        """Those made since the package was imported, oldest first."""
+        self.groups_at_import = dist.get_pg_count()
+        """An earlier one has one of these process groups."""
+        self.tables: WeakSet[nn.Embedding | nn.EmbeddingBag] = WeakSet()
+        self.steppers: Any = WeakTensorKeyDictionary()
+        """For each parameter that was stepped, the `Stepper` that needs the most bits."""
+        self.group_sizes: WeakKeyDictionary[optim.Optimizer, list[int]] = WeakKeyDictionary()
+        self.news = 0
+        """Counts the changes of the above."""
+        self.ticks = 0
+        """Goes up whenever parameters may have new gradients."""
+        self.scalers: WeakSet[torch.amp.GradScaler] = WeakSet()
+        """The one that has scaled the loss of the coming or running backward pass, if any."""
+
+    def of_submodule(self, parent: nn.Module, _name: str = "", child: object = None) -> None:
+        if isinstance(parent, DistributedDataParallel):
+            self.ddps[parent], self.news = None, self.news + 1
+        if isinstance(child, TABLES):
+            self.tables.add(child)
+            self.news += 1
+
+    def of_step(self, optimizer: optim.Optimizer) -> None:
+        self.tick()
+        sizes = [len(group["params"]) for group in optimizer.param_groups]
+        if self.group_sizes.get(optimizer) != sizes:
+            self.group_sizes[optimizer], self.news = sizes, self.news + 1
+            for parameter, stepper in steppers(optimizer):
+                known = self.steppers.get(parameter, stepper)
+                self.steppers[parameter] = max(stepper, known, key=Stepper.need)
+
+    def tick(self, *_: Any) -> None:
+        self.ticks += 1
+
+    def ddps_of(self, parameter: torch.Tensor) -> list[DistributedDataParallel]:
+        # One whose constructor has failed has no reducer.
+        made = [ddp for ddp in self.ddps if hasattr(ddp, "reducer")]
+        return [ddp for ddp in made if any(each is parameter for each in ddp.parameters())]
+
+
+told = Told()
+register_module_module_registration_hook(told.of_submodule)
+
+
+@functools.cache
+def listen() -> None:
+    """Starts to hear of optimizers and loss scales. Only a process with a `State` pays for that."""
+    register_optimizer_step_pre_hook(untraced(lambda optimizer, *_: told.of_step(optimizer)))
+    # A GradScaler has no hooks.
+    scale = torch.amp.GradScaler.scale
+
+    @functools.wraps(scale)
+    def noting(scaler: torch.amp.GradScaler, outputs: Any) -> Any:
+        if scaler.is_enabled() and getattr(outputs, "requires_grad", True):
+            told.scalers = WeakSet([scaler])
+        return scale(scaler, outputs)
+
+    torch.amp.GradScaler.scale = noting  # type: ignore[assignment, method-assign]
+
+
+def unwrapped(optimizer: Any) -> Any:
+    """Accelerate and Lightning wrap the user's optimizer, and keep it under this name."""
+    inner = getattr(optimizer, "optimizer", None)
+    return unwrapped(inner) if isinstance(inner, optim.Optimizer) else optimizer
+
+
+def listed(given: Any) -> list[optim.Optimizer]:
+    optimizers = list(given) if isinstance(given, list | tuple) else [given]
+    for each in optimizers:
+        if not isinstance(each, optim.Optimizer):
+            raise TypeError(
+                f"optimizer must be an optimizer or a list of them, not {type(each).__name__}"
+            )
+    return list(dict.fromkeys(map(unwrapped, optimizers)))
+
+
+def steppers(optimizer: optim.Optimizer) -> Iterator[tuple[torch.Tensor, Stepper]]:
+    # ZeroRedundancyOptimizer keeps the optimizer that it shards under this name.
+    kind = type(getattr(optimizer, "optim", optimizer))
+    # A subclass with a step of its own may do anything, whatever it derives from.
+    step = inspect.unwrap(kind.step)
+    is_adam = any(step is inspect.unwrap(c.step) for c in (optim.Adam, optim.AdamW, optim.SGD))
+    is_muon = step is inspect.unwrap(optim.Muon.step)
+    for group in optimizer.param_groups:
+        momentum = group.get("momentum") or (group.get("betas") or [0])[0]
+        momentum = float(momentum) if isinstance(momentum, float | torch.Tensor) else 0.0
+        name = "adam" if is_adam else "muon" if is_muon and momentum >= LEAST_MOMENTUM else "other"
+        stepper = Stepper(name, momentum, kind.__name__)
+        yield from ((parameter, stepper) for parameter in group["params"])
