@@ -196,3 +196,42 @@ def test_feedback_takes_up_again_after_the_gradients_have_grown_for_good():
 def test_wrong_settings_of_feedback_are_refused(settings, error, match):
     with pytest.raises(error, match=match):
         State(**settings)
+
+
+@pytest.mark.ranks
+def test_lists_of_layers_with_the_same_shapes_share_no_residual_under_muon():
+    layers = [Probe(MATRICES).to(DEVICE) for _ in range(2)]
+    state = State(optimizer=optim.Muon([p for layer in layers for p in layer.parameters()]))
+    for step in range(3):
+        for layer, size in zip(layers, [1, 1e-3], strict=True):
+            backward(layer, [size * x for x in gradients(step, shapes=MATRICES)])
+            all_reduce(own := [each.grad for each in layer.parameters()], state)
+            assert_error(flat(own), size * flat(mean_gradients(step, shapes=MATRICES)), below=0.015)
+    assert len(state._channel.residuals) == 2
+
+
+@pytest.mark.ranks
+def test_a_compiled_optimizer_step_is_heard_of():
+    probe, state = Probe(MATRICES).to(DEVICE), State()
+    model, step = wrap(probe, state), optim.Adagrad(probe.parameters()).step
+    step = torch.compile(lambda step=step: step(), backend="eager")
+    for number in range(2):
+        backward(model, gradients(number, shapes=MATRICES))
+        step()
+    assert state.report().settings["weights.0"] == "rot8"
+
+
+@pytest.mark.ranks
+def test_the_gradients_of_a_hand_written_loop_follow_the_loss_scale():
+    results = []
+    for scales in [1.0] * 4, [1.0, 1024.0, 4.0, 64.0]:
+        probe, scaler = Probe(MATRICES).to(DEVICE), torch.amp.GradScaler(DEVICE)
+        state = State(optimizer=optim.Muon(probe.parameters()))
+        scaler.scale(torch.ones((), device=DEVICE))
+        for step, scale in enumerate(scales):
+            scaler.update(scale)
+            probe.zero_grad()
+            scaler.scale(probe(gradients(step, shapes=MATRICES))).backward()
+            all_reduce(own := [each.grad for each in probe.parameters()], state)
+        results.append(flat(own) / scale)
+    assert torch.equal(*results)

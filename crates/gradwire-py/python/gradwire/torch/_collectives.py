@@ -49,12 +49,12 @@ def all_reduce(
         channel.choices.of_tensor(each, memory.shape, key, is_named)
         for key, (each, memory) in enumerate(zip(tensors, memories, strict=True))
     )
-    entries, are_gradients = zip(*described, strict=True)
+    entries, owners = zip(*described, strict=True)
     order = hash(tuple(view is each for view, each in zip(views, tensors, strict=True))) % 2**64
 
     def reduce(buffer: torch.Tensor, entries: Any) -> Future[torch.Tensor] | None:
-        call = Call("all_reduce", buffer.dtype, entries, sums, all(are_gradients))
-        return _start(channel, call, name, buffer, buffer, async_op, order)
+        call = Call("all_reduce", buffer.dtype, entries, sums, all(o is not None for o in owners))
+        return _start(channel, call, name, buffer, buffer, async_op, order, owners)
 
     if is_list:
         flat, vectors = flat_of(channel.settings.policy, entries), [v.view(-1) for v in views]
@@ -81,9 +81,9 @@ def reduce_scatter(
     """
     channel = channel_of(state)
     keys = _shards(channel, (input, "the input"), (output, "the output"))
-    entry, is_gradient = channel.choices.of_tensor(input, tuple(output.shape), 0, name is not None)
+    entry, owner = channel.choices.of_tensor(input, tuple(output.shape), 0, name is not None)
     entries = tuple(entry._replace(key=key) for key in keys)
-    call = Call("reduce_scatter", input.dtype, entries, _sums(op), is_gradient)
+    call = Call("reduce_scatter", input.dtype, entries, _sums(op), owner is not None)
     return _start(channel, call, name, input, output, async_op)
 
 
@@ -120,6 +120,7 @@ def _start(
     output: torch.Tensor,
     async_op: bool,
     memory_order: int = 0,
+    owners: Sequence[torch.Tensor | None] = (),
 ) -> Future[torch.Tensor] | None:
     # Saved states know residuals by this label. A sum's are not in the units of a mean's.
     label = f"{call.collective} to a sum" if call.sums else call.collective
@@ -130,10 +131,13 @@ def _start(
         label += f" of the list {zlib.crc32(str([e.shape for e in call.entries]).encode()):08x}"
     else:
         label += f" of shape {list((output if call.collective == 'all_gather' else input).shape)}"
+    is_told_apart = name is not None
+    if not is_told_apart and any(entry.optimizer == "muon" for entry in call.entries):
+        label, is_told_apart = channel.choices.label_of_list(label, owners), True
     future = channel.call(call, label, input, output, async_op, memory_order)
     channel.choices.note_round(label, is_named=name is not None or is_list)
     # A second unnamed shape suggests a loop over layers, where some shapes will repeat.
-    is_shared = name is None and label in channel.residuals
+    is_shared = not is_told_apart and label in channel.residuals
     if is_shared and _first_unnamed.setdefault(channel, label) != label:
         channel.warn(
             "unnamed",

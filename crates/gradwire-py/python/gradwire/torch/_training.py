@@ -124,7 +124,7 @@ def steppers(optimizer: optim.Optimizer) -> Iterator[tuple[torch.Tensor, Stepper
     # A subclass with a step of its own may do anything, whatever it derives from.
     step = inspect.unwrap(kind.step)
     is_adam = any(step is inspect.unwrap(c.step) for c in (optim.Adam, optim.AdamW, optim.SGD))
-    is_muon = step is inspect.unwrap(optim.Muon.step)
+    is_muon = hasattr(optim, "Muon") and step is inspect.unwrap(optim.Muon.step)
     for group in optimizer.param_groups:
         momentum = group.get("momentum") or (group.get("betas") or [0])[0]
         momentum = float(momentum) if isinstance(momentum, float | torch.Tensor) else 0.0

@@ -1,7 +1,7 @@
 """What a channel knows of each parameter: its name, the user's rule for it, and its optimizer."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -39,10 +39,13 @@ class Choices:
         self.chosen_for: dict[str, None] = {}
         """The names of the optimizers that have decided a codec."""
         self.owners: Owners | None = None
+        self.lists: dict[str, dict[tuple[int, ...], int]] = {}
+        """For each label, a number for each list of parameters whose gradients came under it."""
 
     def meet(self, model: nn.Module) -> None:
         self.names = {each: name for name, each in model.named_parameters()} | self.names
-        self.tables.update(each.weight for each in model.modules() if isinstance(each, TABLES))
+        tables = [each for each in model.modules() if isinstance(each, TABLES)]
+        self.tables.update(each for table in tables for each in table.parameters())
 
     def key_of(self, parameter: object, count: int = 1) -> int:
         """The first of `count` numbers that pick a parameter's random signs and name its residuals.
@@ -85,8 +88,8 @@ class Choices:
 
     def of_tensor(
         self, tensor: Tensor, shape: tuple[int, ...], key: int, is_named: bool
-    ) -> tuple[Entry, bool]:
-        """Describes a tensor of a direct call, and tells whether it is a parameter's gradient."""
+    ) -> tuple[Entry, Tensor | None]:
+        """Describes a tensor of a direct call. If that is a gradient, also gives its parameter."""
         if self.owners is None or self.owners.news != told.news:
             self.owners = Owners([*self.given, *self.ruled])
         owner, is_weight = self.owners.of(tensor)
@@ -97,7 +100,13 @@ class Choices:
         # Unnamed tensors of one shape would share Muon's residual.
         kind = "other" if kind == "muon" and not is_named else kind
         entry = Entry(shape, key, codec, kind, is_table=owner in self.owners.tables)
-        return entry, owner is not tensor and not is_weight
+        return entry, None if owner is tensor or is_weight else owner
+
+    def label_of_list(self, label: str, parameters: Sequence[Tensor | None]) -> str:
+        """Tells apart the gradients of layers that have the same shapes."""
+        numbers = self.lists.setdefault(label, {})
+        number = numbers.setdefault(tuple(map(id, parameters)), len(numbers))
+        return f"{label} #{number}" if number else label
 
     def _kind(self, stepper: Stepper) -> str:
         if self.is_codec_named or not stepper.name:
@@ -142,8 +151,11 @@ class Owners:
     """Finds the parameter whose values or gradient a tensor holds, by their address."""
 
     def __init__(self, own: list[Tensor]) -> None:
-        self.news, self.tables = told.news, {table.weight for table in told.tables}
-        self.parameters = list(dict.fromkeys([*own, *told.steppers.keys(), *self.tables]))
+        self.news = told.news
+        self.tables = {each for table in told.tables for each in table.parameters()}
+        known = dict.fromkeys([*own, *told.steppers.keys(), *self.tables])
+        # Sharded and packed parameters have no address of their own.
+        self.parameters = [each for each in known if type(each) in (Tensor, nn.Parameter)]
         self.sizes = {each.numel() for each in self.parameters}
         self.by_place: dict[Place, Tensor] = {}
         self.complete_at = -1
