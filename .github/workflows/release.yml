@@ -1,4 +1,4 @@
-# A tag such as v0.1.0 builds and tests the wheels and the source archive, and attaches them to a
+# A tag such as v0.2.0 builds and tests the wheels and the source archive, and attaches them to a
 # GitHub release. Nothing goes to a package registry. A run that is started by hand makes no release.
 name: release
 
@@ -61,7 +61,8 @@ jobs:
         with:
           name: files
           path: files
-      - run: gh release create "$GITHUB_REF_NAME" files/* --verify-tag --generate-notes
+      - run: gh release create "$GITHUB_REF_NAME" files/* --verify-tag --generate-notes --prerelease="$IS_CANDIDATE"
         env:
+          IS_CANDIDATE: ${{ contains(github.ref_name, '-') }}
           GH_TOKEN: ${{ github.token }}
           GH_REPO: ${{ github.repository }}

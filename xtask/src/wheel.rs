@@ -5,7 +5,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::python::PACKAGE;
 use crate::tools::Tools;
@@ -33,23 +33,43 @@ pub(crate) fn build(tools: &Tools, Options { arch }: &Options) -> Result<[PathBu
     let linker = format!("CARGO_TARGET_{}_LINKER", triple.to_uppercase());
     let policy = format!("manylinux_2_{GLIBC_MINOR}");
     let args = "-m build --no-isolation --wheel --sdist --outdir";
+    // A wheel that fails a check must not be left where a release would take it.
+    let drafts = tempfile::tempdir_in("target")?;
     execute(
         tools
             .command("python")?
             .args(args.split(' '))
-            .args([FOLDER, PACKAGE])
+            .args([drafts.path(), Path::new(PACKAGE)])
             .env("CARGO_BUILD_TARGET", format!("{arch}-unknown-linux-gnu"))
             .env(linker, &compiler)
             .env(format!("CC_{triple}"), &compiler)
             .env("MATURIN_PEP517_ARGS", format!("--compatibility {policy}")),
     )?;
 
-    let stem = format!("{FOLDER}/gradwire-{}", env!("CARGO_PKG_VERSION"));
-    let wheel = std::path::absolute(format!("{stem}-cp310-abi3-{policy}_{arch}.whl"))?;
-    // A wheel that fails a check must not be left where a release would take it.
-    let bytes = check(tools, &wheel).inspect_err(|_| drop(fs::remove_file(&wheel)))?;
+    let ending = format!("-cp310-abi3-{policy}_{arch}.whl");
+    let bytes = check(tools, &find(drafts.path(), &ending)?)?;
+    fs::create_dir_all(FOLDER)?;
+    let keep = |ending: &str| -> Result<PathBuf> {
+        let draft = find(drafts.path(), ending)?;
+        let path = Path::new(FOLDER).join(draft.strip_prefix(drafts.path())?);
+        fs::rename(draft, &path)?;
+        Ok(std::path::absolute(path)?)
+    };
+    let wheel = keep(&ending)?;
     println!("{} has {:.1} MB", wheel.display(), bytes as f64 / 1e6);
-    Ok([wheel, std::path::absolute(format!("{stem}.tar.gz"))?])
+    Ok([wheel, keep(".tar.gz")?])
+}
+
+/// Finds a built file by the end of its name. The start has Python's spelling of the version, which
+/// differs from Cargo's: `0.2.0rc1` for `0.2.0-rc.1`.
+fn find(folder: &Path, ending: &str) -> Result<PathBuf> {
+    for entry in fs::read_dir(folder)? {
+        let path = entry?.path();
+        if path.to_string_lossy().ends_with(ending) {
+            return Ok(path);
+        }
+    }
+    bail!("the build made no file whose name ends in {ending}")
 }
 
 /// Writes a script that compiles C and links for the old glibc, and returns its path.
@@ -82,4 +102,21 @@ fn check(tools: &Tools, wheel: &Path) -> Result<u64> {
         "the wheel has {bytes} bytes, and must stay under {MAX_BYTES}"
     );
     Ok(bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_files_of_a_release_candidate_are_found() {
+        let folder = tempfile::tempdir().unwrap();
+        let endings = [".tar.gz", "-cp310-abi3-manylinux_2_28_x86_64.whl"];
+        let path = |ending| folder.path().join(format!("gradwire-0.2.0rc1{ending}"));
+        for ending in endings {
+            assert!(find(folder.path(), ending).is_err());
+            fs::write(path(ending), "").unwrap();
+            assert_eq!(find(folder.path(), ending).unwrap(), path(ending));
+        }
+    }
 }
