@@ -48,7 +48,7 @@ def run(folder, *command, **variables):
 def check_gradwire(command, folder):
     values = np.random.default_rng(0).normal(size=(64, 1024)).astype(np.float32)
     np.save(folder / "in.npy", values)
-    run(folder, command, "pack", "in.npy", "packed")
+    run(folder, command, "pack", "in.npy", "packed", "--codec=rot4")
     run(folder, command, "unpack", "packed", "out.npy")
     assert (folder / "packed").stat().st_size < values.nbytes / 7
     assert np.mean((np.load(folder / "out.npy") - values) ** 2) < 0.013

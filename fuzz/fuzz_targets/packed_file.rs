@@ -41,7 +41,7 @@ fn check(bytes: Vec<u8>) {
         return;
     };
     for (name, tensor) in &manifest.tensors {
-        let Some(layout) = manifest.layout(tensor).unwrap() else {
+        let Some(layout) = manifest.coding(name).unwrap() else {
             continue;
         };
         let (how, packed) = (Decode::new(&layout), read(&file.tensors[name]));

@@ -134,7 +134,7 @@ fn no_changed_byte_of_a_packed_file_goes_unseen() {
 fn packed_files_and_others_are_not_mistaken_for_each_other() {
     let sandbox = sandbox();
     sandbox.save("in", &Model::of([("w", Tensor::noise(Dtype::F32, &[9]))]));
-    sandbox.run("pack in packed");
+    sandbox.run("pack in packed --codec rot4");
     sandbox.refuses("unpack in out", "not a packed file");
     sandbox.refuses("pack packed out", "packed already");
     sandbox.refuses("compare packed", "packed already");

@@ -1,6 +1,6 @@
 //! What `pack` says about the values that it changed.
 
-use gradwire::quantize::bf16;
+use gradwire::quantize::{Codec, Element, bf16, f16};
 use safetensors::Dtype;
 
 use crate::sandbox;
@@ -47,42 +47,76 @@ fn a_residual_that_is_handed_on_is_no_error() {
     assert!(number_after(&second, ": error ") < 1e-12);
 }
 
-#[test]
-fn exactly_the_tensors_that_a_codec_ruins_are_named_in_warnings() {
-    let sandbox = sandbox();
-    let mask = |masked: bf16| {
-        let value = |at: usize| {
-            if at % 64 > at / 64 {
-                masked
-            } else {
-                bf16::ZERO
-            }
-        };
-        let values = Vec::from_iter((0..64 * 64).map(value));
-        Tensor::of(Dtype::BF16, &[64, 64], &values)
-    };
-    let model = Model::of([
-        ("infinite", mask(bf16::NEG_INFINITY)),
-        ("lowest", mask(bf16::MIN)),
-        ("nan", mask(bf16::NAN)),
-        ("sound", Tensor::noise(Dtype::BF16, &[64, 64])),
-    ]);
-    sandbox.save("in", &model);
-    let mut warnings = 0;
-    for codec in general_codecs() {
-        let said = sandbox.run(&format!("pack in packed --codec {codec} --seed 1"));
-        sandbox.run("unpack packed out");
-        for (name, back) in sandbox.load("out").tensors {
-            let pairs = model.tensors[&name].floats().unwrap().into_iter();
-            let is_ruined = pairs.zip(back.floats().unwrap()).any(|(was, is)| {
-                was.is_nan() != is.is_nan()
-                    || (was != is && (was.is_infinite() || is.is_infinite()))
-            });
-            let is_named = said.contains(&format!("warning: {codec} cannot carry tensor {name:?}"));
-            assert_eq!(is_named, is_ruined, "{name} in {said}");
-            warnings += usize::from(is_named);
-        }
-        assert!(number_after(&said, ": error ").is_finite(), "{said}");
+/// Masks as models store them, and values that overflow or vanish in a codec's arithmetic.
+fn hard_to_carry() -> Model {
+    fn mask<T: Element>(dtype: Dtype, masked: T) -> Tensor {
+        let value = |at: usize| [T::default(), masked][usize::from(at % 64 > at / 64)];
+        Tensor::of(dtype, &[64, 64], &Vec::from_iter((0..64 * 64).map(value)))
     }
-    assert!(warnings > 0);
+    let mut late_nan = vec![0.5_f32; 300_000];
+    late_nan[299_999] = f32::from_bits(0xff80_0001);
+    Model::of([
+        ("infinite", mask(Dtype::BF16, bf16::NEG_INFINITY)),
+        ("infinite f32", mask(Dtype::F32, f32::NEG_INFINITY)),
+        ("lowest", mask(Dtype::BF16, bf16::MIN)),
+        ("lowest f16", mask(Dtype::F16, f16::MIN)),
+        ("huge", mask(Dtype::F64, 1e300)),
+        ("tiny", mask(Dtype::F64, 1e-300)),
+        ("nan", Tensor::of(Dtype::F32, &[300_000], &late_nan)),
+        ("sound", Tensor::noise(Dtype::BF16, &[64, 64])),
+    ])
+}
+
+#[test]
+fn by_default_every_bit_comes_back() {
+    let sandbox = sandbox();
+    for model in [Model::mixed(), hard_to_carry()] {
+        sandbox.save("in", &model);
+        assert!(
+            sandbox
+                .run("pack in packed")
+                .contains("every value is kept")
+        );
+        sandbox.run("unpack packed out");
+        assert!(sandbox.load("out") == model);
+    }
+}
+
+#[test]
+fn a_tensor_that_the_codec_cannot_carry_is_stored_exactly_and_named() {
+    let (sandbox, model) = (sandbox(), hard_to_carry());
+    sandbox.save("in", &model);
+    let with_residual = ["cntk1 --residual residual"; 2].map(String::from);
+    let lossy = general_codecs().filter(|&codec| codec != Codec::Exact);
+    for options in lossy.map(|codec| codec.to_string()).chain(with_residual) {
+        let said = sandbox.run(&format!("pack in packed --codec {options}"));
+        sandbox.run("unpack packed out");
+        let (packed, back) = (sandbox.load("packed"), sandbox.load("out"));
+        for (name, tensor) in &model.tensors {
+            let is_named = said.contains(&format!("tensor {name:?} is stored exactly"));
+            assert_eq!(is_named, name != "sound", "{name} in {said}");
+            assert_eq!(
+                is_named,
+                packed.tensors[name] == *tensor,
+                "{options} {name}"
+            );
+            assert!(
+                !is_named || back.tensors[name] == *tensor,
+                "{options} {name}"
+            );
+        }
+        assert!(number_after(&said, ": error ") < 1.0, "{said}");
+    }
+}
+
+#[test]
+fn a_residual_that_would_ruin_a_tensor_is_refused() {
+    let sandbox = sandbox();
+    let pair = |value: f32| Model::of([("w", Tensor::of(Dtype::F32, &[2], &[1.0, value]))]);
+    sandbox.save("in", &pair(2.0));
+    sandbox.save("residual", &pair(f32::INFINITY));
+    sandbox.refuses(
+        "pack in packed --codec rot4 --residual residual",
+        "rot4 cannot carry it",
+    );
 }

@@ -173,11 +173,14 @@ fn a_run_with_no_room_leaves_the_old_files_and_no_others() {
         "in",
         &Model::of([("w", Tensor::noise(Dtype::F32, &[100, 1024]))]),
     );
-    sandbox.run("pack in packed --residual residual");
+    sandbox.run("pack in packed --codec rot4 --residual residual");
     sandbox.write("out", "old");
     // The packed file fits under this limit, and the other two do not.
     for (command, file) in [
-        ("pack in packed --residual residual", "residual"),
+        (
+            "pack in packed --codec rot4 --residual residual",
+            "residual",
+        ),
         ("unpack packed out", "out"),
     ] {
         sandbox.assert_refused(
@@ -193,7 +196,7 @@ fn memory_does_not_grow_with_the_file() {
     save_sparse(&sandbox, "in", 64 << 20);
     let limited = |command| sandbox.limited("-d 32000", command);
     for command in [
-        "pack in packed --residual residual --device cpu",
+        "pack in packed --codec rot4 --residual residual --device cpu",
         "unpack packed out --device cpu",
     ] {
         assert!(

@@ -33,7 +33,7 @@ struct Cli {
 enum Command {
     /// Show each codec's size, error and speed on your gradients
     Compare(compare::Args),
-    /// Compress the floating-point tensors of a file
+    /// Store the tensors of a file with checksums, exactly or with a lossy codec
     Pack(pack::Args),
     /// Restore a packed file
     Unpack(unpack::Args),

@@ -38,7 +38,7 @@ pub(crate) fn pieces<'a>(
     })
 }
 
-/// Cuts the bytes of a tensor that the codecs do not take.
+/// Cuts the bytes of a tensor, between values.
 pub(crate) fn byte_pieces(tensor: &Tensor) -> impl Iterator<Item = Range<usize>> {
     ranges(tensor.size(), PIECE)
 }

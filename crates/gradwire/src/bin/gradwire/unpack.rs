@@ -50,7 +50,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         buffers: Default::default(),
     };
     for (name, tensor) in &manifest.tensors {
-        let read = rewrite.tensor(&mut decoder, name, tensor, manifest.layout(tensor)?);
+        let read = rewrite.tensor(&mut decoder, name, tensor, manifest.coding(name)?);
         read.and_then(|checksum| checksum.verify(manifest.checksums[name]))
             .with_context(|| format!("{} at tensor {name:?}", cannot_unpack()))?;
     }

@@ -1,6 +1,6 @@
 //! The metadata of a packed file, which `docs/packed-files.md` defines.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, ensure};
 use gradwire::quantize::{Codec, Layout};
@@ -9,10 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Checksum, Format, Hasher, Metadata, Tensor, TensorFile, Tensors};
 
-const VERSION: &str = "1";
-/// Marks a file in which `exact` has left tensors of 16 bits in their own type. Other files keep
-/// the first version, so that its readers still open them.
-const NARROW_VERSION: &str = "1.1";
+/// Every version that is read. The last is the one that is written.
+const VERSIONS: [&str; 3] = ["1", "1.1", "1.2"];
 /// The keys of the metadata, in the order in which its checksum covers their values.
 const KEYS: [&str; 6] = [
     "gradwire.version",
@@ -36,7 +34,8 @@ pub(crate) struct Manifest {
     pub(crate) checksums: BTreeMap<String, Checksum>,
     /// The input's metadata, which is stored under one key so that it cannot collide with ours.
     pub(crate) metadata: Option<Metadata>,
-    version: &'static str,
+    /// The tensors that the packed file holds in their own type and shape, and not as a codec's bytes.
+    pub(crate) unchanged: BTreeSet<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -49,10 +48,13 @@ struct Entry {
 impl Manifest {
     /// For packing `input`. The checksums are yet to be filled in.
     pub(crate) fn new(input: &TensorFile, codec: Codec, seed: u64) -> Self {
-        let mut tensors = input.tensors.values();
-        let has_narrow = tensors.any(|tensor| tensor.stays_narrow_under(codec));
+        // The bytes of `exact` are those of f32, so it would double a tensor of 16 bits.
+        let would_widen = |name: &&String| {
+            codec == Codec::Exact
+                && matches!(input.tensors[*name].dtype(), Dtype::F16 | Dtype::BF16)
+        };
         Self {
-            version: if has_narrow { NARROW_VERSION } else { VERSION },
+            unchanged: input.tensors.keys().filter(would_widen).cloned().collect(),
             codec,
             seed,
             source: input.format,
@@ -68,8 +70,9 @@ impl Manifest {
             .value(KEYS[0])
             .context("it is not a packed file: `gradwire pack` makes those")?;
         ensure!(
-            [VERSION, NARROW_VERSION].contains(&version),
-            "it has version {version:?} of the packed format, and this gradwire reads versions {VERSION} and {NARROW_VERSION}"
+            VERSIONS.contains(&version),
+            "it has version {version:?} of the packed format, and this gradwire reads versions {}",
+            VERSIONS.join(", ")
         );
         let expected = Checksum::try_from(required(file, CHECKSUM_KEY)?.to_owned());
         ensure!(
@@ -81,13 +84,9 @@ impl Manifest {
 
     /// Like [`read`](Self::read), but takes the version and the checksum on trust.
     pub(crate) fn parse(file: &TensorFile) -> Result<Self> {
-        let [version, codec, seed, source, entries, metadata] = values(file)?;
+        let [_version, codec, seed, source, entries, metadata] = values(file)?;
         let mut manifest = Self {
-            version: if version == NARROW_VERSION {
-                NARROW_VERSION
-            } else {
-                VERSION
-            },
+            unchanged: BTreeSet::new(),
             codec: codec.parse()?,
             seed: seed.parse().context("its seed is invalid")?,
             source: Format::named(source).context("its source format is unknown")?,
@@ -100,6 +99,9 @@ impl Manifest {
         for (name, entry) in entries {
             let tensor = Tensor::new(entry.dtype, &entry.shape)
                 .with_context(|| format!("tensor {name:?}"))?;
+            if (file.tensors.get(&name)).is_some_and(|stored| stored.dtype() == entry.dtype) {
+                manifest.unchanged.insert(name.clone());
+            }
             manifest.checksums.insert(name.clone(), entry.xxh3);
             manifest.tensors.insert(name, tensor);
         }
@@ -124,18 +126,27 @@ impl Manifest {
     }
 
     /// How the file encodes one of the input's tensors, unless it holds it in its own type.
-    pub(crate) fn layout(&self, tensor: &Tensor) -> Result<Option<Layout>> {
-        if self.version == NARROW_VERSION && tensor.stays_narrow_under(self.codec) {
+    fn layout(&self, name: &str) -> Result<Option<Layout>> {
+        if self.unchanged.contains(name) {
             return Ok(None);
         }
-        tensor.layout(self.codec)
+        self.tensors[name].layout(self.codec)
+    }
+
+    /// The same, unless the stored bytes are the tensor's own. Those are copied and not coded,
+    /// since a device's arithmetic may change the bits of a NaN.
+    pub(crate) fn coding(&self, name: &str) -> Result<Option<Layout>> {
+        let is_copy = |layout: &Layout| {
+            self.codec == Codec::Exact && layout.packed_len() == self.tensors[name].size()
+        };
+        Ok(self.layout(name)?.filter(|layout| !is_copy(layout)))
     }
 
     /// The tensors as the packed file holds them.
     pub(crate) fn stored_tensors(&self) -> Result<Tensors> {
         let stored = |(name, tensor): (&String, &Tensor)| {
             let layout = self
-                .layout(tensor)
+                .layout(name)
                 .with_context(|| format!("tensor {name:?}"))?;
             let stored = match layout {
                 Some(layout) => Tensor::new(Dtype::U8, &[layout.packed_len()])?,
@@ -156,7 +167,7 @@ impl Manifest {
             (name, entry)
         });
         let values = [
-            self.version,
+            VERSIONS[VERSIONS.len() - 1],
             self.codec.name(),
             &self.seed.to_string(),
             self.source.name(),

@@ -81,11 +81,6 @@ impl Tensor {
         Ok(layout.transpose()?)
     }
 
-    /// Whether a packed file holds it in its own type, since `exact` would widen it to f32.
-    pub(crate) fn stays_narrow_under(&self, codec: Codec) -> bool {
-        codec == Codec::Exact && matches!(self.dtype, Dtype::F16 | Dtype::BF16)
-    }
-
     /// Whether the two have the same type and shape.
     pub(crate) fn is_like(&self, other: &Self) -> bool {
         (self.dtype, &self.shape) == (other.dtype, &other.shape)

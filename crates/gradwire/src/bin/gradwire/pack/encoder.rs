@@ -1,8 +1,8 @@
 //! Encodes one tensor piece by piece, and decodes each piece again to measure what it lost.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 use bytemuck::{cast_slice, cast_slice_mut};
-use gradwire::quantize::{Codec, Decode, ElementType, Encode, Layout};
+use gradwire::quantize::{Codec, Decode, Encode, Layout};
 
 use super::feedback::Feedback;
 use crate::device::Engine;
@@ -14,7 +14,8 @@ use crate::rewrite::{Coder, Ends};
 
 pub(super) struct Encoder<'a> {
     engine: &'a Engine,
-    codec: Codec,
+    /// The codec of the next tensor.
+    pub(super) codec: Codec,
     seed: u64,
     pub(super) feedback: Option<Feedback<'a>>,
     /// What the last tensor lost, unless it passed through.
@@ -53,9 +54,6 @@ impl Coder for Encoder<'_> {
             let len = piece.layout.len();
             let (values, decoded) = (values.take::<T>(len)?, decoded.take::<T>(len)?);
             ends.read(piece.start * size_of::<T>(), cast_slice_mut(values))?;
-            if T::TYPE == ElementType::F64 && self.codec.is_rotated() {
-                check_range(cast_slice(values), self.codec)?;
-            }
             let residual_start = piece.start * size_of::<T::Wide>();
             let (mut added, mut residual) = (None, None);
             if let Some(feedback) = &mut self.feedback {
@@ -65,10 +63,10 @@ impl Coder for Encoder<'_> {
                 (added, residual) = (Some(&*old), Some(new));
             }
 
-            let (start, stored) = if tensor.stays_narrow_under(self.codec) {
+            let (start, stored) = if self.codec == Codec::Exact {
                 decoded.copy_from_slice(values);
                 if let Some(residual) = &mut residual {
-                    add_and_round(decoded, cast_slice_mut(residual));
+                    add_and_round(decoded, residual);
                 }
                 (piece.start * size_of::<T>(), cast_slice(decoded))
             } else {
@@ -81,6 +79,11 @@ impl Coder for Encoder<'_> {
                 (piece.packed_start, &*packed)
             };
             lost = lost.plus(Squares::between(values, added, decoded));
+            ensure!(
+                lost.ruined == 0 || self.codec == Codec::Exact,
+                "{} cannot carry it, as it or its residual has a NaN, an infinity or a huge value",
+                self.codec
+            );
             hasher.update(stored);
             ends.write(start, stored)?;
             if let Some((feedback, residual)) = self.feedback.as_mut().zip(residual) {
@@ -95,23 +98,13 @@ impl Coder for Encoder<'_> {
     }
 }
 
-/// Refuses a finite f64 value that is beyond the range of f32. The rotated codecs compute in f32,
-/// so it would turn its whole block into NaN.
-fn check_range(values: &[f64], codec: Codec) -> Result<()> {
-    let overflows = |value: &&f64| value.is_finite() && (**value as f32).is_infinite();
-    if let Some(value) = values.iter().find(overflows) {
-        bail!("{value:e} is too large for {codec}, which computes in f32; CNTK's codecs take f64");
-    }
-    Ok(())
-}
-
-/// Adds the residual to values of 16 bits, and leaves in it what their type cannot hold.
-fn add_and_round<T: Measurable>(values: &mut [T], residual: &mut [f32]) {
+/// Adds the residual to the values, and leaves in it what their type cannot hold.
+fn add_and_round<T: Measurable>(values: &mut [T], residual: &mut [T::Wide]) {
     for (value, residual) in values.iter_mut().zip(residual) {
-        let sum = value.to_f64() as f32 + *residual;
-        let rounded = T::narrow(bytemuck::cast(sum));
-        if *residual != 0.0 && sum.is_finite() && rounded.to_f64().is_finite() {
-            (*value, *residual) = (rounded, sum - rounded.to_f64() as f32);
+        let sum = value.widen() + *residual;
+        if (*residual).into() != 0.0 && sum.into().is_finite() {
+            *value = T::narrow(sum);
+            *residual = sum - value.widen();
         }
     }
 }

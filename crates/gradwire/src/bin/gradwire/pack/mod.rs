@@ -3,6 +3,7 @@
 mod encoder;
 mod feedback;
 mod losses;
+mod uncarried;
 
 use std::path::PathBuf;
 
@@ -11,6 +12,7 @@ use bytesize::ByteSize;
 use gradwire::quantize::Codec;
 
 use crate::device::DeviceArg;
+use crate::distortion::Distortion;
 use crate::files::packed::{Manifest, refuse_packed};
 use crate::files::{Format, TensorFile};
 use crate::output::{Output, Target, commit};
@@ -18,12 +20,11 @@ use crate::rewrite::Rewrite;
 use crate::terminal;
 use encoder::Encoder;
 use feedback::ResidualPlan;
-use losses::Losses;
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = "\
-The codecs rot3, rot5 and rot6 exist too, for the sizes in between.
-The default codec is for gradients, and harms a model's weights. For those, use rot8 or exact.")]
+Every codec but exact loses bits. They are made for gradients, such as rot4 at an eighth of f32's
+size, and harm a model's weights. A tensor that the codec cannot carry is stored exactly.")]
 pub(crate) struct Args {
     /// A safetensors or .npy file
     #[arg(value_name = "IN")]
@@ -31,8 +32,8 @@ pub(crate) struct Args {
     /// The packed file to write, which is a safetensors file
     #[arg(value_name = "OUT")]
     output: PathBuf,
-    /// rot1, rot2, rot4, rot8; cntk1, cntk1-mean, cntk2, cntk4, cntk8, cntk16, cntk32, cntk64; or exact
-    #[arg(long, value_name = "C", default_value_t)]
+    /// exact; rot1 to rot6, rot8; cntk1, cntk1-mean, cntk2, cntk4, cntk8, cntk16, cntk32 or cntk64
+    #[arg(long, value_name = "C", default_value_t = Codec::Exact)]
     codec: Codec,
     #[command(flatten)]
     device: DeviceArg,
@@ -49,7 +50,6 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let cannot_pack = || format!("cannot pack {:?}", args.input);
     refuse_packed(&input).with_context(cannot_pack)?;
     let mut manifest = Manifest::new(&input, args.codec, args.seed.map_or_else(fresh_seed, Ok)?);
-    let stored = manifest.stored_tensors().with_context(cannot_pack)?;
     let target = Target::new(&args.output)?;
     target.keep_apart(&args.input, "the input and the output")?;
     let residual = args
@@ -59,6 +59,9 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let residual = residual.transpose()?;
 
     let engine = args.device.open()?;
+    let uncarried = uncarried::find(&input, args.codec).with_context(cannot_pack)?;
+    (manifest.unchanged).extend(uncarried.iter().map(|&name| name.to_owned()));
+    let stored = manifest.stored_tensors().with_context(cannot_pack)?;
     let output = Output::create(
         target,
         Format::Safetensors,
@@ -69,13 +72,19 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let rewrite = Rewrite::new("packing", &input, output);
     let feedback = residual.map(ResidualPlan::start).transpose()?;
     let mut encoder = Encoder::new(&engine, &manifest, feedback);
-    let mut losses = Losses::default();
+    let mut distortion = Distortion::default();
     for (name, tensor) in &input.tensors {
-        let checksum = rewrite.tensor(&mut encoder, name, tensor, tensor.layout(args.codec)?);
+        let (codec, layout) = match manifest.coding(name)? {
+            // A residual is added to a tensor that is stored exactly too.
+            None if args.residual.is_some() => (Codec::Exact, tensor.layout(Codec::Exact)?),
+            layout => (args.codec, layout),
+        };
+        encoder.codec = codec;
+        let checksum = rewrite.tensor(&mut encoder, name, tensor, layout);
         let checksum = checksum.with_context(|| format!("{} at tensor {name:?}", cannot_pack()))?;
         manifest.checksums.insert(name.clone(), checksum);
-        if let Some(lost) = encoder.lost.take() {
-            losses.add(name, lost);
+        if let Some(lost) = encoder.lost.take().filter(|_| codec == args.codec) {
+            distortion.add(name, lost);
         }
     }
     let output = rewrite
@@ -93,7 +102,9 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         ByteSize(input.data_size()).display().si(),
         ByteSize(size).display().si(),
     ));
-    losses.lines(args.codec).iter().for_each(terminal::say);
+    losses::lines(args.codec, &distortion, &uncarried)
+        .iter()
+        .for_each(terminal::say);
     Ok(())
 }
 
