@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use crate::judge::Verdict;
 use crate::lock::record::{CardRecord, Owner, Ticket};
-use crate::lock::{Lease, Queue, QueueSlot, Turn};
+use crate::lock::{Card, Lease, Queue, QueueSlot, Turn, has_new_sharer};
 use crate::machine::all_hidden;
 use crate::scene::Scene;
 use crate::{Count, Error, Rejection, Result, Selection, Selector, Shortage, Wait, group};
@@ -15,6 +15,8 @@ const POLL: Duration = Duration::from_millis(40);
 /// A waiter's pause grows by [`POLL`] for every so many waiters ahead of it, so that a long queue
 /// costs little CPU time.
 const WAITERS_A_POLL: usize = 8;
+/// It also grows for every so many shares, which it reads at each look.
+const CLAIMS_A_POLL: usize = 64;
 /// The longest pause between looks. A waiter does not touch its file during a pause, so this must
 /// stay well below the time after which others take it for stopped.
 const SLOWEST_POLL: Duration = Duration::from_millis(400);
@@ -30,24 +32,31 @@ const MOST_ROUNDS: usize = 64;
 /// spread over all cards before two share one.
 const COST_OF_A_SHARER: f64 = 2.0;
 
-/// Returns `None` if `keep_waiting` ends the wait.
+/// The most cards, or shares of cards, that one call takes for further selections. Each keeps three
+/// descriptors open, of which a process may have as few as 1,024.
+pub(crate) const MOST_CARDS_AT_ONCE: usize = 64;
+
+/// Returns nothing if `keep_waiting` ends the wait.
 pub(crate) fn acquire(
     selector: &Selector,
+    further_labels: Vec<String>,
     keep_waiting: &mut dyn FnMut(Option<&Shortage>) -> bool,
-) -> Result<Option<Selection>> {
-    let mut bid = Bid::new(selector)?;
+) -> Result<Vec<Selection>> {
+    let mut bid = Bid::new(selector, further_labels)?;
     let started = Instant::now();
     let mut reported = None;
     let mut outcome = bid.attempt()?;
     loop {
         let unmet = match outcome {
-            Outcome::Taken(selection) => return Ok(Some(*selection)),
+            Outcome::Taken(selections) => return Ok(selections),
             Outcome::Unmet(unmet) => unmet,
         };
         if unmet.suitable().len() < unmet.wanted {
             return Err(Error::Unsuitable(bid.shortage(&unmet)));
         }
-        let poll = SLOWEST_POLL.min(POLL * (1 + bid.queue.len() / WAITERS_A_POLL) as u32);
+        let claims: usize = (bid.scene.states.iter().map(|state| state.claims.len())).sum();
+        let slowness = 1 + bid.queue.len() / WAITERS_A_POLL + claims / CLAIMS_A_POLL;
+        let poll = SLOWEST_POLL.min(POLL * slowness as u32);
         let pause = match selector.wait {
             Wait::Never => return Err(Error::Busy(bid.shortage(&unmet))),
             Wait::For(timeout) => match timeout.checked_sub(started.elapsed()) {
@@ -66,7 +75,7 @@ pub(crate) fn acquire(
         let news = (causes != reported).then(|| bid.shortage(&unmet));
         reported = causes;
         if !keep_waiting(news.as_ref()) {
-            return Ok(None);
+            return Ok(Vec::new());
         }
         std::thread::sleep(pause);
         outcome = bid.in_present_folder(Bid::poll)?;
@@ -83,7 +92,7 @@ fn causes(verdict: &Verdict) -> Vec<Option<Discriminant<Rejection>>> {
 }
 
 enum Outcome {
-    Taken(Box<Selection>),
+    Taken(Vec<Selection>),
     Unmet(Verdict),
 }
 
@@ -91,12 +100,13 @@ enum Outcome {
 struct Bid {
     scene: Scene,
     ticket: Ticket,
+    further_labels: Vec<String>,
     place: Option<QueueSlot>,
     queue: Queue,
 }
 
 impl Bid {
-    fn new(selector: &Selector) -> Result<Self> {
+    fn new(selector: &Selector, further_labels: Vec<String>) -> Result<Self> {
         let mut scene = Scene::new(selector)?;
         if scene.request.visible.as_ref().is_some_and(Vec::is_empty) {
             return Err(all_hidden());
@@ -109,6 +119,7 @@ impl Bid {
         Ok(Self {
             scene,
             ticket,
+            further_labels,
             place: None,
             queue: Queue::default(),
         })
@@ -156,14 +167,62 @@ impl Bid {
             if !verdict.is_met() || rounds.next().is_none() {
                 return Ok(Outcome::Unmet(verdict));
             }
-            if let Some(selection) = self.take(&verdict)? {
+            let mut taken = Vec::new();
+            if let Some(first) = self.take(&verdict, self.ticket.owner.clone(), &mut taken)? {
                 self.place = None;
-                return Ok(Outcome::Taken(Box::new(selection)));
+                let further = self.take_further(taken).unwrap_or_default();
+                return Ok(Outcome::Taken([first].into_iter().chain(further).collect()));
             }
         }
     }
 
-    fn take(&self, verdict: &Verdict) -> Result<Option<Selection>> {
+    /// Takes the further shares that fit beside the cards already `taken`, without reading the
+    /// folder for each. It looks for rivals once, at the end. If it finds one, or anything fails, it
+    /// gives all these shares back, and the caller's next request meets the cause.
+    fn take_further(&mut self, mut taken: Vec<usize>) -> Option<Vec<Selection>> {
+        let labels = std::mem::take(&mut self.further_labels);
+        let is_wanted = !labels.is_empty() && self.ticket.bytes.is_some();
+        if !is_wanted || Queue::scan(self.scene.folder.as_ref()?, None).ok()?.len() > 0 {
+            return None;
+        }
+        let mut selections = Vec::new();
+        let mut job = None;
+        for label in labels {
+            let verdict = self.scene.judge(std::iter::empty());
+            if !verdict.is_met() || taken.len() + verdict.wanted > MOST_CARDS_AT_ONCE {
+                break;
+            }
+            let owner = Owner::this_process(Some(&label));
+            selections.push(self.take(&verdict, owner, &mut taken).ok()??);
+            job = verdict.job;
+        }
+        taken.sort_unstable();
+        taken.dedup();
+        let Scene {
+            machine,
+            states,
+            folder,
+            ..
+        } = &self.scene;
+        let folder = folder.as_ref()?;
+        let has_rival = |&at: &usize| {
+            has_new_sharer(
+                folder,
+                machine.gpus()[at].uuid(),
+                job.as_deref(),
+                &states[at].claims,
+            )
+        };
+        (selections.is_empty() || !taken.iter().any(has_rival)).then_some(selections)
+    }
+
+    /// Locks the best cards, and adds them to those that this call has `taken`.
+    fn take(
+        &mut self,
+        verdict: &Verdict,
+        owner: Owner,
+        taken: &mut Vec<usize>,
+    ) -> Result<Option<Selection>> {
         let Scene {
             selector,
             machine,
@@ -179,8 +238,12 @@ impl Bid {
         let inherited = verdict.job.is_some();
         let mut lease = None;
         if let Some(folder) = self.scene.folder.as_ref().filter(|_| !selector.unlocked) {
-            let cards = (chosen.iter()).map(|&at| (machine.gpus()[at].uuid(), &*states[at].claims));
-            match Lease::take(folder, cards, self.record(verdict, &chosen)) {
+            let cards = chosen.iter().map(|&at| Card {
+                uuid: machine.gpus()[at].uuid(),
+                known: &states[at].claims,
+                is_ours: taken.contains(&at),
+            });
+            match Lease::take(folder, cards, self.record(verdict, &owner, &chosen)) {
                 Ok(None) => return Ok(None),
                 // The enclosing job holds these cards already, so the selection is safe without a
                 // lock of its own. Its record would only have kept the job's other selections off
@@ -188,15 +251,20 @@ impl Bid {
                 Err(error) if inherited && self.ticket.bytes.is_none() => {
                     tracing::warn!("other selections in this job may take the same GPUs: {error}");
                 }
-                taken => lease = taken?,
+                locked => lease = locked?,
             }
         }
+        let shares = Vec::from_iter(lease.iter().flat_map(Lease::shares));
         let selection = Selection::new(selector, &candidates, &chosen, lease, inherited);
+        for (&at, share) in chosen.iter().zip(shares) {
+            self.scene.states[at].claims.push(share);
+        }
+        taken.extend(chosen);
         Ok(Some(selection))
     }
 
-    fn record(&self, verdict: &Verdict, chosen: &[usize]) -> CardRecord {
-        let mut record = CardRecord::of_this_process(&self.ticket.owner);
+    fn record(&self, verdict: &Verdict, owner: &Owner, chosen: &[usize]) -> CardRecord {
+        let mut record = CardRecord::of_this_process(owner);
         record.bytes = self.scene.request.needs.share;
         record.within.clone_from(&verdict.job);
         if record.bytes.is_some() {

@@ -26,6 +26,9 @@ pub struct Gpu {
     pub(crate) processes: Option<u32>,
     pub(crate) tenants: Vec<Tenant>,
     pub(crate) memory_source: MemorySource,
+    /// Whether Linux manages its memory, as on a GH200. Pages then stay allocated after their
+    /// process has ended, or hold the file cache, until somebody needs them.
+    pub(crate) is_numa_node: bool,
     pub(crate) condition: Condition,
 }
 
@@ -118,6 +121,7 @@ impl Gpu {
         processes: None,
         tenants: Vec::new(),
         memory_source: MemorySource::Driver,
+        is_numa_node: false,
         condition: Condition::Shared,
     };
 
@@ -179,9 +183,28 @@ impl Gpu {
     /// Like [`Gpu::processes`], but a card that shows use has a job even if none is listed,
     /// as happens in a container.
     pub(crate) fn other_jobs(&self) -> Option<u32> {
-        let working = self.load.is_some_and(|load| load.latest_gpu > IDLE_LOAD);
         let filled = self.used_bytes.is_some_and(|used| used > IDLE_MEMORY);
-        self.processes.max((working || filled).then_some(1))
+        self.processes
+            .max((self.is_working() || filled).then_some(1))
+    }
+
+    fn is_working(&self) -> bool {
+        self.load.is_some_and(|load| load.latest_gpu > IDLE_LOAD)
+    }
+
+    /// Counts the memory of a NUMA node as free unless a process has it. That cannot be told if a
+    /// process's use is unknown, or if the card works for one that is not listed, as in a container.
+    pub(crate) fn free_leftover_pages(&mut self) {
+        let is_complete = !(self.tenants.is_empty() && self.is_working());
+        let held: Option<u64> = self.tenants.iter().map(|tenant| tenant.bytes).sum();
+        if self.is_numa_node
+            && is_complete
+            && let (Some(held), Some(used), Some(free)) = (held, self.used_bytes, self.free_bytes)
+        {
+            let leftover = used.saturating_sub(held);
+            self.used_bytes = Some(used - leftover);
+            self.free_bytes = Some(free.saturating_add(leftover));
+        }
     }
 
     /// The most that can ever be free: its memory, less what the driver keeps for itself.

@@ -4,7 +4,6 @@ mod acquire;
 mod candidate;
 mod error;
 #[cfg(any(test, feature = "fuzzing"))]
-#[doc(hidden)]
 pub mod fuzzing;
 mod gpu;
 mod group;

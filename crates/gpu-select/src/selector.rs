@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::acquire::{MOST_CARDS_AT_ONCE, acquire};
 use crate::judge::{Needs, Request};
 use crate::lock::{self, Folder};
 use crate::machine::{Machine, all_hidden};
@@ -198,9 +199,26 @@ impl Selector {
     /// As for [`Selector::select`].
     pub fn select_while(
         &self,
-        mut keep_waiting: impl FnMut(Option<&Shortage>) -> bool,
+        keep_waiting: impl FnMut(Option<&Shortage>) -> bool,
     ) -> Result<Option<Selection>> {
-        crate::acquire::acquire(self, &mut keep_waiting)
+        Ok(self.select_several([], keep_waiting)?.pop())
+    }
+
+    /// Like [`Selector::select_while`], for a caller with many jobs to start. After a first share of
+    /// [memory](Self::memory) it takes another for each of `further_labels`, as long as they fit at
+    /// once and nobody waits, up to a few dozen. That is much cheaper than a selection for each,
+    /// which would read all the earlier shares again. The result is empty if the wait was called off.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Selector::select`].
+    pub fn select_several(
+        &self,
+        further_labels: impl IntoIterator<Item = String>,
+        mut keep_waiting: impl FnMut(Option<&Shortage>) -> bool,
+    ) -> Result<Vec<Selection>> {
+        let further_labels = further_labels.into_iter().take(MOST_CARDS_AT_ONCE);
+        acquire(self, further_labels.collect(), &mut keep_waiting)
     }
 
     /// Ends a process that waits in this lock folder's queue, with `SIGTERM`. It needs no GPU.

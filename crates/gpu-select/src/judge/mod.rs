@@ -4,7 +4,7 @@ mod fairness;
 mod needs;
 
 use crate::gpu::Condition;
-use crate::lock::{Claim, Waiter};
+use crate::lock::{Claim, SHARE_SLOTS, Waiter};
 use crate::{Count, Gpu, Rejection, Share, share};
 use fairness::{Vacancy, serve_earlier_waiters};
 pub(crate) use needs::Needs;
@@ -171,6 +171,9 @@ impl Request {
     }
 
     fn room(&self, gpu: &Gpu, state: &CardState, job: Option<&str>) -> Option<u64> {
+        if self.needs.share.is_some() && state.claims.len() >= SHARE_SLOTS.into() {
+            return Some(0);
+        }
         share::room(gpu, &state.shares_in(job), self.allowance(state))
     }
 

@@ -4,6 +4,7 @@
 //! job in its record lives, which covers a job that closes its descriptors. The kernel ends all
 //! three with the holder.
 
+use std::collections::HashSet;
 use std::io;
 
 use super::file::LockFile;
@@ -91,6 +92,24 @@ pub(super) fn whole_holder(
         file: file.map(LockFile::id),
         ..Claim::default()
     }))
+}
+
+/// Whether the card has a share, made inside `job` or on the host, that is not among the `known`.
+pub(crate) fn has_new_sharer(
+    folder: &Folder,
+    uuid: &str,
+    job: Option<&str>,
+    known: &[Claim],
+) -> bool {
+    let mut shares = shares(folder, uuid);
+    shares.retain(|share| share.within() == job);
+    !are_known(&shares, known)
+}
+
+pub(super) fn are_known(shares: &[Claim], known: &[Claim]) -> bool {
+    let terms = |claim: &Claim| (claim.slot, claim.reserved_bytes());
+    let known: HashSet<_> = known.iter().map(terms).collect();
+    shares.iter().all(|share| known.contains(&terms(share)))
 }
 
 /// Share files are made in order, so the first missing one ends the search, unless a locked byte

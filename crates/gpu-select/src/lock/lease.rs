@@ -1,5 +1,6 @@
 //! Takes the locks of one selection, and hands them to a job.
 
+use std::collections::HashSet;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::process::Command;
@@ -17,7 +18,7 @@ use crate::process::unique_token;
 
 /// Holds the token by which a job knows its own locks.
 const JOB_VARIABLE: &str = "GPU_SELECT_JOB";
-/// Holds the token of a job inside a job. Version 0.1 knows only the outer token.
+/// Holds the token of a job inside a job.
 const INNER_JOB_VARIABLE: &str = "GPU_SELECT_INNER_JOB";
 /// A job inherits the locks from this descriptor up, clear of the numbers that scripts redirect.
 const FIRST_INHERITED: i32 = 100;
@@ -28,31 +29,44 @@ pub(crate) fn enclosing_jobs() -> Vec<String> {
     tokens.into_iter().flatten().collect()
 }
 
+/// A card that has been chosen.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Card<'a> {
+    pub(crate) uuid: &'a str,
+    /// The claims that it had then.
+    pub(crate) known: &'a [Claim],
+    /// Whether the caller holds a share of it already. Nobody can then hold it whole, and the caller
+    /// looks for new sharers itself, once it has taken all its shares.
+    pub(crate) is_ours: bool,
+}
+
 /// The locks of one selection.
 #[derive(Debug)]
 pub(crate) struct Lease {
     folder: Folder,
     files: Vec<LockFile>,
+    /// The slot of its share of each card, unless it holds the cards whole.
+    slots: Vec<u16>,
     record: CardRecord,
 }
 
 impl Lease {
-    /// Locks all the cards as `record` describes, or none of them. Each card comes with the claims
-    /// that it had when it was chosen. If another claim has appeared since, the result is `None`,
-    /// and the caller must choose again.
+    /// Locks all the cards as `record` describes, or none of them. If another claim has appeared
+    /// since they were chosen, the result is `None`, and the caller must choose again.
     pub(crate) fn take<'a>(
         folder: &Folder,
-        cards: impl IntoIterator<Item = (&'a str, &'a [Claim])>,
+        cards: impl IntoIterator<Item = Card<'a>>,
         record: CardRecord,
     ) -> Result<Option<Self>> {
         let mut lease = Self {
             folder: folder.guarded().map_err(|cause| folder.error(cause))?,
             files: Vec::new(),
+            slots: Vec::new(),
             record,
         };
-        for (uuid, known) in cards {
-            let failed = |cause| folder.file_error(&Seat::card(uuid).file_name(), cause);
-            if !lease.take_card(uuid, known).map_err(failed)? {
+        for card in cards {
+            let failed = |cause| folder.file_error(&Seat::card(card.uuid).file_name(), cause);
+            if !lease.take_card(card).map_err(failed)? {
                 return Ok(None);
             }
         }
@@ -62,23 +76,29 @@ impl Lease {
 
     /// Locks one card, and returns false if a rival was quicker. A sharer writes its record before
     /// it looks for rivals, so of two that choose at the same instant, at least one sees the other.
-    fn take_card(&mut self, uuid: &str, known: &[Claim]) -> io::Result<bool> {
+    fn take_card(&mut self, card: Card<'_>) -> io::Result<bool> {
+        let Card {
+            uuid,
+            known,
+            is_ours,
+        } = card;
         let is_whole = self.record.bytes.is_none();
         let is_nested = self.record.within.is_some();
         let own_slot = if is_whole && !is_nested {
             None
         } else {
-            self.take_share(uuid)?
+            self.take_share(uuid, known)?
         };
-        let mut rivals = claim::shares(&self.folder, uuid);
+        self.slots.extend(own_slot);
+        let mut rivals = if is_ours {
+            Vec::new()
+        } else {
+            claim::shares(&self.folder, uuid)
+        };
         rivals.retain(|rival| {
             rival.slot != own_slot && rival.within() == self.record.within.as_deref()
         });
-        let is_known = |rival: &Claim| {
-            let terms = |claim: &Claim| (claim.slot, claim.reserved_bytes());
-            known.iter().any(|claim| terms(claim) == terms(rival))
-        };
-        let is_unchanged = rivals.iter().all(is_known);
+        let is_unchanged = claim::are_known(&rivals, known);
         if is_nested {
             return Ok(is_whole || is_unchanged);
         }
@@ -94,7 +114,8 @@ impl Lease {
         let is_taken = is_unchanged
             && file.try_lock(mode)?
             && file.is_at(&self.folder, &card.file_name())
-            && claim::whole_holder(&self.folder, uuid, Some(&file), &rivals)?.is_none();
+            && (is_ours
+                || claim::whole_holder(&self.folder, uuid, Some(&file), &rivals)?.is_none());
         if is_taken {
             self.keep(card, file);
         }
@@ -102,8 +123,9 @@ impl Lease {
     }
 
     /// Takes the card's first free share file, and returns its slot.
-    fn take_share(&mut self, uuid: &str) -> io::Result<Option<u16>> {
-        for seat in Seat::shares(uuid) {
+    fn take_share(&mut self, uuid: &str, known: &[Claim]) -> io::Result<Option<u16>> {
+        let held: HashSet<_> = known.iter().map(|claim| claim.slot).collect();
+        for seat in Seat::shares(uuid).filter(|seat| !held.contains(&seat.slot)) {
             let Some(mut file) = LockFile::create_unless_spoilt(&self.folder, &seat.file_name())?
             else {
                 continue;
@@ -119,6 +141,15 @@ impl Lease {
         Err(io::Error::other(format!(
             "all {SHARE_SLOTS} shares of this card are taken"
         )))
+    }
+
+    /// Its shares as others would read them, in the order of its cards.
+    pub(crate) fn shares(&self) -> impl Iterator<Item = Claim> {
+        self.slots.iter().map(|&slot| Claim {
+            slot: Some(slot),
+            record: Some(self.record.clone()),
+            ..Claim::default()
+        })
     }
 
     fn keep(&mut self, seat: Seat<'_>, file: LockFile) {

@@ -3,7 +3,7 @@
 use super::range::Range;
 
 /// How many shares a card can have, counting the selections inside its jobs.
-pub(super) const SHARE_SLOTS: u16 = 1024;
+pub(crate) const SHARE_SLOTS: u16 = 1024;
 
 /// One lock on a card: a file of the lock folder, and a byte of the folder itself.
 /// Both are locked together, because a lock on the byte outlasts a deleted file.

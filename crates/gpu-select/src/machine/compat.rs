@@ -95,6 +95,13 @@ fn list_processes(device: &Device<'_>) -> Result<Vec<Tenant>, NvmlError> {
         .collect())
 }
 
+/// Only such a card has a node's number. Where NVML is too old for that query, the name tells.
+pub(super) fn is_numa_node(device: &Device<'_>, name: &str) -> bool {
+    let node = device.numa_node_id();
+    node.is_ok()
+        || (is_missing(&node) && ["GH200", "GB200"].iter().any(|model| name.contains(model)))
+}
+
 /// `GPU-INSTANCE/COMPUTE-INSTANCE` of a MIG device.
 pub(super) fn mig_path(device: &Device<'_>) -> Option<String> {
     let id = |query: &unsafe extern "C" fn(nvmlDevice_t, *mut u32) -> nvmlReturn_t| {

@@ -91,6 +91,7 @@ fn describe(nvml: &Nvml, card: &mut Gpu) -> Result<Vec<Gpu>, NvmlError> {
         Some(ComputeMode::Prohibited) => Condition::Prohibited,
         Some(ComputeMode::ExclusiveProcess | ComputeMode::ExclusiveThread) => Condition::Exclusive,
     };
+    card.is_numa_node = compat::is_numa_node(&device, &card.name);
     if known(device.mig_mode())?.is_some_and(|mode| mode.current == 1) {
         // NVML counts the slots for MIG instances, and any of those may be empty.
         let slots = 0..known(device.mig_device_count())?.unwrap_or(0);
@@ -173,6 +174,7 @@ fn read_use(device: &Device<'_>, gpu: &mut Gpu) -> Result<(), NvmlError> {
             (gpu.free_bytes, gpu.used_bytes) = before;
         }
     }
+    gpu.free_leftover_pages();
     // A card in exclusive mode admits one process. If that is an MPS server, other jobs can still
     // use the card through it.
     let is_mps_server = |tenant: &Tenant| {

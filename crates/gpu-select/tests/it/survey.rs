@@ -55,6 +55,32 @@ fn unified_memory_is_usable_and_unknown() {
 }
 
 #[test]
+fn pages_that_no_process_has_are_free_on_a_card_that_is_a_numa_node() {
+    let full = Card {
+        free_gib: 30,
+        ..H100
+    };
+    let gh200 = Card {
+        name: "NVIDIA GH200 480GB",
+        ..full
+    };
+    let machine = Machine::new(&[full, gh200, Card { load: 100, ..gh200 }]);
+    // The older NVML cannot say which cards are nodes.
+    for api in [2, 3] {
+        machine.set_process_api(api);
+        assert_eq!(
+            machine.column("free_bytes"),
+            json!([30_u64 << 30, 80_u64 << 30, 30_u64 << 30])
+        );
+        for options in ["--idle", "--min-free 70GiB", "--memory 70GiB"] {
+            assert_eq!(machine.choice(options), uuid(1));
+        }
+    }
+    machine.set_tenants(&[(1, std::process::id(), 20)]);
+    machine.run("--memory 70GiB").fails(BUSY, "60.0 GiB");
+}
+
+#[test]
 fn a_lost_card_is_left_out_with_the_reason() {
     for lost in [
         Card {

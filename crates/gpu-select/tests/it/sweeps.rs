@@ -45,6 +45,18 @@ fn forty_commands_of_6_gib_on_two_cards_of_80_run_26_at_once_evenly() {
 }
 
 #[test]
+fn sweeps_that_start_together_reserve_no_more_than_the_card_has() {
+    let machine = Machine::new(&[H100]);
+    write(&machine, "jobs", HELD.repeat(14));
+    let start = |logs| format!("each --memory 6GiB --logs {logs} jobs");
+    let sweeps = ["a", "b", "c"].map(|logs| Job::start(&mut machine.gpu_select(&start(logs))));
+    eventually(|| !machine.list("")["queue"][2].is_null());
+    assert_eq!(machine.column("shares")[0].as_array().unwrap().len(), 13);
+    write(&machine, "go", "");
+    assert!(sweeps.into_iter().all(|sweep| sweep.end().success()));
+}
+
+#[test]
 fn whole_cards_take_one_command_at_a_time_inside_a_job_too() {
     let alone = "mkdir $CUDA_VISIBLE_DEVICES && echo $CUDA_VISIBLE_DEVICES >> used && sleep 0.2 \
                  && rmdir $CUDA_VISIBLE_DEVICES\n";
@@ -112,6 +124,11 @@ fn a_file_that_cannot_be_meant_is_refused_before_anything_runs() {
             b"touch ran\npython train.py \\\r\n  --lr 1\n",
             "line 2 ends in a backslash",
         ),
+        (b"touch ran\nexport LR=0.1\n", "line 2 can have no effect"),
+        (
+            b"for i in 1; do\ntouch ran\ndone",
+            "line 3 is part of a longer",
+        ),
     ] {
         write(&machine, "jobs", text);
         each(&machine, "").fails(MISUSE, cause);
@@ -164,7 +181,11 @@ fn ctrl_c_leaves_nothing_running_and_counts_no_stopped_command_as_done() {
 #[test]
 fn a_command_keeps_its_share_when_the_sweep_is_killed() {
     let machine = Machine::new(&[H100]);
-    write(&machine, "jobs", format!("echo $$ > pid; {HELD}").repeat(2));
+    write(
+        &machine,
+        "jobs",
+        format!("echo $PPID > pid; {HELD}").repeat(2),
+    );
     let sweep = Job::start(&mut machine.gpu_select("each --memory 50GiB jobs"));
     eventually(|| !machine.list("")["queue"][0].is_null() && !read(&machine, "started").is_empty());
     drop(sweep);
@@ -173,6 +194,103 @@ fn a_command_keeps_its_share_when_the_sweep_is_killed() {
     machine.run("--memory 50GiB").fails(BUSY, "leave 30.0 GiB");
     write(&machine, "go", "");
     assert_eq!(machine.choice("--wait"), uuid(0));
+}
+
+#[test]
+fn a_line_counts_by_how_all_its_processes_ended() {
+    let failing = [
+        "fail &> log",
+        "fail &",
+        "nohup fail & disown",
+        "fail | tee log",
+        "fail | cat & sleep 0.1",
+        "sleep 0.1 & fail & sleep 0.1 & wait; true",
+        "sh -c 'kill -9 $$' & sleep 0.1",
+        "({ sleep 0.2; fail; } &)",
+        "sh -c '{ sleep 0.2; fail; } &'",
+        "yes | head -1 && touch skipped",
+    ];
+    let succeeding = [
+        "[[ $(echo {1..2}) == '1 2' ]]",
+        "{ sleep 0.2; touch late; } &",
+        "fail & wait $! || true",
+        "sleep 99 & kill $!",
+        "sleep 99 & trap \"kill $!\" EXIT",
+        "exec > >(cat); mkdir made && cd $_ && test ${PWD##*/} = made",
+        "yes | head -1",
+        "setsid -f sh -c 'while [ -e cards ]; do sleep 0.2; done'",
+    ];
+    let machine = Machine::new(&[H100]);
+    let lines = failing.map(|line| line.replace("fail", "sh -c \"exit 3\""));
+    let good = succeeding.map(|line| line.replace("fail", "false"));
+    write(&machine, "jobs", [&lines[..], &good].concat().join("\n"));
+    let outcome = each(&machine, "--memory 1GiB");
+    outcome.fails(1, "8 of 18 succeeded, 10 failed");
+    for number in 1..=failing.len() {
+        outcome.fails(1, &format!("line {number} failed"));
+    }
+    assert!(machine.path().join("late").exists());
+    each(&machine, "--memory 1GiB --resume").fails(1, "8 of 18 succeeded (8 earlier), 10 failed");
+}
+
+#[test]
+fn a_command_that_outlives_its_sweep_is_waited_for_and_runs_again_only_if_it_fails() {
+    let machine = Machine::new(&[H100; 4]);
+    let held = |name: &str, end: &str| format!("echo {name} >> ran; {}; {end}\n", HELD.trim());
+    let lines = held("good", "true") + &held("flaky", "! mkdir tried");
+    write(&machine, "jobs", &lines);
+    let sweep = Job::start(&mut machine.gpu_select("each jobs"));
+    eventually(|| read(&machine, "started").lines().count() == 2);
+    drop(sweep);
+
+    write(&machine, "jobs", format!("{lines}echo new >> ran"));
+    let mut sweep = Job::start(&mut machine.gpu_select("each --resume jobs"));
+    assert!(sweep.message().contains("an earlier sweep still runs"));
+    eventually(|| read(&machine, "ran").contains("new"));
+    assert_eq!(read(&machine, "ran").lines().count(), 3);
+    write(&machine, "go", "");
+    assert!(sweep.end().success());
+    let ran = read(&machine, "ran");
+    assert!(
+        ran.lines().count() == 4 && ran.ends_with("flaky\n"),
+        "{ran}"
+    );
+}
+
+#[test]
+fn a_start_without_resume_takes_back_only_the_successes_that_now_fail() {
+    let machine = Machine::new(&[H100]);
+    let held = format!("test ! -e broken || {{ {}; }}", HELD.trim());
+    let lines = format!("echo a >> ran; test ! -e broken\n{held}\necho c >> ran\n");
+    write(&machine, "jobs", lines);
+    each(&machine, "").fails(0, "3 of 3 succeeded");
+
+    write(&machine, "broken", "");
+    let sweep = Job::start(&mut machine.gpu_select("each jobs"));
+    eventually(|| !read(&machine, "started").is_empty());
+    sweep.signal(Signal::TERM);
+    sweep.end();
+    fs::remove_file(machine.path().join("broken")).unwrap();
+    each(&machine, "--resume").fails(0, "3 of 3 succeeded (2 earlier)");
+    assert_eq!(read(&machine, "ran"), "a\nc\na\na\n");
+}
+
+#[test]
+fn the_logs_of_version_0_1_resume_and_an_entry_that_was_cut_short_counts_for_nothing() {
+    let machine = Machine::new(&[H100]);
+    fs::create_dir(machine.path().join("jobs.logs")).unwrap();
+    write(&machine, "jobs.logs/succeeded", "echo a\nfalse");
+    write(&machine, "jobs", "echo a\necho b\nfalse");
+    each(&machine, "--resume").fails(1, "2 of 3 succeeded (1 earlier)");
+    each(&machine, "--resume").fails(1, "2 of 3 succeeded (2 earlier)");
+}
+
+#[test]
+fn a_sweep_of_small_shares_does_not_look_at_the_machine_for_each_line() {
+    let machine = Machine::new(&[H100]);
+    write(&machine, "jobs", "true\n".repeat(130));
+    each(&machine, "--memory 10MiB").fails(0, "130 of 130 succeeded");
+    assert!(read(&machine, "nvml-starts").len() <= 3);
 }
 
 #[test]

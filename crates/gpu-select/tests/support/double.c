@@ -61,7 +61,14 @@ static int status(Card *c, long long figure) {
 }
 
 #ifdef NVML
-int nvmlInit_v2(void) { read_cards(); return init_status; }
+// It adds a byte to $FAKE_MACHINE/nvml-starts, unless that is another user's.
+int nvmlInit_v2(void) {
+    FILE *starts = open_in_machine("nvml-starts", "ae");
+    if (starts) fputc('.', starts), fclose(starts);
+    read_cards();
+    return init_status;
+}
+
 int nvmlShutdown(void) { return OK; }
 
 // MIG instances follow all the cards in the file.
@@ -139,6 +146,11 @@ int nvmlDeviceGetComputeRunningProcesses_v2(Card *c, unsigned *n, char *out) { r
 #endif
 #if PROCESS_API >= 3
 int nvmlDeviceGetComputeRunningProcesses_v3(Card *c, unsigned *n, char *out) { return list_processes(c, n, out, 24); }
+
+int nvmlDeviceGetNumaNodeId(Card *c, unsigned *node) {
+    *node = 1;
+    return strstr(c->name, "GH200") ? OK : UNSUPPORTED;
+}
 
 int nvmlDeviceGetMemoryInfo_v2(Card *c, u64 *memory) {
     int result = nvmlDeviceGetMemoryInfo(c, memory + 2);

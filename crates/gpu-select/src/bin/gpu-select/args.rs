@@ -21,19 +21,6 @@ Exit status: the command's own, or
   127  the command was not found
   2    a mistake on the command line";
 
-/// The overview in `--help`. It is written out because clap would widen the first column to fit
-/// `cancel`, and scripts read these lines.
-const OVERVIEW: &str = "\
-{about-with-newline}
-{usage-heading} {usage}
-
-Commands:
-{subcommands}
-  cancel  End a waiter of yours, by the process id that `list` shows
-
-Options:
-{options}{after-help}";
-
 const AFTER_EACH_HELP: &str = "\
 A sweep always waits for its GPUs, and --timeout limits the wait of each command.
 
@@ -46,7 +33,7 @@ pub(crate) struct Mistake(pub(crate) String);
 
 /// Share a GPU machine fairly, with no daemon
 #[derive(Debug, Parser)]
-#[command(name = "gpu-select", version, after_help = AFTER_HELP, help_template = OVERVIEW)]
+#[command(name = "gpu-select", version, after_help = AFTER_HELP)]
 pub(crate) struct Cli {
     #[command(subcommand)]
     pub(crate) action: Action,
@@ -63,11 +50,13 @@ pub(crate) enum Action {
     #[command(after_help = AFTER_EACH_HELP)]
     Each(Each),
     /// End a waiter of yours
-    #[command(hide = true)]
     Cancel {
         /// Its process id, as `list` shows it
         pid: u32,
     },
+    // `each` starts this for each of its lines.
+    #[command(hide = true)]
+    Supervise(Supervise),
 }
 
 #[derive(Debug, Args)]
@@ -96,7 +85,7 @@ pub(crate) struct Run {
 
 #[derive(Debug, Args)]
 pub(crate) struct Each {
-    /// One shell command a line; blank lines and lines that start with # are skipped
+    /// One bash command a line; blank lines and lines that start with # are skipped
     pub(crate) file: PathBuf,
     /// Skip the commands that have succeeded before
     #[arg(long)]
@@ -106,6 +95,15 @@ pub(crate) struct Each {
     pub(crate) logs: Option<PathBuf>,
     #[command(flatten)]
     pub(crate) request: Request,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct Supervise {
+    /// The command has succeeded before
+    #[arg(long)]
+    pub(crate) repeat: bool,
+    pub(crate) log: PathBuf,
+    pub(crate) line: OsString,
 }
 
 // The options that `run` and `each` share. Clap would print a doc comment as their description.
@@ -216,17 +214,19 @@ impl Request {
         })
     }
 
-    /// `wait` and `label` apply where the options give none.
-    pub(crate) fn selector(&self, wait: Wait, label: impl FnOnce() -> String) -> Selector {
+    pub(crate) fn label(&self, default: impl FnOnce() -> String) -> String {
+        self.label.clone().unwrap_or_else(default)
+    }
+
+    /// `wait` applies where the options give none.
+    pub(crate) fn selector(&self, wait: Wait, label: String) -> Selector {
         let wait = match self.timeout {
             Some(timeout) => Wait::For(timeout),
             None if self.wait => Wait::Forever,
             None => wait,
         };
         let selector = self.filters.selector().count(self.gpus).lock(!self.no_lock);
-        selector
-            .wait(wait)
-            .label(self.label.clone().unwrap_or_else(label))
+        selector.wait(wait).label(label)
     }
 }
 

@@ -35,6 +35,7 @@ fn dispatch() -> Result<ExitCode> {
         Ok(Action::List(args)) => list(&args)?,
         Ok(Action::Run(args)) => run(&args)?,
         Ok(Action::Each(args)) => return each::run(&args),
+        Ok(Action::Supervise(args)) => return each::supervisor::run(&args),
         Ok(Action::Cancel { pid }) => Selector::new().cancel(pid)?,
         Err(mistake) if mistake.use_stderr() => mistake.exit(),
         Err(help) => printed(help.print())?,
@@ -68,7 +69,10 @@ fn list(args: &List) -> Result<()> {
 fn run(args: &Run) -> Result<()> {
     let (request, program, arguments) = (&args.request, &args.command[0], &args.command[1..]);
     let export = request.export()?;
-    let selector = request.selector(Wait::Never, || label(program, arguments.first()));
+    let selector = request.selector(
+        Wait::Never,
+        request.label(|| label(program, arguments.first())),
+    );
     let selection = selector.select_with_progress(|shortage| {
         if !request.quiet {
             say(format_args!("waiting: {shortage}"));

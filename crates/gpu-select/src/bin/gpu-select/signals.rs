@@ -5,9 +5,11 @@ use std::process::Command;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize, Ordering::Relaxed};
 
 use libc::c_int;
+use rustix::process::Pid;
 
 static PIPE_WAS_IGNORED: AtomicBool = AtomicBool::new(false);
 static FIRST_INTERRUPT: AtomicI32 = AtomicI32::new(0);
+static FORWARD_TO_GROUP: AtomicI32 = AtomicI32::new(0);
 static INTERRUPTS: AtomicUsize = AtomicUsize::new(0);
 
 /// Rust ignores `SIGPIPE` before `main` starts, so the caller's setting must be read earlier still.
@@ -57,11 +59,27 @@ pub(crate) fn note_interrupts() {
     extern "C" fn note(signal: c_int) {
         let _ = FIRST_INTERRUPT.compare_exchange(0, signal, Relaxed, Relaxed);
         INTERRUPTS.fetch_add(1, Relaxed);
+        forward(signal);
     }
     for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT] {
         if !is_ignored(signal) {
-            // SAFETY: the handler only writes to atomics.
+            // SAFETY: the handler only uses atomics and `kill`, which is allowed there.
             unsafe { libc::signal(signal, note as extern "C" fn(c_int) as usize) };
+        }
+    }
+}
+
+/// Passes the noted signals on to a process group, starting with one that has already come.
+pub(crate) fn forward_interrupts_to(group: Pid) {
+    FORWARD_TO_GROUP.store(group.as_raw_pid(), Relaxed);
+    interrupt().into_iter().for_each(forward);
+}
+
+fn forward(signal: c_int) {
+    if let group @ 1.. = FORWARD_TO_GROUP.load(Relaxed) {
+        for signal in [signal, libc::SIGCONT] {
+            // SAFETY: the call takes only numbers.
+            unsafe { libc::kill(-group, signal) };
         }
     }
 }
@@ -75,11 +93,8 @@ pub(crate) fn is_interrupted_again() -> bool {
     INTERRUPTS.load(Relaxed) > 1
 }
 
-/// Dies of the signal that was noted, if any, so that a shell's loop stops too.
-pub(crate) fn die_if_interrupted() {
-    if let Some(signal) = interrupt() {
-        restore_default(signal);
-        // SAFETY: no handler is run.
-        unsafe { libc::raise(signal) };
-    }
+pub(crate) fn die_of(signal: c_int) {
+    restore_default(signal);
+    // SAFETY: no handler is run.
+    unsafe { libc::raise(signal) };
 }

@@ -4,7 +4,9 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
+
+use super::syntax;
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
@@ -41,13 +43,9 @@ fn parse(bytes: &[u8]) -> Result<Vec<Line>> {
         if text.is_empty() || text.starts_with(b"#") {
             continue;
         }
-        // A line that ends in a backslash is refused. Lines run separately, so the first half of
-        // the command would run without the options on the second.
-        let backslashes = text.iter().rev().take_while(|&&byte| byte == b'\\');
-        ensure!(
-            backslashes.count() % 2 == 0,
-            "line {number} ends in a backslash; put each command on one line"
-        );
+        if let Some(fault) = syntax::fault(text) {
+            bail!("line {number} {fault}");
+        }
         let text = text.to_vec();
         lines.push(Line { number, text });
     }
