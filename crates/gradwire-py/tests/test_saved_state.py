@@ -76,7 +76,7 @@ def test_residuals_of_another_model_are_refused():
 
 def test_what_is_not_a_saved_state_is_refused():
     good = State().state_dict()
-    long = {"shape": [8], "scale": None, "usual": torch.ones(2), "parts": [[0, 2, torch.zeros(7)]]}
+    long = {"shape": [8], "scale": None, "usual": [1, 1], "parts": [[0, 2, torch.zeros(7)]]}
     short = {"shape": [8], "sender": torch.zeros(7), "owner": torch.zeros(0), "start": 0}
     first = {**good, "format": 1, "rank_and_ranks": [0, 1]}
     for match, saved in [

@@ -4,7 +4,8 @@ import bisect
 import itertools
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from threading import Event
 from typing import Any
 
@@ -35,48 +36,64 @@ class Residuals:
         # Tensors that are made in inference mode could not be changed in later steps.
         with torch.inference_mode(False):
             self.tensors = [torch.zeros(n, dtype=stored, device=link.device) for n in lengths]
-            self.sizes = Sizes(None, torch.zeros(2, dtype=wide, device=link.device))
-            self.roots = self.sizes.usual.new_tensor([max(n, 1) ** 0.5 for n in lengths])
+        self.sizes, self.roots = Sizes(None, [0.0, 0.0]), [max(n, 1) ** 0.5 for n in lengths]
+        self.owed: Callable[[], list[float]] | None = None
+        """Waits for the norms of what the last job left, without the loss scale."""
         self.idle = Event()
         """Set once the last job that uses these has ended, where jobs run side by side."""
         self.idle.set()
 
     def memory(self) -> list[torch.Tensor]:
         """All that `load` and `store` use."""
-        scale = [] if self.sizes.scale is None else [self.sizes.scale]
-        return [*self.tensors, self.roots, self.sizes.usual, *scale]
+        return self.tensors if self.sizes.scale is None else [*self.tensors, self.sizes.scale]
 
     def settle(self) -> None:
         self.idle.wait()
         self.link.wait_for_jobs()
 
     def load(self, gradient: torch.Tensor, scale: torch.Tensor | None) -> list[torch.Tensor]:
-        """The residuals to add to this gradient, in its loss scale and in the codecs' type.
-
-        Nothing here branches on a value, since to read one from a GPU is to wait for it.
-        """
-        sizes = self.sizes
-        *both, norm = norms([*self.tensors, gradient.detach()], 2, dtype=self.wide)
-        owed, ratio = torch.stack(both) / self.roots, None
-        if scale is not None and sizes.scale is None:
-            sizes.scale = scale
-        elif scale is not None and sizes.scale is not None:
-            ratio = (scale / sizes.scale).nan_to_num_(0, 0, 0)
-            sizes.scale.copy_(scale)
-            owed *= ratio
-            sizes.usual *= ratio
-        # The first residual has no usual size yet, and is measured against the next gradient.
-        usual = torch.where(sizes.usual > 0, sizes.usual, norm / max(gradient.numel(), 1) ** 0.5)
-        is_kept = (owed <= SPIKE * usual).all()
-        torch.clamp(owed, SLOWEST * sizes.usual, FASTEST * usual, out=sizes.usual)
-        sizes.usual.nan_to_num_(0, 0, 0)
-        factor = is_kept if ratio is None else is_kept * ratio
-        return [tensor.to(self.wide).mul_(factor) for tensor in self.tensors]
+        """The residuals to add to this gradient, in its loss scale and in the codecs' type."""
+        old = scale if self.sizes.scale is None else self.sizes.scale
+        self.sizes.scale = old if scale is None else scale
+        if self._is_spike((self.owed or self._measure(self.tensors, old))(), gradient):
+            for tensor in self.tensors:
+                tensor.zero_()
+        elif scale is not None and old is not None and old is not scale:
+            # This always multiplies, since to ask whether a GPU's scale has changed is to wait.
+            ratio = (scale / old).nan_to_num_(0, 0, 0)
+            for tensor in self.tensors:
+                tensor.mul_(ratio)
+        return [tensor.to(self.wide) for tensor in self.tensors]
 
     def store(self, loaded: Sequence[torch.Tensor]) -> None:
         for tensor, new in zip(self.tensors, loaded, strict=True):
             if new is not tensor or self.decay != 1:
                 torch.mul(new, self.decay, out=tensor)
+        self.owed = self._measure(self.tensors, self.sizes.scale)
+
+    def _measure(
+        self, tensors: list[torch.Tensor], scale: torch.Tensor | None
+    ) -> Callable[[], list[float]]:
+        """Starts to take norms. They are read a step later, so a GPU never runs out of work."""
+        found = torch.stack(norms(tensors, 2, dtype=self.wide))
+        found = (found if scale is None else found / scale).to("cpu", non_blocking=True)
+        if not tensors[0].is_cuda:
+            return found.tolist
+        arrival = torch.cuda.current_stream(self.link.device).record_event()
+        return lambda: arrival.synchronize() or found.tolist()  # type: ignore[func-returns-value]
+
+    def _is_spike(self, owed: list[float], gradient: torch.Tensor) -> bool:
+        """Also follows the usual sizes."""
+        is_spike, usual = False, self.sizes.usual
+        for kind, size in enumerate(map(operator.truediv, owed, self.roots)):
+            least = SLOWEST * usual[kind]
+            if size and not usual[kind]:
+                # The first residual has no usual size yet, and is held against the next gradient.
+                (norm,) = self._measure([gradient.detach()], self.sizes.scale)()
+                usual[kind] = norm / gradient.numel() ** 0.5 if math.isfinite(norm) else 0.0
+            is_spike |= not size <= SPIKE * usual[kind]
+            usual[kind] = max(least, min(FASTEST * usual[kind], size))
+        return is_spike
 
     def views(self, shapes: Shapes) -> dict[str, Kept]:
         """The residuals of each of the buffer's tensors, which lie back to back."""
@@ -137,7 +154,7 @@ class Residuals:
                 own = kept.sizes.scale.to(self.link.device, torch.float32, copy=True)
                 sizes.scale = own if sizes.scale is None else sizes.scale
                 factors[name] = (sizes.scale / own).nan_to_num_(0, 0, 0)
-            sizes.usual.clamp_(min=kept.sizes.usual.to(sizes.usual) * factors[name])
+            sizes.usual = list(map(max, sizes.usual, kept.sizes.usual))
         return factors
 
 

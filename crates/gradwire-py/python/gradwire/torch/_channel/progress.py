@@ -25,8 +25,8 @@ class Sizes:
 
     scale: torch.Tensor | None
     """The loss scale that they are in, if one is known."""
-    usual: torch.Tensor
-    """The recent root mean square of each kind, or 0 if there was none yet."""
+    usual: list[float]
+    """The recent root mean square of each kind without that scale, or 0 if there was none yet."""
 
 
 class Kept(NamedTuple):

@@ -85,7 +85,7 @@ def _write_kept(kept: Kept) -> dict[str, Any]:
     return {
         "shape": list(kept.shape),
         "scale": None if scale is None else _host_copy(scale, "loss scale", ()),
-        "usual": _host_copy(kept.sizes.usual, "size", (2,)),
+        "usual": list(kept.sizes.usual),
         "parts": [
             [kind, start, _host_copy(values, "residual")] for kind, start, values in kept.parts
         ],
@@ -101,7 +101,10 @@ def _read_kept(saved: Mapping[str, Any]) -> Kept:
             raise ValueError(f"a saved residual does not fit its shape {shape}")
         parts.append(part)
     scale = None if saved["scale"] is None else _host_copy(saved["scale"], "loss scale", ())
-    return Kept(shape, Sizes(scale, _host_copy(saved["usual"], "size", (2,))), parts)
+    usual = [float(saved["usual"][kind]) for kind in (SENDER, OWNER)]
+    if not all(0 <= size < math.inf for size in usual):
+        raise ValueError(f"the usual sizes of a residual must be finite, not {usual}")
+    return Kept(shape, Sizes(scale, usual), parts)
 
 
 def _host_copy(tensor: Any, role: str, shape: tuple[int, ...] | None = None) -> torch.Tensor:

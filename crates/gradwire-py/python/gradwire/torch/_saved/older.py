@@ -52,7 +52,7 @@ def _from_2(saved: Mapping[str, Any]) -> dict[str, Any]:
         return {
             **old,
             "scale": None if old["scale"] == 1 else old["scale"],
-            "usual": torch.zeros(2),
+            "usual": [0, 0],
         }
 
     residuals = {
