@@ -40,6 +40,14 @@ pub(crate) trait Link: Send {
     /// Finishes the oldest exchange. On a GPU, this may only make the coding stream wait for it.
     fn finish(&mut self) -> Result<()>;
 
+    /// Ends a call whose exchanges may yet fail on the GPU, so that a failure spoils its output.
+    ///
+    /// # Safety
+    /// `output` must be the call's, and the kind of memory that this link moves.
+    unsafe fn guard(&mut self, _output: RawBytes) -> Result<()> {
+        Ok(())
+    }
+
     /// Whether an exchange that never finished may still use its memory.
     fn is_busy(&self) -> bool;
 

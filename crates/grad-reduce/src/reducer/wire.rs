@@ -52,7 +52,9 @@ impl Wire {
             // `drop` leaks the scratch if the link is still busy.
             Step::Start(exchange) => unsafe { self.link.start(exchange, buffers.scratch) },
             Step::Finish => self.link.finish(),
-        })
+        })?;
+        // SAFETY: the caller vouches for the output.
+        unsafe { self.link.guard(buffers.output) }
     }
 
     /// Sends a short message, as long on every rank, to all ranks. Returns theirs back to back.

@@ -155,13 +155,25 @@ fn a_step_never_waits_on_the_host_unsanitized() {
 /// Rank 0 is blocked in the driver meanwhile, by a copy that waits for the step.
 #[test]
 #[ignore = "needs a GPU"]
-fn a_rank_that_never_calls_is_a_timeout_unsanitized() {
+fn a_rank_that_never_calls_is_a_timeout_and_the_output_is_nan_unsanitized() {
     on_ranks(2, false, |member, folder| {
         let mut reducer = member.reducer(&vector(Codec::Rot4, 100_000)).unwrap();
         reducer.all_reduce(vec![1.0_f32; 100_000]).unwrap();
         if member.rank == 0 {
             set_timeout(member, 2);
-            let error = reducer.all_reduce(vec![1.0; 100_000]).unwrap_err();
+            let Any::Gpu(reducer, stream) = &mut reducer else {
+                unreachable!()
+            };
+            let mut values = stream.clone_htod(&vec![1.0; 100_000]).unwrap();
+            reducer.all_reduce(stream, &mut values).unwrap();
+            assert!(
+                stream
+                    .clone_dtoh(&values)
+                    .unwrap()
+                    .iter()
+                    .all(|v| v.is_nan())
+            );
+            let error = reducer.synchronize().unwrap_err();
             assert!(error.to_string().contains("within 2s"), "{error}");
             std::fs::write(folder.join("failed"), "").unwrap();
         }

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use cudarc::nccl::sys::{self, ncclDataType_t::ncclUint8, ncclResult_t};
 use gpu_device::{CudaEvent, CudaStream, During, Library};
 
+use super::alarm::Alarm;
 use crate::engine::DEFAULT_TIMEOUT;
 use crate::schedule::{Among, Exchange, Message, Pattern, RawBytes, Transfer};
 use crate::{Error, Result};
@@ -121,6 +122,7 @@ pub(super) struct Communicator {
     /// The communicator, or else why it was aborted.
     raw: Result<sys::ncclComm_t, String>,
     stream: Arc<CudaStream>,
+    pub(super) alarm: Alarm,
     pub(super) timeout: Duration,
     /// For each exchange that may still be running, oldest first, an event that follows it.
     unfinished: VecDeque<Arc<CudaEvent>>,
@@ -148,6 +150,7 @@ impl Communicator {
             .context()
             .bind_to_thread()
             .during(JOIN, stream.context())?;
+        let alarm = Alarm::new(stream.context())?;
         let (mut raw, internal) = (std::ptr::null_mut(), bytemuck::cast(*id));
         let id = sys::ncclUniqueId { internal };
         // SAFETY: NCCL is loaded, and the GPU's context is current.
@@ -157,6 +160,7 @@ impl Communicator {
         let mut communicator = Self {
             raw: Ok(raw),
             stream,
+            alarm,
             timeout: DEFAULT_TIMEOUT,
             unfinished: VecDeque::new(),
             since: Instant::now(),
@@ -265,6 +269,7 @@ impl Communicator {
     pub(super) fn abort(&mut self, error: &Error) {
         let Ok(raw) = self.raw else { return };
         self.raw = Err(error.to_string());
+        self.alarm.raise();
         self.finished.extend(self.unfinished.drain(..));
         self.close(raw, sys::ncclCommAbort);
         // The abort has ended the kernels. An error here would only hide the one that caused it.

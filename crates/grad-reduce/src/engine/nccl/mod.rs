@@ -1,5 +1,6 @@
 //! Ranks as GPUs, joined by NCCL.
 
+mod alarm;
 mod communicator;
 
 use std::collections::VecDeque;
@@ -28,9 +29,9 @@ const MOST_UNFINISHED: usize = 64;
 ///
 /// Clones share the communicator, so one serves all buckets, provided that every rank makes its
 /// calls in the same order. A thread watches the collectives, and aborts them when NCCL reports an
-/// error or one outlasts the timeout. So a stream that waits for a dead rank goes on, with
-/// meaningless values, and [`GpuReducer::synchronize`](crate::GpuReducer::synchronize) and every
-/// later call give the error.
+/// error or one outlasts the timeout. So a stream that waits for a dead rank goes on. The outputs
+/// of the calls that it had queued are then NaN, and
+/// [`GpuReducer::synchronize`](crate::GpuReducer::synchronize) and every later call give the error.
 #[derive(Clone)]
 pub struct Nccl {
     _watchdog: Arc<Watchdog>,
@@ -194,6 +195,11 @@ impl Link for NcclLink {
         ordered
             .map_err(Error::from)
             .inspect_err(|error| self.fail(error))
+    }
+
+    unsafe fn guard(&mut self, output: RawBytes) -> Result<()> {
+        // SAFETY: the call's codings write the output on this stream too.
+        unsafe { (lock(&self.nccl.communicator).alarm).guard(&self.stream, output) }
     }
 
     /// The scratch never needs to be leaked: dropping the link makes the coding stream wait for all

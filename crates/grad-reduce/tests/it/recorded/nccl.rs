@@ -6,14 +6,24 @@ use std::time::Duration;
 use grad_reduce::Nccl;
 
 use super::fake_nccl::{EXCHANGES, NCCL};
-use super::recorder::{self, Call, calls_of};
+use super::recorder::{self, Access, Call, Launch, calls_of};
 use super::{
     HOSTS, Rank, agreed, check_a_refused_launch, kernels, one_chunk, pinned, results, setup,
 };
 use crate::support::member::{Engine, Member};
 
 fn recorded(test: fn()) {
-    recorder::run_with(&[&NCCL], kernels::run, &test);
+    recorder::run_with(&[&NCCL], kernels_with_the_alarm, &test);
+}
+
+fn kernels_with_the_alarm(launch: &Launch, memory: &mut Access<'_>) {
+    if launch.kernel != "spoil_if_set" {
+        return kernels::run(launch, memory);
+    }
+    let number = |index: usize| bytemuck::pod_read_unaligned::<usize>(&launch.arguments[index]);
+    let old = memory.read(number(1), number(2));
+    let is_set = memory.read(number(0), 4) != [0; 4];
+    memory.write(number(1), &if is_set { vec![0xff; old.len()] } else { old });
 }
 
 fn on_hosts<R: Send>(hosts: &str, work: impl Fn(&mut Member, &Nccl) -> R + Sync) -> Vec<R> {
@@ -107,7 +117,7 @@ fn the_host_runs_64_exchanges_ahead_of_the_gpu_and_no_further() {
 }
 
 #[test]
-fn a_rank_that_never_calls_is_a_timeout_that_releases_the_callers_stream() {
+fn a_rank_that_never_calls_is_a_timeout_that_releases_the_callers_stream_with_nan() {
     recorded(|| {
         let together = Barrier::new(2);
         on_hosts("ab", |member, nccl| {
@@ -119,7 +129,7 @@ fn a_rank_that_never_calls_is_a_timeout_that_releases_the_callers_stream() {
                     .all_reduce(&rank.stream, &mut values.view)
                     .unwrap();
                 drop(nccl.clone().timeout(Duration::from_millis(1)));
-                rank.stream.synchronize().unwrap();
+                assert!(rank.download(&values.view) == [u32::MAX; 8192]);
                 let error = rank.reducer.synchronize().unwrap_err();
                 assert!(error.to_string().contains("within 1ms"), "{error}");
             }
