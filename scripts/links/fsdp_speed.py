@@ -21,8 +21,9 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 TURNS, IN_A_ROW = 3, 2
 
 
-def measure(layout: str, mesh: DeviceMesh, compresses: bool) -> tuple[float, float]:
-    """Prints a row of the table, and returns the seconds of a step and the last loss."""
+def measure(layout: str, mesh: DeviceMesh, weights: str | None) -> tuple[float, float]:
+    """Prints a row of the table, and returns the seconds of a step and the last loss.
+    `weights` is their codec, or None for a run without gradwire."""
     torch.manual_seed(0)
     with torch.device("cuda"):
         model = gpt2.Gpt2()
@@ -32,8 +33,8 @@ def measure(layout: str, mesh: DeviceMesh, compresses: bool) -> tuple[float, flo
     for part in [*model.layers[:-1], model]:
         fully_shard(part, mesh=mesh, mp_policy=policy)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
-    if compresses:
-        gradwire.torch.compress(model, optimizer)
+    if weights:
+        gradwire.torch.compress(model, optimizer, weight_codec=weights)
     torch.manual_seed(1 + dist.get_rank())
     batch = torch.randint(gpt2.VOCABULARY, (8, gpt2.CONTEXT), device="cuda")
 
@@ -56,9 +57,8 @@ def measure(layout: str, mesh: DeviceMesh, compresses: bool) -> tuple[float, flo
     each = (after - before) / TURNS / IN_A_ROW / sum(p.numel() for p in model.parameters())
     seconds, peak = statistics.median(times), torch.cuda.max_memory_allocated() / 2**20
     if dist.get_rank() == 0:
-        print(
-            f"{layout:6} {compresses!s:8} {1e3 * seconds:9.1f} {each:17.3f} {peak:9.0f} {loss:7.3f}"
-        )
+        figures = f"{1e3 * seconds:9.1f} {each:17.3f} {peak:9.0f} {loss:7.3f}"
+        print(f"{layout:6} {weights or 'plain':8} {figures}")
     return seconds, float(loss)
 
 
@@ -68,16 +68,16 @@ def main() -> None:
     dist.init_process_group("cpu:gloo,cuda:nccl")
     if dist.get_rank() == 0:
         print(f"{os.environ['SHAPED_MBIT']} Mbit/s, {dist.get_world_size()} ranks")
-        print("layout gradwire ms a step bytes a parameter  peak MiB    loss")
+        print("layout weights  ms a step bytes a parameter  peak MiB    loss")
     for layout, mesh in meshes("cuda").items():
-        results = []
-        for compresses in False, True:
-            results.append(measure(layout, mesh, compresses))
+        plain, plain_loss = measure(layout, mesh, None)
+        for weights in ["exact", "rot8"] if layout == "FSDP2" else ["exact"]:
             gc.collect()
-        (plain, plain_loss), (ours, our_loss) = results
-        assert abs(our_loss / plain_loss - 1) < 0.01, results
-        if dist.get_rank() == 0:
-            print(f"{layout}: {plain / ours:.2f} times as fast")
+            ours, our_loss = measure(layout, mesh, weights)
+            assert abs(our_loss / plain_loss - 1) < 0.01, (our_loss, plain_loss)
+            if dist.get_rank() == 0:
+                print(f"{layout}, {weights} weights: {plain / ours:.2f} times as fast")
+        gc.collect()
     dist.destroy_process_group()
 
 

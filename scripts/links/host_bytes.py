@@ -15,12 +15,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 WIDTH, LAYERS, STEPS = 1024, 4, 3
 PACKED = LAYERS * WIDTH * 516
-MOST_BYTES_A_PARAMETER = {"FSDP2": 1.4, "HSDP": 0.55}
+MOST_BYTES_A_PARAMETER = {("FSDP2", "exact"): 2.35, ("FSDP2", "rot8"): 1.4, ("HSDP", "exact"): 0.55}
+"""By the layout and the codec of the weights, which are gathered in bf16."""
 
 
 def sent() -> int:
@@ -66,11 +67,12 @@ def meshes(device: str) -> dict[str, DeviceMesh]:
 
 
 def check_sharded(device: str) -> None:
-    for layout, mesh in meshes(device).items():
+    mesh_of, policy = meshes(device), MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    for (layout, weight_codec), most in MOST_BYTES_A_PARAMETER.items():
         model = nn.Sequential(*[nn.Linear(WIDTH, WIDTH, device=device) for _ in range(LAYERS)])
         for part in [*model, model]:
-            fully_shard(part, mesh=mesh)
-        gradwire.torch.compress(model)
+            fully_shard(part, mesh=mesh_of[layout], mp_policy=policy)
+        gradwire.torch.compress(model, weight_codec=weight_codec)
         counts = []
         for steps in 1, STEPS:
             for _ in range(steps):
@@ -78,8 +80,10 @@ def check_sharded(device: str) -> None:
             counts.append(sent())
         each = (counts[1] - counts[0]) / STEPS / sum(p.numel() for p in model.parameters())
         if os.environ["LOCAL_RANK"] == "0":
-            print(f"{device}, {layout}: {each:.3f} bytes for each parameter")
-        assert each <= MOST_BYTES_A_PARAMETER[layout]
+            print(
+                f"{device}, {layout}, {weight_codec} weights: {each:.3f} bytes for each parameter"
+            )
+        assert each <= most
 
 
 def check_replicated(device: str) -> None:

@@ -133,9 +133,10 @@ impl Schedule {
         self.schedule.has_two_levels()
     }
 
-    /// See [`Topology::grid`].
+    /// The [`Topology::grid`], unless a transfer may reach beyond one host or one seat of it.
     fn grid(&self) -> Option<Vec<Vec<usize>>> {
-        self.topology.grid()
+        let grid = self.topology.grid()?;
+        (grid.len() == 1 || self.schedule.has_two_levels()).then_some(grid)
     }
 
     fn steps(&self) -> Vec<PyStep> {

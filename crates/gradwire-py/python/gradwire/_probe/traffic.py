@@ -62,7 +62,7 @@ def fsdp2(gradients: torch.Tensor, compressed: bool = False, group: Group = None
     shard = whole.chunk(dist.get_world_size(group))[0].clone()
     gathered, reduced = torch.empty_like(whole), torch.empty_like(shard)
     if compressed:
-        gather: Work = partial(all_gather, gathered, shard, State("rot8", group))
+        gather: Work = partial(all_gather, gathered, shard, State("exact", group))
         scatter: Work = partial(reduce_scatter, reduced, whole, State(process_group=group))
     else:
         gather = partial(plain_all_gather, gathered, shard, group=group)

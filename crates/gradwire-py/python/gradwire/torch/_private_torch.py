@@ -28,7 +28,7 @@ def nccl_options_like(group: dist.ProcessGroup, device: torch.device) -> Any:
     """Options for a new NCCL group, which has the timeout of `group`."""
     backend: Any = group._get_backend(device)
     options = dist.ProcessGroupNCCL.Options()
-    options._timeout = backend.options._timeout
+    options._timeout = getattr(backend, "wrapped_pg", backend).options._timeout
     return options
 
 

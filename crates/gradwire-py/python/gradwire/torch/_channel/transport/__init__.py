@@ -20,4 +20,4 @@ def connect(group: dist.ProcessGroup, device: torch.device | None = None) -> Lin
     device = device or torch.device("cpu" if "cpu" in backends else torch.cuda.current_device())
     if (backend := backends.get(device.type)) is None:
         raise ValueError(f"the process group ({config}) cannot send tensors on {device}")
-    return (GlooLink if backend == "gloo" else NcclLink)(group, device, backend)
+    return (GlooLink if backend == "gloo" else NcclLink)(group, device)

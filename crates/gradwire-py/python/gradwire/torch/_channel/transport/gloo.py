@@ -11,7 +11,8 @@ import itertools
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from weakref import WeakKeyDictionary
 
 import torch
@@ -20,7 +21,7 @@ from torch.futures import Future
 
 from .... import _arrays
 from ...._gradwire import Exchange, Pace, Schedule
-from .link import Job, Letters, Link, MoverOf
+from .link import Job, Letters, Link
 
 FIRST_TAG, TAGS = 0x6777_0000, 2**16
 MOST_THREADS = 8
@@ -80,55 +81,50 @@ class ByTag:
     def __init__(self, link: "GlooLink", turn: int, schedule: Schedule) -> None:
         self.link, self.turn, size = link, turn, schedule.scratch_bytes
         self.scratch = self.on_host = torch.empty(size, dtype=torch.uint8, device=link.device)
-        if self.scratch.is_cuda:
+        if link.on_gpu:
             self.on_host = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
         self.in_flight: deque[tuple[Exchange, list[dist.Work]]] = deque()
 
     def start(self, exchange: Exchange) -> None:
-        rank, on_host = self.link.rank, self.on_host
-        if on_host is not self.scratch:
+        on_host = self.on_host
+        if self.link.on_gpu:
             for start, end in exchange.sent:
                 on_host[start:end].copy_(self.scratch[start:end], non_blocking=True)
             # This also ends earlier copies to the GPU, whose bytes may now be received again.
             _wait_for_stream(self.link.device)
-        sends, receives = [], []
-        for transfer in exchange.transfers:
-            to_itself = (on_host[a:b] for peer, (a, b) in transfer.receives if peer == rank)
-            receives += [(peer, on_host[a:b]) for peer, (a, b) in transfer.receives if peer != rank]
-            for peer, (start, end) in transfer.sends:
-                if peer == rank:
-                    next(to_itself).copy_(on_host[start:end])
-                else:
-                    sends.append((peer, on_host[start:end]))
-        self.in_flight.append((exchange, self.link._post(sends, receives, self.turn)))
+        sends = [(peer, on_host[a:b]) for t in exchange.transfers for peer, (a, b) in t.sends]
+        receives = [(peer, on_host[a:b]) for t in exchange.transfers for peer, (a, b) in t.receives]
+        self.in_flight.append((exchange, self.link.post(sends, receives, self.turn)))
 
     def finish(self) -> None:
         exchange, works = self.in_flight.popleft()
         for work in works:
             work.wait()
-        if self.on_host is not self.scratch:
-            for start, end in exchange.received:
-                self.scratch[start:end].copy_(self.on_host[start:end], non_blocking=True)
+        for start, end in exchange.received if self.link.on_gpu else ():
+            self.scratch[start:end].copy_(self.on_host[start:end], non_blocking=True)
 
 
 class GlooLink(Link):
     runs_side_by_side = True
 
-    def __init__(self, group: dist.ProcessGroup, device: torch.device, backend: str) -> None:
-        super().__init__(group, device, backend)
-        self.crew, self.on_gpu = _crews.setdefault(group, Crew()), device.type == "cuda"
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        super().__init__(group, device)
+        self.crew, self.sends_from = _crews.setdefault(group, Crew()), torch.device("cpu")
         # Small messages let one chunk be coded while others travel.
         self.pace = Pace(8, chunk_len=2**22) if self.on_gpu else Pace(8, message_len=2**18)
 
     def next_turn(self) -> int:
         return next(self.crew.turns)
 
-    def _post(self, sends: Letters, receives: Letters, turn: int | None = None) -> list[dist.Work]:
-        tag = FIRST_TAG + (self.next_turn() if turn is None else turn) % TAGS
+    def post(self, sends: Letters, receives: Letters, turn: int | None = None) -> list[dist.Work]:
+        group, tag = self.group, FIRST_TAG + (self.next_turn() if turn is None else turn) % TAGS
+        own = (tensor for peer, tensor in sends if peer == self.rank)
+        for place in (tensor for peer, tensor in receives if peer == self.rank):
+            place.copy_(next(own))
         # Receives go first: gloo sends a message only once its receiver has asked for it, and the
         # request would otherwise queue behind this rank's own data.
-        works = [self.group.recv([tensor], peer, tag) for peer, tensor in receives]
-        return works + [self.group.send([tensor], peer, tag) for peer, tensor in sends]
+        works = [group.recv([tensor], peer, tag) for peer, tensor in receives if peer != self.rank]
+        return works + [group.send([each], peer, tag) for peer, each in sends if peer != self.rank]
 
     def run(self, job: Job) -> None:
         # A job on a GPU ends only once the GPU has finished it, so this wait needs no events.
@@ -139,36 +135,34 @@ class GlooLink(Link):
 
     def _submit(self, job: Job, done: Future[torch.Tensor]) -> Future[torch.Tensor]:
         # The thread count and the current stream are this thread's, so they are read here.
-        if not self.on_gpu:
-            work = functools.partial(job.work, _arrays.host())
-        else:
-            ready = torch.cuda.current_stream(self.device).record_event()
-            work = functools.partial(self._work_on_gpu, job, ready)
+        place, mover_of = _arrays.host(), functools.partial(ByTag, self, job.turn)
+        ready = torch.cuda.current_stream(self.device).record_event() if self.on_gpu else None
+
+        def task() -> None:
+            try:
+                for wait in job.before:
+                    wait()
+                with self._own_stream(job.turn, ready) if ready else nullcontext(place) as where:
+                    job.work(where, mover_of)
+                done.set_result(job.result)
+            except Exception as error:
+                done.set_exception(error)  # type: ignore[arg-type]
+            finally:
+                if job.ended is not None:
+                    job.ended.set()
+
         # DDP would take a Python exception for the result. Raised in a callback, it is an error.
         checked = done.then(lambda future: future.value())
-        self.crew.submit(functools.partial(self._finish, job, work, done))
+        self.crew.submit(task)
         return checked
 
-    def _work_on_gpu(self, job: Job, ready: torch.cuda.Event, mover_of: MoverOf) -> None:
+    @contextmanager
+    def _own_stream(self, turn: int, ready: torch.cuda.Event) -> Iterator[_arrays.Place]:
         # On one stream, an early bucket would queue behind the wait for a later one's gradients.
-        stream = _arrays.own_stream(self.device.index, f"gloo {job.turn % MOST_THREADS}")
+        stream = _arrays.own_stream(self.device.index, f"gloo {turn % MOST_THREADS}")
         torch.cuda.set_stream(stream)
         stream.wait_event(ready)
         try:
-            job.work((_arrays.gpu(self.device.index), stream.cuda_stream), mover_of)
+            yield _arrays.gpu(self.device.index), stream.cuda_stream
         finally:
             _wait_for_stream(self.device)
-
-    def _finish(
-        self, job: Job, work: Callable[[MoverOf], None], done: Future[torch.Tensor]
-    ) -> None:
-        try:
-            for wait in job.before:
-                wait()
-            work(functools.partial(ByTag, self, job.turn))
-            done.set_result(job.result)
-        except Exception as error:
-            done.set_exception(error)  # type: ignore[arg-type]
-        finally:
-            if job.ended is not None:
-                job.ended.set()

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from threading import Event
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, cast
 
 import torch
 import torch.distributed as dist
@@ -67,11 +67,12 @@ class Link(ABC):
 
     runs_side_by_side: bool
     pace: Pace
+    side: torch.cuda.Stream | None = None
+    """The stream on which all jobs are queued, if there is one."""
 
-    def __init__(self, group: dist.ProcessGroup, device: torch.device, backend: str) -> None:
-        self.group, self.device, self.backend = group, device, backend
-        self.rank, self.ranks = group.rank(), group.size()
-        self.sends_from = torch.device("cpu") if backend == "gloo" else device
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        self.group, self.rank, self.ranks = group, group.rank(), group.size()
+        self.device, self.sends_from, self.on_gpu = device, device, device.type == "cuda"
 
     @abstractmethod
     def start(self, job: Job) -> Future[torch.Tensor]:
@@ -82,19 +83,20 @@ class Link(ABC):
         """Does the job in order with the current stream."""
 
     @abstractmethod
-    def _post(self, sends: Letters, receives: Letters) -> list[dist.Work]: ...
+    def post(self, sends: Letters, receives: Letters) -> list[dist.Work]: ...
 
     def next_turn(self) -> int:
         """Numbers a job alike on all ranks, for a link that must tell jobs' messages apart."""
         return 0
 
-    def wait_for_jobs(self) -> None:  # noqa: B027
-        """Makes the current stream wait for the started jobs, if they are queued on another."""
+    def wait_for_jobs(self) -> None:
+        if self.side is not None:
+            torch.cuda.current_stream(self.device).wait_stream(self.side)
 
     def poll(self, recipe: Recipe, when: tuple[int, int], facts: Mapping[str, int]) -> Poll:
         """Starts to check that all ranks have this recipe, seed and step, and these facts."""
-        place = "whether the tensors are on a GPU", self.device.type == "cuda"
-        vote = Vote(recipe, self.pace, when, [*facts.items(), place])
+        facts = {**facts, "whether the tensors are on a GPU": self.on_gpu}
+        vote = Vote(recipe, self.pace, when, list(facts.items()))
         is_ready, wait = self._gather(vote.message)
         return Poll(is_ready, lambda: vote.count(wait()))
 
@@ -110,29 +112,26 @@ class Link(ABC):
     def swap(
         self, outgoing: Sequence[torch.Tensor | None], incoming: Sequence[torch.Tensor | None]
     ) -> None:
-        """Sends each rank its outgoing bytes, and fills the incoming ones with what it sends."""
-        sends, places = (
-            {peer: each for peer, each in enumerate(side) if each is not None and len(each)}
+        """Sends each rank its outgoing bytes, and fills the incoming ones. All are contiguous."""
+        sent, arrived = (
+            [(p, t.to(self.sends_from)) for p, t in enumerate(side) if t is not None and len(t)]
             for side in (outgoing, incoming)
         )
-        if self.rank in places:
-            places.pop(self.rank).copy_(sends.pop(self.rank))
-        sent = [(peer, each.to(self.sends_from).contiguous()) for peer, each in sends.items()]
-        arrived = [(peer, each.to(self.sends_from).contiguous()) for peer, each in places.items()]
-        for work in self._post(sent, arrived):
+        for work in self.post(sent, arrived):
             work.wait()
         for peer, values in arrived:
-            places[peer].copy_(values)
+            cast(torch.Tensor, incoming[peer]).copy_(values)
 
     def _gather(self, message: bytes) -> tuple[Callable[[], bool], Callable[[], bytes]]:
         """Starts to gather messages of one size. Gives whether they are there, and their wait."""
         own = torch.frombuffer(bytearray(message), dtype=torch.uint8)
-        gathered = own.new_empty(self.ranks * len(message))
-        work = plain_all_gather(gathered, own, self.group, async_op=True)
-        assert work is not None
-
-        def wait() -> bytes:
-            work.wait()
-            return gathered.numpy().tobytes()
-
-        return work.is_completed, wait
+        if self.side is None:
+            gathered = own.new_empty(self.ranks * len(message))
+            work = cast(dist.Work, plain_all_gather(gathered, own, self.group, async_op=True))
+            return work.is_completed, lambda: (work.wait(), gathered.numpy().tobytes())[1]
+        # Neither the host nor the current stream waits.
+        with torch.cuda.stream(self.side):
+            own = own.pin_memory().to(self.device, non_blocking=True)
+            plain_all_gather(gathered := own.new_empty(self.ranks * len(message)), own, self.group)
+            on_host, arrived = gathered.to("cpu", non_blocking=True), self.side.record_event()
+        return arrived.query, lambda: (arrived.synchronize(), on_host.numpy().tobytes())[1]

@@ -5,9 +5,7 @@ one collective: of all ranks, of this rank's host, or of the ranks in its seat o
 """
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
 from weakref import WeakKeyDictionary
 
 import torch
@@ -38,15 +36,10 @@ class Scratch:
         self.part = functools.lru_cache(4096)(lambda ends: tensor[ends[0] : ends[1]])
 
 
-@dataclass
-class Shared:
-    """What all links of one group share. Their jobs on a GPU follow each other on one stream."""
-
-    scratch: dict[torch.device, Scratch] = field(default_factory=dict)
-    circles: dict[int, Circles] = field(default_factory=dict)
-
-
-_shared: WeakKeyDictionary[dist.ProcessGroup, Shared] = WeakKeyDictionary()
+# All links of a group share its circles, and on a GPU, where jobs follow each other, its scratch.
+_shared: WeakKeyDictionary[
+    dist.ProcessGroup, tuple[dict[int, Circles], dict[torch.device, Scratch]]
+] = WeakKeyDictionary()
 
 
 class InOrder:
@@ -76,7 +69,7 @@ class InOrder:
             else:
                 sends += [(peer, part(ends)) for peer, ends in transfer.sends]
                 receives += [(peer, part(ends)) for peer, ends in transfer.receives]
-        self.in_flight.append(works + self.link._post(sends, receives))
+        self.in_flight.append(works + self.link.post(sends, receives))
 
     def finish(self) -> None:
         for work in filter(None, self.in_flight.pop(0)):
@@ -89,84 +82,32 @@ class NcclLink(Link):
     # hundreds of ranks they grow, since each chunk has a message for every other host.
     pace = Pace(1, chunk_len=2**24, overlap_len=2**22, least_message_len=2**15)
 
-    def __init__(self, group: dist.ProcessGroup, device: torch.device, backend: str) -> None:
-        super().__init__(group, device, backend)
-        self.shared, self.side = _shared.setdefault(group, Shared()), None
-        if device.type == "cuda":
-            self.side = _arrays.own_stream(device.index, "collectives")
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        super().__init__(group, device)
+        self.known_circles, self.kept_scratch = _shared.setdefault(group, ({}, {}))
+        self.place = _arrays.host()
+        if self.on_gpu:
+            self.side = side = _arrays.own_stream(device.index, "collectives")
             with torch.cuda.device(device):
-                self.place = _arrays.gpu(device.index), self.side.cuda_stream
+                self.place = _arrays.gpu(device.index), side.cuda_stream
 
     def start(self, job: Job) -> Future[torch.Tensor]:
-        if self.side is None:
-            self.run(job)
-            return finished(job.result)
         # The allocator must not reuse the job's tensors while the side stream works on them.
         for tensor in job.tensors:
-            if tensor is not None:
+            if tensor is not None and self.side is not None:
                 tensor.record_stream(self.side)
-        with self._on_side(self.side):
+        with self._on_side():
             job.work(self.place, functools.partial(InOrder, self))
             return finished(job.result)
 
     def run(self, job: Job) -> None:
         # Waiting for a future would leave the current stream's handle with PyTorch's allocator,
         # which would use it even once the stream is destroyed.
-        if self.side is None:
-            return job.work(_arrays.host(), functools.partial(InOrder, self))
-        with self._on_side(self.side):
+        with self._on_side():
             job.work(self.place, functools.partial(InOrder, self))
         self.wait_for_jobs()
 
-    def wait_for_jobs(self) -> None:
-        if self.side is not None:
-            torch.cuda.current_stream(self.device).wait_stream(self.side)
-
-    def scratch(self, size: int) -> Scratch:
-        scratch = self.shared.scratch.get(self.device)
-        if scratch is None or scratch.size < size:
-            scratch = Scratch(size, self.device)
-            if size <= MOST_KEPT_SCRATCH and self.side is not None:
-                self.shared.scratch[self.device] = scratch
-        return scratch
-
-    def circles(self, schedule: Schedule) -> Circles:
-        """The groups of our own that a schedule runs on. They are made at their first use, which
-        needs every rank of the job. Without them, transfers are messages of the link's group."""
-        if self.ranks < 3 or "nccl" not in self.backend or self.ranks != dist.get_world_size():
-            return {}
-        if schedule.arrangement not in self.shared.circles:
-            self.shared.circles[schedule.arrangement] = self._split(schedule)
-        return self.shared.circles[schedule.arrangement]
-
-    def _split(self, schedule: Schedule) -> Circles:
-        grid, in_order = schedule.grid(), list(range(self.ranks))
-        if grid is None or dist.get_process_group_ranks(self.group) != in_order:
-            return {}
-        if len(grid) > 1 and not schedule.has_two_levels:
-            return {}
-        between, inside = (nccl_options_like(self.group, self.device) for _ in range(2))
-        inside.config.max_ctas = CHANNELS_INSIDE_A_HOST
-        axes = {Among.Hosts: between, Among.ThisHost: inside}
-        ranks: Any = grid
-        if len(grid) == 1:
-            axes, ranks = {Among.AllRanks: inside}, grid[0]
-        # NCCL splits a communicator only while that has no work in flight.
-        torch.cuda.synchronize(self.device)
-        mesh = DeviceMesh("cuda", ranks, backend_override=tuple((None, o) for o in axes.values()))
-        return {
-            among: (group, {r: n for n, r in enumerate(dist.get_process_group_ranks(group))})
-            for among, group in zip(axes, mesh.get_all_groups(), strict=True)
-        }
-
-    def _on_side(self, side: torch.cuda.Stream) -> torch.Stream:
-        """Puts the side stream after all that is on the current one. Gives a `with` guard."""
-        # These calls go straight to C++; those of torch.cuda would double the hook's host time.
-        guard = torch.Stream(side.stream_id, side.device_index, side.device_type)
-        guard.wait_stream(torch.accelerator.current_stream(side.device_index))
-        return guard
-
-    def _post(self, sends: Letters, receives: Letters) -> list[dist.Work]:
+    def post(self, sends: Letters, receives: Letters) -> list[dist.Work]:
         batch = [
             dist.P2POp(operation, tensor, group=self.group, group_peer=peer)
             for operation, letters in ((dist.isend, sends), (dist.irecv, receives))
@@ -174,18 +115,44 @@ class NcclLink(Link):
         ]
         return dist.batch_isend_irecv(batch) if batch else []
 
-    def _gather(self, message: bytes) -> tuple[Callable[[], bool], Callable[[], bytes]]:
-        if self.side is None:
-            return super()._gather(message)
-        # Neither the host nor the current stream waits.
-        own = torch.frombuffer(bytearray(message), dtype=torch.uint8).pin_memory()
-        with torch.cuda.stream(self.side):
-            gathered = torch.empty(self.ranks * len(message), dtype=torch.uint8, device=self.device)
-            plain_all_gather(gathered, own.to(self.device, non_blocking=True), self.group)
-            on_host, arrived = gathered.to("cpu", non_blocking=True), self.side.record_event()
+    def scratch(self, size: int) -> Scratch:
+        scratch = self.kept_scratch.get(self.device)
+        if scratch is None or scratch.size < size:
+            scratch = Scratch(size, self.device)
+            if size <= MOST_KEPT_SCRATCH and self.on_gpu:
+                self.kept_scratch[self.device] = scratch
+        return scratch
 
-        def wait() -> bytes:
-            arrived.synchronize()
-            return on_host.numpy().tobytes()
+    def circles(self, schedule: Schedule) -> Circles:
+        """Groups of our own for a schedule's transfers. To make them takes every rank of the job.
+        Without them, transfers are messages or collectives of the link's group."""
+        known = self.known_circles
+        if (key := schedule.arrangement) not in known:
+            grid, everyone = schedule.grid(), list(range(dist.get_world_size()))
+            is_nccl = self.on_gpu and "nccl" in dist.get_backend_config(self.group)
+            may_split = is_nccl and dist.get_process_group_ranks(self.group) == everyone
+            known[key] = self._split(grid) if grid and may_split and self.ranks > 2 else {}
+        return known[key]
 
-        return arrived.query, wait
+    def _split(self, grid: list[list[int]]) -> Circles:
+        between, inside = (nccl_options_like(self.group, self.device) for _ in range(2))
+        inside.config.max_ctas = CHANNELS_INSIDE_A_HOST
+        on_two_levels = {Among.Hosts: between, Among.ThisHost: inside}
+        axes = on_two_levels if len(grid) > 1 else {Among.AllRanks: inside}
+        # NCCL splits a communicator only while that has no work in flight.
+        torch.cuda.synchronize(self.device)
+        ranks, options = torch.tensor(grid, device="cpu").squeeze(0), axes.values()
+        mesh = DeviceMesh("cuda", ranks, backend_override=tuple((None, each) for each in options))
+        return {
+            among: (group, {r: n for n, r in enumerate(dist.get_process_group_ranks(group))})
+            for among, group in zip(axes, mesh.get_all_groups(), strict=True)
+        }
+
+    def _on_side(self) -> AbstractContextManager[object]:
+        """Puts the side stream after all that is on the current one, and makes it current."""
+        if (side := self.side) is None:
+            return nullcontext()
+        # These calls go straight to C++; those of torch.cuda would double the hook's host time.
+        guard = torch.Stream(side.stream_id, side.device_index, side.device_type)
+        guard.wait_stream(torch.accelerator.current_stream(side.device_index))
+        return guard

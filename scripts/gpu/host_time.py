@@ -1,0 +1,190 @@
+"""One rank's host time for a step of an 8B model on many hosts of 8 GPUs, measured on one GPU.
+
+The rank runs its real schedules and kernels through the real NCCL link, but it sends to itself.
+Each collective of a host or a seat is one call of PyTorch's on a group of one rank. For an
+all-to-all, NCCL is also handed a send and a receive for every other member, as it would be on a
+real group; Python makes those calls, which overstates them. An all-gather is a ring or a tree,
+whose cost to the host does not grow with its members, so one copy stands in for it.
+
+The GPU is idle at the start of each collective, so the host never waits for it.
+"""
+
+import ctypes
+import math
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from gradwire._gradwire import Among, Recipe, Schedule
+from gradwire.torch._channel.call import Entry, Policy
+from gradwire.torch._channel.transport import Job, Route
+from gradwire.torch._channel.transport.link import Letters
+from gradwire.torch._channel.transport.nccl import Circles, NcclLink
+from gradwire.torch._private_torch import named_stage
+
+SEATS, GBIT, DDP_BUCKET_BYTES = 8, 100, 25 * 2**20
+# Llama 3's shapes.
+WIDTH, INNER, KEYS, VOCABULARY = 4096, 14_336, 1024, 128_256
+ATTENTION = [(WIDTH, WIDTH), (KEYS, WIDTH), (KEYS, WIDTH), (WIDTH, WIDTH)]
+LAYER: list[tuple[int, ...]] = [
+    *ATTENTION,
+    (INNER, WIDTH),
+    (INNER, WIDTH),
+    (WIDTH, INNER),
+    (WIDTH,),
+    (WIDTH,),
+]
+MODULES: list[Sequence[tuple[int, ...]]] = [
+    [(VOCABULARY, WIDTH)],
+    *[LAYER] * 32,
+    [(WIDTH,), (VOCABULARY, WIDTH)],
+]
+
+
+class Echo:
+    """Stands for the process group of a host or a seat."""
+
+    def __init__(self, members: int) -> None:
+        self.members, self.nccl = members, ctypes.PyDLL("libnccl.so.2")
+        alone: Any = dist.group.WORLD
+        self.alone, self.communicator = alone, alone._get_backend(torch.device("cuda"))._comm_ptr()
+        for call in self.nccl.ncclSend, self.nccl.ncclRecv:
+            call.argtypes = [ctypes.c_size_t] * 6
+
+    def _send_to_itself(self, pairs: Sequence[tuple[int, int, int]]) -> None:
+        send, receive, communicator = self.nccl.ncclSend, self.nccl.ncclRecv, self.communicator
+        stream, failed = torch.cuda.current_stream().cuda_stream, self.nccl.ncclGroupStart()
+        for source, target, size in pairs:
+            failed |= send(source, size, 0, 0, communicator, stream)
+            failed |= receive(target, size, 0, 0, communicator, stream)
+        assert not failed | self.nccl.ncclGroupEnd()
+
+    def alltoall_base(self, output: torch.Tensor, input: torch.Tensor, *rest: Any) -> Any:
+        size, source, target = len(input) // self.members, input.data_ptr(), output.data_ptr()
+        others = range(size, len(input), size)
+        self._send_to_itself([(source + at, target + at, size) for at in others])
+        return self.alone.alltoall_base(output[:size], input[:size], *rest)
+
+    def alltoall(
+        self, outputs: list[torch.Tensor], inputs: list[torch.Tensor], options: Any
+    ) -> Any:
+        pairs = zip(inputs, outputs, strict=True)
+        self._send_to_itself([(a.data_ptr(), b.data_ptr(), min(len(a), len(b))) for a, b in pairs])
+        return self.alone.alltoall(outputs[:1], inputs[:1], options)
+
+    def _allgather_base(self, output: torch.Tensor, input: torch.Tensor, options: Any) -> Any:
+        # Rank 0's own part comes first.
+        output.view(self.members, -1)[1:].copy_(input)
+        return self.alone._allgather_base(input, input, options)
+
+    all_to_all_single, all_gather_single = alltoall_base, _allgather_base
+
+
+class FirstOfMany(NcclLink):
+    def __init__(self, hosts: int, has_groups: bool) -> None:
+        world: Any = dist.group.WORLD
+        super().__init__(world, torch.device("cuda", 0))
+        self.ranks = hosts * SEATS
+        self.echoes: Any = {
+            Among.ThisHost: (Echo(SEATS), {seat: seat for seat in range(SEATS)}),
+            Among.Hosts: (Echo(hosts), {host * SEATS: host for host in range(hosts)}),
+        }
+        self.has_groups = has_groups
+
+    def circles(self, schedule: Schedule) -> Circles:
+        return self.echoes if self.has_groups else {}
+
+    def post(self, sends: Letters, receives: Letters) -> list[dist.Work]:
+        pairs = [(a, b) for (_, a), (_, b) in zip(sends, receives, strict=False)]
+        pairs = [(a, b) if len(a) == len(b) else (a[: len(b)], b[: len(a)]) for a, b in pairs]
+        return super().post([(0, a) for a, _ in pairs], [(0, b) for _, b in pairs])
+
+
+class Call(NamedTuple):
+    collective: str
+    dtype: torch.dtype
+    entries: list[Entry]
+    times_in_a_step: int = 1
+
+
+def fsdp2(ranks: int, optimizer: str) -> Iterator[Call]:
+    for shapes in MODULES:
+        shards = [(math.ceil(shape[0] / ranks), *shape[1:]) for shape in shapes]
+        weights = Entry((2 * sum(map(math.prod, shards)),), 0, "exact")
+        yield Call("all_gather", torch.uint8, [weights] * ranks, times_in_a_step=2)
+        gradients = [
+            Entry(shard, number * ranks + rank, None, optimizer, math.prod(whole))
+            for rank in range(ranks)
+            for number, (shard, whole) in enumerate(zip(shards, shapes, strict=True))
+        ]
+        yield Call("reduce_scatter", torch.bfloat16, gradients)
+
+
+def ddp(ranks: int, optimizer: str) -> Iterator[Call]:
+    """DDP closes a bucket once that has reached its size."""
+    bucket: list[Entry] = []
+    for key, shape in enumerate(reversed([shape for shapes in MODULES for shape in shapes])):
+        bucket.append(Entry(shape, key, None, optimizer))
+        if 4 * sum(math.prod(entry.shape) for entry in bucket) >= DDP_BUCKET_BYTES:
+            yield Call("all_reduce", torch.float32, bucket)
+            bucket = []
+
+
+def measure(name: str, layout: Any, hosts: int, has_groups: bool, optimizer: str = "adam") -> None:
+    link, began = FirstOfMany(hosts, has_groups), time.perf_counter()
+    host_of, routes = [rank // SEATS for rank in range(link.ranks)], []
+    for call in layout(link.ranks, optimizer):
+        dtype = str(call.dtype).removeprefix("torch.")
+        recipe = Recipe(Policy(), dtype, call.entries, call.collective, False, False)
+        routes += [(call, Route(link, recipe, host_of))] * call.times_in_a_step
+    planning = time.perf_counter() - began
+    memory = torch.randn(2, 2 * VOCABULARY * WIDTH, device="cuda")
+
+    def seconds_of(call: Call, route: Route) -> float:
+        length = sum(math.prod(entry.shape) for entry in call.entries)
+        whole, stripe = memory[0].view(call.dtype)[:length], route.schedule.stripe[1]
+        own = memory[1].view(call.dtype)[:stripe]
+        input = own if call.collective == "all_gather" else whole
+        output = own if call.collective == "reduce_scatter" else whole
+        lengths = [sum(end - start for start, end in each) for each in route.schedule.residuals]
+        tensors = input, output, *memory[1, VOCABULARY * WIDTH :][: sum(lengths)].split(lengths)
+        job = Job(partial(route.run, (0, 0), tensors, stage=named_stage), tensors, output, 0)
+        torch.cuda.synchronize()
+        began = time.perf_counter()
+        link.run(job)
+        seconds = time.perf_counter() - began
+        if call.collective == "all_gather" and has_groups:
+            assert torch.equal(whole.view(link.ranks, -1), own.expand(link.ranks, -1))
+        return seconds
+
+    steps = [sum(seconds_of(*each) for each in routes) for _ in range(4 if has_groups else 2)]
+    host = statistics.median(steps[1:])
+    on_the_link = SEATS * sum(route.traffic[0] for _, route in routes) * 8 / GBIT / 1e9
+    scratch = max(route.schedule.scratch_bytes for _, route in routes) / 2**20
+    print(
+        f"{name:24} {hosts:5} {host:7.3f} {on_the_link:8.3f} {host / on_the_link:6.2f} "
+        f"{planning:11.2f} {scratch:12.0f}",
+        flush=True,
+    )
+
+
+def main(folder: str) -> None:
+    dist.init_process_group("nccl", f"file://{folder}/store", rank=0, world_size=1)
+    dist.all_reduce(torch.zeros(1, device="cuda"))
+    print(f"{'step':24} hosts  host s  bytes s  share  planning s  scratch MiB")
+    for name, layout in ("FSDP2", fsdp2), ("DDP", ddp):
+        for hosts in 2, 8, 128:
+            measure(name, layout, hosts, has_groups=True)
+        measure(f"{name}, with feedback", layout, 128, has_groups=True, optimizer="muon")
+        measure(f"{name}, as messages", layout, 8, has_groups=False)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        main(folder)
