@@ -14,7 +14,7 @@ import math
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -49,33 +49,35 @@ MODULES: list[Sequence[tuple[int, ...]]] = [
 class Echo:
     """Stands for the process group of a host or a seat."""
 
-    def __init__(self, members: int) -> None:
-        self.members, self.nccl = members, ctypes.PyDLL("libnccl.so.2")
+    def __init__(self, members: int, stream: int) -> None:
+        self.members, self.stream, self.nccl = members, stream, ctypes.PyDLL("libnccl.so.2")
         alone: Any = dist.group.WORLD
         self.alone, self.communicator = alone, alone._get_backend(torch.device("cuda"))._comm_ptr()
         for call in self.nccl.ncclSend, self.nccl.ncclRecv:
             call.argtypes = [ctypes.c_size_t] * 6
 
-    def _send_to_itself(self, pairs: Sequence[tuple[int, int, int]]) -> None:
+    def _launch(self, pairs: Iterable[tuple[int, int, int]], call: Callable[[], Any]) -> Any:
+        """Makes PyTorch's call, whose one launch also has these sources, targets and sizes."""
         send, receive, communicator = self.nccl.ncclSend, self.nccl.ncclRecv, self.communicator
-        stream, failed = torch.cuda.current_stream().cuda_stream, self.nccl.ncclGroupStart()
+        stream, failed = self.stream, self.nccl.ncclGroupStart()
         for source, target, size in pairs:
             failed |= send(source, size, 0, 0, communicator, stream)
             failed |= receive(target, size, 0, 0, communicator, stream)
+        work = call()
         assert not failed | self.nccl.ncclGroupEnd()
+        return work
 
     def alltoall_base(self, output: torch.Tensor, input: torch.Tensor, *rest: Any) -> Any:
-        size, source, target = len(input) // self.members, input.data_ptr(), output.data_ptr()
-        others = range(size, len(input), size)
-        self._send_to_itself([(source + at, target + at, size) for at in others])
-        return self.alone.alltoall_base(output[:size], input[:size], *rest)
+        size, source, target = input.nbytes // self.members, input.data_ptr(), output.data_ptr()
+        others = ((source + at, target + at, size) for at in range(size, input.nbytes, size))
+        return self._launch(
+            others, partial(self.alone.alltoall_base, output[:size], input[:size], *rest)
+        )
 
-    def alltoall(
-        self, outputs: list[torch.Tensor], inputs: list[torch.Tensor], options: Any
-    ) -> Any:
-        pairs = zip(inputs, outputs, strict=True)
-        self._send_to_itself([(a.data_ptr(), b.data_ptr(), min(len(a), len(b))) for a, b in pairs])
-        return self.alone.alltoall(outputs[:1], inputs[:1], options)
+    def alltoall(self, outputs: list[torch.Tensor], inputs: list[torch.Tensor], how: Any) -> Any:
+        pairs = zip(inputs[1:], outputs[1:], strict=True)
+        others = ((a.data_ptr(), b.data_ptr(), min(a.nbytes, b.nbytes)) for a, b in pairs)
+        return self._launch(others, partial(self.alone.alltoall, outputs[:1], inputs[:1], how))
 
     def _allgather_base(self, output: torch.Tensor, input: torch.Tensor, options: Any) -> Any:
         # Rank 0's own part comes first.
@@ -91,8 +93,11 @@ class FirstOfMany(NcclLink):
         super().__init__(world, torch.device("cuda", 0))
         self.ranks = hosts * SEATS
         self.echoes: Any = {
-            Among.ThisHost: (Echo(SEATS), {seat: seat for seat in range(SEATS)}),
-            Among.Hosts: (Echo(hosts), {host * SEATS: host for host in range(hosts)}),
+            Among.ThisHost: (Echo(SEATS, self.place[1]), {seat: seat for seat in range(SEATS)}),
+            Among.Hosts: (
+                Echo(hosts, self.place[1]),
+                {host * SEATS: host for host in range(hosts)},
+            ),
         }
         self.has_groups = has_groups
 

@@ -128,11 +128,6 @@ impl Schedule {
         self.schedule.team()
     }
 
-    #[getter]
-    fn has_two_levels(&self) -> bool {
-        self.schedule.has_two_levels()
-    }
-
     /// The [`Topology::grid`], unless a transfer may reach beyond one host or one seat of it.
     fn grid(&self) -> Option<Vec<Vec<usize>>> {
         let grid = self.topology.grid()?;

@@ -149,7 +149,7 @@ impl Exchange {
         self.call
     }
 
-    /// Its transfers, which may run at the same time.
+    /// Its transfers, which may run at the same time. Those between hosts come first.
     pub fn transfers(&self) -> &[Transfer] {
         &self.transfers
     }

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::chunk::Phase;
-use super::{Exchange, Step};
+use super::{Among, Exchange, Step, Transfer};
 
 /// Time passes in ticks. Chunk `c` does phase `p` at tick `c + p * depth`, and the transfers of one
 /// tick form one exchange, which is finished `depth` ticks later.
@@ -30,6 +30,8 @@ pub(super) fn interleave(chunks: Vec<Vec<Phase>>, depth: usize, call: u8) -> Vec
             }
         }
         if !transfers.is_empty() {
+            // The link between hosts is the slowest, so its transfers start first.
+            transfers.sort_by_key(|transfer: &Transfer| transfer.among != Among::Hosts);
             steps.push(Step::Start(Exchange { transfers, call }));
             due.push_back(tick + depth);
         }

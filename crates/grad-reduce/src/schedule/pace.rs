@@ -1,7 +1,7 @@
 //! How finely an engine wants a collective cut into chunks.
 
 /// Two levels gain little from more chunks than this, since all but the first and the last overlap.
-const CHUNKS_THAT_OVERLAP: usize = 8;
+const CHUNKS_THAT_OVERLAP: usize = 4;
 
 /// How finely an engine wants a collective cut into chunks. It changes no result.
 ///
@@ -52,7 +52,7 @@ impl Pace {
         Self { chunk_len, ..self }
     }
 
-    /// On two levels, cuts a bucket into up to eight chunks of about this many values or more. The
+    /// On two levels, cuts a bucket into up to four chunks of about this many values or more. The
     /// messages inside a host overlap with those between hosts only across chunks.
     pub fn overlap_len(self, overlap_len: usize) -> Self {
         Self {

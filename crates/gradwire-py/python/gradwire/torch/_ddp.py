@@ -79,6 +79,8 @@ class Replica:
         self.is_known, self.news = ddp is not None, told.news
         self.ddp = (lambda: None) if ddp is None else weakref.ref(ddp)
         self.parameters = list(presented if ddp is None else ddp.parameters())
+        self.buckets: dict[tuple[int, ...], tuple[Sequence[Tensor], tuple[int, ...]]] = {}
+        """Each bucket's parameters and their keys, by the parameters' identities."""
         self.begins = False
         """Whether the next buffer that is sent begins a step."""
         self.waiting: dict[int, tuple[Tensor, Tensor]] | None = None
@@ -104,7 +106,10 @@ class Replica:
         buffer, ddp = bucket.buffer(), self.ddp()
         _check_join(ddp, bucket)
         group = channel.group(None if ddp is None else ddp.process_group)
-        keys = tuple(map(channel.choices.key_of, parameters))
+        # To hash each parameter, as `key_of` does, would be a third of the hook's time.
+        if (ids := tuple(map(id, parameters))) not in self.buckets:
+            self.buckets[ids] = parameters, tuple(map(channel.choices.key_of, parameters))
+        keys = self.buckets[ids][1]
         self.begins |= channel.enter_pass(keys)
         if buffer.is_sparse:
             # A sparse gradient is small already, so it goes as DDP would send it.

@@ -43,20 +43,22 @@ _shared: WeakKeyDictionary[
 
 
 class InOrder:
-    """Moves one job's messages. The two levels run beside each other, on their groups' streams."""
+    """Moves one job's messages."""
 
     def __init__(self, link: "NcclLink", schedule: Schedule) -> None:
-        self.link, self.has_two_levels = link, schedule.has_two_levels
         self.circles, scratch = link.circles(schedule), link.scratch(schedule.scratch_bytes)
-        self.scratch, self.part = scratch.tensor, scratch.part
+        self.link, self.scratch, self.part = link, scratch.tensor, scratch.part
         self.in_flight: list[list[dist.Work | None]] = []
 
     def start(self, exchange: Exchange) -> None:
-        part, beside = self.part, self.has_two_levels
-        works, sends, receives = [], [], []
-        for transfer in exchange.transfers:
-            group, numbers = self.circles.get(transfer.among) or (self.link.group, None)
-            if (numbers or not beside) and (collective := transfer.collective):
+        part, transfers, works, sends, receives = self.part, exchange.transfers, [], [], []
+        for transfer in transfers:
+            among = transfer.among
+            group, numbers = self.circles.get(among) or (self.link.group, None)
+            # Those between hosts come first. They run on their group's stream, which costs the host
+            # more, only if there is a transfer inside the host to run beside.
+            beside = among == Among.Hosts and transfers[-1].among == Among.ThisHost
+            if (numbers or among == Among.AllRanks) and (collective := transfer.collective):
                 pattern, sent, received = collective
                 call = dist.all_to_all_single if pattern == Pattern.AllToAll else plain_all_gather
                 works.append(call(part(received), part(sent), group=group, async_op=beside))
@@ -80,7 +82,7 @@ class NcclLink(Link):
     runs_side_by_side = False
     # Chunks bound the scratch: in its first step, DDP puts the whole model in one bucket. Among
     # hundreds of ranks they grow, since each chunk has a message for every other host.
-    pace = Pace(1, chunk_len=2**24, overlap_len=2**22, least_message_len=2**15)
+    pace = Pace(1, chunk_len=2**24, overlap_len=2**22, least_message_len=2**16)
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         super().__init__(group, device)
