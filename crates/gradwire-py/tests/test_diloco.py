@@ -9,9 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from gradwire.torch import DiLoCo
-from gradwire.torch._diloco.exchange import Verdict
-from gradwire.torch._diloco.fragment import Piece, cut
-from ranks import BACKEND, DEVICE
+from gradwire.torch._sites.outer import Band, Reading, cut
+from ranks import DEVICE
 from sites import Net, batch, everything, job, train, weights
 from support import Probe, assert_error, assert_same_on_all_ranks, flat, noise, subgroup
 from torch import nn
@@ -116,9 +115,8 @@ def test_two_bits_send_a_sixteenth_and_leave_the_codecs_noise():
 
 
 @pytest.mark.ranks(size=2)
-@pytest.mark.skipif(BACKEND != "gloo", reason="NCCL would queue the barrier behind the exchange")
 def test_steps_go_on_while_the_other_site_has_not_answered():
-    meeting = dist.new_group([0, 1])
+    meeting = dist.new_group([0, 1], backend="gloo")
     model, optimizer, sites = job(fragments=1, delay=3)
     train(model, optimizer, range(7))
     # Rank 0 sends after step 8, and takes two more steps before rank 1 takes its eighth.
@@ -255,12 +253,14 @@ def test_equal_weights_are_not_broadcast_and_tied_or_frozen_ones_cost_nothing():
         if has_more:
             model.extend([Net(), Net().requires_grad_(False)])
             model[1].layers = model[0].layers
-        with mock.patch.object(dist, "broadcast", side_effect=AssertionError):
-            _, optimizer, sites = job(model)
-            train(model[0], optimizer, range(4))
-            sites.synchronize()
+        _, optimizer, sites = job(model)
+        sites.synchronize()
+        assert sites.bytes_sent < weights(Net()).nbytes / 4
+        train(model[0], optimizer, range(4))
+        sites.synchronize()
         sent.append(sites.bytes_sent)
-    assert sent[0] == sent[1] > 0
+    # A frozen tensor costs a flag in each period.
+    assert sent[0] > 0 and 0 <= sent[1] - sent[0] <= 512
 
 
 @on_ranks
@@ -303,7 +303,7 @@ def test_a_change_that_is_not_finite_skips_the_outer_step_for_all():
 def test_a_site_whose_weights_and_moments_are_nan_recovers(is_read_at_once):
     model, optimizer, sites = job(delay=2)
     with (
-        mock.patch.object(Verdict, "is_immediate", lambda _: is_read_at_once),
+        mock.patch.object(Reading, "is_immediate", lambda _: is_read_at_once),
         pytest.warns(RuntimeWarning, match="not finite"),
     ):
         train(model, optimizer, range(5))
@@ -321,26 +321,28 @@ def test_a_site_whose_weights_and_moments_are_nan_recovers(is_read_at_once):
 
 
 @on_ranks
-def test_an_ordinary_step_touches_no_tensor_and_no_step_reads_one():
+def test_no_step_reads_a_tensor_and_so_waits_for_a_gpu():
     model, optimizer, _ = job(every=6, fragments=2, delay=1)
-    train(model, optimizer, range(7))
+    train(model, optimizer, range(13))
     # Without gradients, the optimizer itself does nothing.
     model.zero_grad()
 
     class Calls(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
-            if args and isinstance(args[0], torch.Tensor):
-                names[-1].add(function.__name__)
+            names.add(function.__name__)
             return function(*args, **(kwargs or {}))
 
-    names = []
-    # A verdict is read from the host's copy, and on a GPU only at a later exchange.
-    with mock.patch.object(Verdict, "is_skipped", lambda _: False), Calls():
+    def on_the_host(reading):
+        with torch._C.DisableTorchFunction():
+            return read(reading).numpy()
+
+    # A reading is of the host's copy, and on a GPU only made at a later outer step.
+    names, read = set(), Reading.value
+    with mock.patch.object(Reading, "value", on_the_host), Calls():
         for _ in range(6):
-            names.append(set())
             optimizer.step()
-    assert [bool(each - {"__get__", "__hash__"}) for each in names] == [0, 1, 1, 0, 1, 1]
-    assert not set().union(*names) & {"item", "__bool__", "__float__", "__int__", "tolist", "cpu"}
+    assert "where" in names
+    assert not names & {"item", "__bool__", "__float__", "__int__", "tolist", "cpu"}
 
 
 @on_ranks
@@ -353,7 +355,7 @@ def test_offloading_changes_no_bit():
             flat([everything(model), sites.state_dict()["whole model"][0]["anchor"].to(DEVICE)])
         )
     assert torch.equal(*results)
-    anchor = sites._layout.anchor
+    anchor = sites._turns.outer.anchor
     assert anchor.device.type == "cpu" and anchor.is_pinned() == (DEVICE == "cuda")
 
 
@@ -425,8 +427,9 @@ def test_a_cut_covers_every_value_once_in_even_parts_without_slivers(count):
     shapes = [(3000, 64), (), (5,), (9001,), (2, 5000), (0, 3), (70, 70), (3,)]
     values = torch.arange(sum(map(math.prod, shapes)))
     tensors = map(torch.Tensor.view, values.split(list(map(math.prod, shapes))), shapes)
-    pieces = [Piece.whole(tensor.detach) for tensor in tensors]
-    parts = cut(pieces, count)
-    assert torch.equal(flat([piece.values() for part in parts for piece in part]), values)
-    assert max(sum(piece.size for piece in part) for part in parts) < len(values) / count + 8192
-    assert sorted(piece.size for part in parts for piece in part if piece.size < 4096) == [1, 3, 5]
+    tensors = [torch.atleast_1d(tensor) for tensor in tensors]
+    parts = cut([Band(i, 0, tuple(each.shape)) for i, each in enumerate(tensors)], count)
+    bands = [band for part in parts for band in part]
+    assert torch.equal(flat([tensors[band.number][band.rows] for band in bands]), values)
+    assert max(sum(band.size for band in part) for part in parts) < len(values) / count + 8192
+    assert sorted(band.size for band in bands if band.size < 4096) == [1, 3, 5]

@@ -1,9 +1,13 @@
 """DiLoCo's saved state, and sites that die."""
 
 import contextlib
+import itertools
 import math
 import os
+import subprocess
+import sys
 import time
+import warnings
 from datetime import timedelta
 from pathlib import Path
 from unittest import mock
@@ -12,11 +16,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from gradwire.torch import DiLoCo
-from gradwire.torch._diloco.exchange import Verdict
+from gradwire.torch._channel import Channel
+from gradwire.torch._sites.outer import Reading
 from ranks import BACKEND, DEVICE, Ranks
 from released import pattern
 from sites import Net, batch, everything, job, through_a_file, train, weights
-from support import Probe, assert_error, assert_same_on_all_ranks, subgroup
+from support import Probe, assert_error, assert_same_on_all_ranks, flat, subgroup
+from torch.distributed.checkpoint.state_dict import get_state_dict
 
 on_ranks = pytest.mark.ranks
 on_gloo = pytest.mark.skipif(BACKEND != "gloo", reason="NCCL's watchdog ends the process instead")
@@ -63,7 +69,7 @@ def test_it_resumes_bit_for_bit_at_every_step_of_a_period():
 def test_a_skip_that_the_host_has_not_read_is_saved_too():
     model, optimizer, sites = job(Net(normed=True), fragments=2, delay=0)
     with (
-        mock.patch.object(Verdict, "is_immediate", lambda _: False),
+        mock.patch.object(Reading, "is_immediate", lambda _: False),
         pytest.warns(RuntimeWarning, match="skipped"),
     ):
         train(model, optimizer, [0])
@@ -121,14 +127,18 @@ def test_a_state_that_does_not_fit_is_refused_and_changes_nothing():
     good = sites.state_dict()
     train(model, optimizer, range(2, 4))
     (fields,), before = good["whole model"], everything(model)
+    own = fields["weights"]
 
     def changed(**changes):
-        return {"format": 1, "whole model": ({**fields, **changes},)}
+        return {"format": 2, "whole model": ({**fields, **changes},)}
 
     for text, bad in [
         ("it has no 'format'", {}),
-        ("format 2; this version reads 1", {**good, "format": 2}),
-        ("it has 4 trained parameters and buffers", changed(weights=fields["weights"][:4])),
+        ("format 3; this version reads 1 to 2", {**good, "format": 3}),
+        ("it has 4 trained parameters and buffers", changed(weights=dict([*own.items()][:4]))),
+        ("not finite", changed(anchor=fields["anchor"] * math.nan)),
+        ("not finite", changed(momentum=fields["momentum"] + math.inf)),
+        ("not finite", changed(weights={**own, 1: own[1] * math.nan})),
         (r"shape \[3\], and not", changed(momentum=torch.zeros(3))),
         ("a str in the place of a dense tensor", changed(anchor="")),
         ("step must be from 0", changed(step=-1)),
@@ -140,7 +150,7 @@ def test_a_state_that_does_not_fit_is_refused_and_changes_nothing():
     sites.synchronize()
 
 
-def job_of_format_1(saved=None):
+def job_of_format_1(saved=None, last=9):
     """Takes 5 steps, or goes on from there to step 9. It made `FORMAT_1`, so keep it as it is."""
     shapes = [(33, 130), (20,)]
     model = Probe(shapes).to(DEVICE)
@@ -150,7 +160,7 @@ def job_of_format_1(saved=None):
     sites = DiLoCo(model, optimizer, 4, "exact", **settings)
     if saved:
         sites.load_state_dict(saved)
-    for step in range(sites.step, 9 if saved else 5):
+    for step in range(sites.step, last if saved else 5):
         model.zero_grad()
         model([pattern(shape, step, i) for i, shape in enumerate(shapes)]).backward()
         model.level += pattern((3,), step, 5)
@@ -161,7 +171,142 @@ def job_of_format_1(saved=None):
 @pytest.mark.ranks(size=2)
 def test_a_state_of_format_1_goes_on_as_it_did():
     saved, expected = torch.load(FORMAT_1, weights_only=True)[dist.get_rank()]
-    assert_error(job_of_format_1(saved)["values"], expected, below=1e-12)
+    assert_error(job_of_format_1(saved)["values"][:-3], expected[:-3], below=1e-12)
+    # Its buffer arrives too, though today's averages keep what was added while they travelled.
+    loaded = job_of_format_1(saved, last=5)["values"]
+    assert torch.equal(loaded, flat(saved["whole model"][0]["weights"]))
+
+
+@on_ranks
+@pytest.mark.parametrize("calls", range(7))
+def test_a_new_site_that_loses_the_link_while_it_catches_up_never_takes_the_lead(calls):
+    def restarted(saved):
+        model, optimizer, sites = job(Net(seed=7, normed=True), delay=0)
+        if saved:
+            sites.load_state_dict(saved)
+        return model, optimizer, sites
+
+    model, optimizer, sites = job(delay=0)
+    train(model, optimizer, range(8))
+    sites.synchronize()
+    trained = everything(model)
+    _, _, sites = restarted(sites.state_dict() if dist.get_rank() else None)
+    made = itertools.count()
+
+    def failing(method):
+        def call(*arguments, **options):
+            if next(made) == calls:
+                raise RuntimeError("the link is down")
+            return method(*arguments, **options)
+
+        return call
+
+    both = {name: failing(getattr(Channel, name)) for name in ("call", "gather_bytes")}
+    with mock.patch.multiple(Channel, **both), pytest.raises(RuntimeError, match="link is down"):
+        sites.synchronize()
+    model, _, sites = restarted(through_a_file(sites.state_dict()))
+    sites.synchronize()
+    assert sites.step == 8
+    torch.testing.assert_close(everything(model), trained)
+
+
+@on_ranks
+def test_a_new_first_site_takes_the_frozen_weights_of_those_that_have_a_state():
+    def partly_frozen(seed):
+        model = Net(seed)
+        model.layers[0].requires_grad_(False)
+        return job(model)
+
+    model, optimizer, sites = partly_frozen(1)
+    train(model, optimizer, range(2))
+    sites.synchronize()
+    saved, trained = sites.state_dict(), weights(model)
+    model, _, sites = partly_frozen(1 if dist.get_rank() else 2)
+    if dist.get_rank():
+        sites.load_state_dict(saved)
+    sites.synchronize()
+    assert torch.equal(weights(model), trained)
+
+
+@on_ranks
+@pytest.mark.parametrize("loop", ["left behind", "has a copy", "advanced", "follows the step"])
+def test_a_new_site_must_take_up_the_schedule_of_the_others(loop):
+    def scheduled():
+        model, optimizer, sites = job(Net(), fragments=1)
+        return model, optimizer, sites, torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 16)
+
+    def go_on(steps):
+        for step in range(steps):
+            if loop == "follows the step":
+                optimizer.param_groups[0]["lr"] = 0.01 / (1 + sites.step)
+            train(model, optimizer, [step])
+            schedule.step()
+
+    model, optimizer, sites, schedule = scheduled()
+    go_on(11)
+    saved = [each.state_dict() for each in (optimizer, schedule, sites)]
+    copied = [saved[2]]
+    dist.broadcast_object_list(copied, 0)
+    model, optimizer, sites, schedule = scheduled()
+    if dist.get_rank() < 2:
+        for each, own in zip((optimizer, schedule, sites), saved, strict=True):
+            each.load_state_dict(own)
+    elif loop == "has a copy":
+        sites.load_state_dict(copied[0])
+    if loop == "advanced":
+        sites.synchronize()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            for _ in range(sites.step - schedule.last_epoch):
+                schedule.step()
+    refusal = pytest.raises(RuntimeError, match="from step 11, but their learning rates differ")
+    with refusal if loop in ("left behind", "has a copy") else contextlib.nullcontext():
+        go_on(5)
+        sites.synchronize()
+
+
+@on_ranks
+def test_a_checkpoint_that_makes_the_optimizers_state_takes_no_step():
+    model, optimizer, sites = job(every=1)
+    before = everything(model)
+    if dist.get_rank() == 0:
+        get_state_dict(model, optimizer)
+        assert optimizer.state
+    assert sites.step == 0 and torch.equal(everything(model), before)
+    # The first step of a warm-up is one.
+    optimizer.param_groups[0]["lr"] = 0
+    train(model, optimizer, [0])
+    assert sites.step == 1
+
+
+@on_ranks
+def test_nothing_that_another_site_sends_is_unpickled():
+    refusal = mock.Mock(side_effect=AssertionError)
+    with mock.patch.object(dist.distributed_c10d, "_tensor_to_object", refusal):
+        finish(*job(Net(seed=dist.get_rank(), normed=True)), last=2)
+
+
+LOOP = """
+import sys, time, torch, torch.distributed as dist, gradwire.torch
+rank = int(sys.argv[2])
+dist.init_process_group("gloo", f"file://{sys.argv[1]}", rank=rank, world_size=2)
+model = torch.nn.Linear(512, 512)
+optimizer = torch.optim.SGD(model.parameters())
+gradwire.torch.DiLoCo(model, optimizer, every=2, fragments=1, delay=1)
+for step in range(4):
+    time.sleep(2 * rank * (step == 3))
+    optimizer.step()
+if rank:
+    dist.destroy_process_group()
+"""
+
+
+@on_gloo
+def test_a_loop_that_ends_with_a_change_under_way_exits_cleanly(tmp_path):
+    command = [sys.executable, "-c", LOOP, tmp_path / "store"]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    sites = [subprocess.Popen([*command, rank], env=environment) for rank in "01"]
+    assert [site.wait(180) for site in sites] == [0, 0]
 
 
 def lose_a_site(folder, dies):

@@ -2,14 +2,18 @@
 
 import functools
 import math
+import warnings
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from gradwire.torch._channel.transport import NcclLink, connect
+from gradwire.torch._private_torch import local
 from ranks import DEVICE
 from sites import Net, batch, everything, job, through_a_file, train, weights
-from support import assert_error, assert_same_on_all_ranks, place_on
+from support import assert_error, assert_same_on_all_ranks, needs_nccl, place_on
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -122,11 +126,63 @@ def test_ranks_of_a_site_that_load_states_of_different_steps_get_an_error():
 
 
 def test_groups_that_do_not_run_between_sites_are_named():
+    model, optimizer, _ = job(DistributedDataParallel(Net()))
     with pytest.warns(UserWarning, match="they are one site"):
-        job(DistributedDataParallel(Net()))
+        train(model, optimizer, [0])
     with pytest.raises(ValueError, match=r"their part of the model .* has shard 1 of 2"):
         site_job("fsdp", process_group=None)
     with pytest.raises(ValueError, match="the mesh has 2 dimensions"):
         job(process_group=mesh())
     with pytest.raises(ValueError, match=r"holds \['whole model'\], and this rank needs 'shard"):
         site_job("fsdp")[2].load_state_dict(job()[2].state_dict())
+
+
+def test_steps_inside_no_sync_are_local_steps_and_get_no_warning():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", message=".*one site")
+        model, optimizer, sites = job(DistributedDataParallel(Net()))
+        with model.no_sync():
+            train(model, optimizer, range(3 + dist.get_rank()))
+        sites.synchronize()
+    assert_same_on_all_ranks(weights(model))
+
+
+@layouts
+def test_weights_that_every_rank_prunes_stay_pruned(layout):
+    model, optimizer, sites = site_job(layout)
+    train(model, optimizer, range(5))
+    # Under FSDP2, only the first shard has these rows.
+    if layout != "fsdp" or dist.get_rank() % 2 == 0:
+        local(next(model.parameters()))[:9] = 0
+    optimizer.param_groups[0]["lr"] = 0
+    train(model, optimizer, range(9))
+    sites.synchronize()
+    assert not weights(model)[: 9 * 128].any()
+    assert_same_on_all_ranks(everything(model))
+
+
+def test_sites_talk_over_gloo_whatever_their_group_has():
+    # On CPUs, the group only claims to be NCCL's.
+    group, config = mesh().get_group("sites"), dist.get_backend_config
+    with mock.patch.object(
+        dist, "get_backend_config", lambda each: "cuda:nccl" if each is group else config(each)
+    ):
+        model, optimizer, sites = site_job("ddp", Net(seed=dist.get_rank() // 2, normed=True))
+        train(model, optimizer, range(6))
+        sites.synchronize()
+        used = sites._peers.channel.group()
+        assert used is not group and connect(used, sites._site.device).backend == "gloo"
+    assert_same_on_all_ranks(everything(model))
+
+
+@needs_nccl
+def test_a_site_sends_from_the_gpu_of_its_model_and_not_from_the_current_one():
+    device = torch.device("cuda", torch.cuda.device_count() - 1)
+    model, optimizer, sites = job(Net(seed=dist.get_rank(), normed=True).to(device))
+    with mock.patch.object(NcclLink, "__init__", side_effect=AssertionError):
+        for step in range(6):
+            model(batch(step).to(device)).backward()
+            optimizer.step()
+        sites.synchronize()
+    assert torch.cuda.current_device() == 0
+    assert_same_on_all_ranks(everything(model).to(DEVICE))

@@ -14,8 +14,8 @@ from .._packing import Packed, decode, encode
 from . import _ddp, _fsdp
 from ._collectives import all_gather, all_reduce, reduce_scatter
 from ._ddp import hook
-from ._diloco import DiLoCo
 from ._saved import older
+from ._sites import DiLoCo
 from ._state import State, channel_of
 from ._training import Optimizers
 

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -30,6 +31,52 @@ def nccl_options_like(group: dist.ProcessGroup, device: torch.device) -> Any:
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = getattr(backend, "wrapped_pg", backend).options._timeout
     return options
+
+
+_gloo_twins: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKeyDictionary()
+
+
+def over_gloo(group: dist.ProcessGroup, device: torch.device) -> dist.ProcessGroup:
+    """The group, if gloo serves both the CPU and this device in it, and otherwise one of gloo's
+    with the same ranks and timeout. `new_group` would need the ranks outside the group too."""
+    if {"cpu:gloo", f"{device.type}:gloo"} <= {*dist.get_backend_config(group).split(",")}:
+        return group
+    if group not in _gloo_twins:
+        c10d: Any = dist
+        backend: Any = group._get_backend(group._device_types[0])
+        place = c10d.PrefixStore("gradwire", group.get_group_store()), group.rank(), group.size()
+        twin, gloo = (
+            c10d.ProcessGroup(*place),
+            c10d.ProcessGroupGloo(*place, backend.options._timeout),
+        )
+        twin._set_default_backend(twin.BackendType.GLOO)
+        twin._register_backend(torch.device("cpu"), twin.BackendType.GLOO, gloo)
+        _gloo_twins[group] = twin
+    return _gloo_twins[group]
+
+
+def backend_config(group: dist.ProcessGroup) -> str:
+    return "cpu:gloo,cuda:gloo" if group in _gloo_twins.values() else dist.get_backend_config(group)
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's values of a DTensor, or all those of a plain tensor."""
+    return getattr(tensor, "_local_tensor", tensor).detach()
+
+
+def persistent_buffers(model: torch.nn.Module) -> list[Callable[[], torch.Tensor]]:
+    """For each buffer that a state_dict holds, a function that gives its present tensor."""
+    getters: dict[int, Callable[[], torch.Tensor]] = {
+        id(buffer): functools.partial(getattr, module, name)
+        for module in model.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if name not in module._non_persistent_buffers_set
+    }
+    return list(getters.values())
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return "_optimizer_step_pre_hooks" in vars(optimizer)
 
 
 def is_in_backward() -> bool:

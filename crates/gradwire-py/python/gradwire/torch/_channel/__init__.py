@@ -151,6 +151,10 @@ class Channel:
             self._vote(plan, WEIGHTS, plan.key, None, waits=True)
         return self._send(plan, WEIGHTS, plan.key, shard, whole, in_background, None)
 
+    def gather_bytes(self, message: bytes, device: torch.device) -> list[bytes]:
+        """Every rank's short message. That is no step either."""
+        return connect(self.group(), device).gather_bytes(message)
+
     def end_pass(self) -> None:
         if self._in_pass:
             self._in_pass.clear()

@@ -52,6 +52,8 @@ class Call(NamedTuple):
     """In place of the channel's."""
     flat: "Flat | None" = None
     """How separate tensors are copied into the buffer."""
+    root: int = 0
+    """The rank whose values a broadcast sends."""
 
 
 class Flat:

@@ -29,7 +29,13 @@ class Plan:
     def _recipe(self, policy: Policy, entries: tuple[Entry, ...]) -> Recipe:
         call = self.call
         return Recipe(
-            policy, dtype_name(call.dtype), entries, call.collective, call.sums, self.flat
+            policy,
+            dtype_name(call.dtype),
+            entries,
+            call.collective,
+            call.sums,
+            self.flat,
+            call.root,
         )
 
     @cached_property

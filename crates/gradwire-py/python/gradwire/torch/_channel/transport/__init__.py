@@ -3,6 +3,7 @@
 import torch
 import torch.distributed as dist
 
+from ..._private_torch import backend_config
 from .gloo import GlooLink
 from .link import Job, Link, MoverOf, Poll, finished, plain_all_gather
 from .nccl import NcclLink
@@ -15,7 +16,7 @@ __all__ += ["connect", "finished", "plain_all_gather"]
 def connect(group: dist.ProcessGroup, device: torch.device | None = None) -> Link:
     """The link that suits the group's backend for this device. By default that is the CPU, or the
     current GPU if the group cannot send from the CPU."""
-    config = dist.get_backend_config(group)
+    config = backend_config(group)
     backends = dict(pair.split(":") for pair in config.split(","))
     device = device or torch.device("cpu" if "cpu" in backends else torch.cuda.current_device())
     if (backend := backends.get(device.type)) is None:

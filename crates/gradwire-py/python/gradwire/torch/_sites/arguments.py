@@ -10,8 +10,8 @@ USUAL_FRAGMENTS = 6
 USUAL_MOMENTUM, WARM_UP_PERIODS = 0.8, 20
 
 
-class Settings(NamedTuple):
-    """All sites must agree on these. Each field has the name of its argument."""
+class Arguments(NamedTuple):
+    """All sites must agree on these."""
 
     every: int
     codec: str
@@ -20,12 +20,12 @@ class Settings(NamedTuple):
     outer_lr: float
     outer_momentum: float | None
 
-    def momentum_after(self, periods: int) -> float:
+    def momentum_after(self, outer_steps: int) -> float:
         """The first changes of a run are far larger than later ones, and soon out of date. So
         the usual momentum rises from zero, and does not carry them on."""
         if self.outer_momentum is not None:
             return self.outer_momentum
-        return USUAL_MOMENTUM * min((periods + 1) / WARM_UP_PERIODS, 1)
+        return USUAL_MOMENTUM * min((outer_steps // self.fragments + 1) / WARM_UP_PERIODS, 1)
 
 
 def checked(
@@ -35,7 +35,7 @@ def checked(
     delay: int | None,
     rate: float,
     momentum: float | None,
-) -> Settings:
+) -> Arguments:
     if (every := whole_number(every, "every")) < 1:
         raise ValueError("every must be at least 1")
     if (codec := codec_name(codec)).startswith("cntk"):
@@ -52,4 +52,4 @@ def checked(
         raise ValueError(f"outer_lr must be positive and finite, not {rate}")
     if momentum is not None and not 0 <= momentum < 1:
         raise ValueError(f"outer_momentum must be at least 0 and less than 1, not {momentum}")
-    return Settings(every, codec, count, delay, float(rate), momentum and float(momentum))
+    return Arguments(every, codec, count, delay, float(rate), momentum and float(momentum))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from .._private_torch import has_step_hooks, local
 from .._training import unwrapped
 
 ATTRIBUTE = "_gradwire_clock"
@@ -19,12 +20,14 @@ class Clock:
     """
 
     def __init__(
-        self, optimizers: list[Optimizer], before: Callable[[], None], tick: Callable[[], None]
+        self,
+        optimizers: list[Optimizer],
+        before: Callable[[Optimizer], None],
+        tick: Callable[[], None],
     ) -> None:
         self.optimizers, self.before, self.tick = optimizers, before, tick
-        self.stepping: Optimizer | None = None
         self.stepped: set[Optimizer] = set()
-        self.calls, self.is_stopped = 0, False
+        self.calls, self.is_stepping, self.is_stopped = 0, False, False
         # A compiled step must run the hooks as they are, and not trace them.
         enter, leave = torch.compiler.disable(self.enter), torch.compiler.disable(self.leave)
         self.hooks = [each.register_step_pre_hook(enter) for each in optimizers]
@@ -43,22 +46,45 @@ class Clock:
             delattr(each, ATTRIBUTE)
 
     def enter(self, optimizer: Optimizer, *_: Any) -> None:
-        self.before()
-        self.stepping = optimizer
+        if not _only_makes_its_state(optimizer):
+            self.before(optimizer)
+            self.is_stepping = True
 
     def leave(self, optimizer: Optimizer, *_: Any) -> None:
         # A step that calls its parent class's step runs the hooks twice.
-        if self.stepping is None:
+        if not self.is_stepping:
             return
-        self.stepping, self.calls = None, self.calls + 1
+        self.is_stepping, self.calls = False, self.calls + 1
         # An optimizer that steps again does not wait for one that is seldom or never used.
         is_repeated = optimizer in self.stepped
         self.stepped = {optimizer} if is_repeated else self.stepped | {optimizer}
-        is_complete = len(self.stepped) == len(self.optimizers)
-        if is_complete:
+        if is_complete := len(self.stepped) == len(self.optimizers):
             self.stepped = set()
         if is_complete or is_repeated:
             self.tick()
+
+
+def check_hooks(optimizer: Optimizer) -> None:
+    if not has_step_hooks(optimizer):
+        raise TypeError(
+            f"{type(optimizer).__name__} has not run Optimizer.__init__, so DiLoCo cannot hook "
+            "into its steps; pass the optimizer that it wraps"
+        )
+
+
+def _only_makes_its_state(optimizer: Optimizer) -> bool:
+    """`torch.distributed.checkpoint` steps an optimizer without state, with a learning rate and
+    gradients of zero. The first step of a warm-up has such a rate too, but real gradients."""
+    groups = optimizer.param_groups
+    if optimizer.state or any(_is_set(group.get("lr", 0)) for group in groups):
+        return False
+    gradients = [each.grad for group in groups for each in group["params"] if each.requires_grad]
+    return all(each is not None and not local(each).any() for each in gradients)
+
+
+def _is_set(rate: Any) -> bool:
+    # The rate that a checkpoint sets is never on a GPU, where reading it would wait.
+    return bool(getattr(rate, "is_cuda", False) or rate)
 
 
 @functools.cache

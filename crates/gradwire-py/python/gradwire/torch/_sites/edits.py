@@ -1,0 +1,92 @@
+"""Notices what the user does to tensors between two steps, such as loading or pruning them.
+
+A write through `.data` leaves no trace but its values, so this compares each tensor's norm and some
+of its values. All of it stays on the device, and the host waits for nothing.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from .._private_torch import norms
+
+SAMPLES = 64
+ROUNDING = 1e-6
+"""A weight that is moved and moved back, as for an evaluation, may differ by this share."""
+
+
+class Watch:
+    """`edited` tells which tensors were changed by something other than DiLoCo or the optimizer.
+
+    A loop that clamps, masks or normalises its weights in every step does that as part of training.
+    So within `habit` steps of the last edit, only one counts that is larger than two steps.
+    """
+
+    def __init__(
+        self, sources: Sequence[Callable[[], Tensor]], edited: Tensor, wide: torch.dtype, habit: int
+    ) -> None:
+        self.sources, self.edited, self.habit = sources, edited, habit
+        self.nothing = torch.zeros(1, dtype=wide, device=edited.device)
+        self.calm = torch.full_like(edited, habit, dtype=torch.int64)
+        """The steps since each tensor's last edit."""
+        self.stride = self.nothing
+        """How far the last step moved each tensor's samples."""
+        self.addresses: list[int] = []
+        self.is_stepping = False
+        self.seen = self._measure()
+
+    def look(self) -> None:
+        """Takes what has changed since the last call for the user's doing."""
+        edited, self.calm, self.seen = self.peek()
+        self.edited.copy_(edited)
+
+    def peek(self) -> tuple[Tensor, Tensor, Tensor]:
+        """What `look` would make of `edited`, `calm` and `seen`."""
+        if self.is_stepping:
+            return self.edited, self.calm, self.seen
+        now = self._measure()
+        moved, noise = _sums(now - self.seen), _sums(now) * (ROUNDING if self.habit else 0)
+        differs = ~(moved <= noise).all(1)
+        is_small = moved[:, 1] <= 2 * self.stride + noise[:, 1]
+        edited = self.edited | differs & ((self.calm >= self.habit) | ~is_small)
+        return edited & now[:, 0].isfinite(), self.calm * ~differs, now
+
+    def before_step(self) -> None:
+        self.look()
+        self.is_stepping = True
+
+    def after_step(self) -> None:
+        before = self.seen
+        self.accept()
+        self.stride, self.calm = _sums(self.seen - before)[:, 1], self.calm + 1
+
+    def accept(self) -> None:
+        """Takes what has changed since the last call for no edit."""
+        self.seen, self.is_stepping = self._measure(), False
+        self.edited &= self.seen[:, 0].isfinite()
+
+    def _measure(self) -> Tensor:
+        """A row for each tensor: the sum of its magnitudes, and its samples."""
+        nothing = self.nothing
+        tensors = [t if is_averaged(t := source()) else nothing for source in self.sources]
+        if not tensors:
+            return nothing.new_empty(0, 1 + SAMPLES)
+        if (addresses := [each.data_ptr() for each in tensors]) != self.addresses:
+            self.addresses = addresses
+            self.views = [t.as_strided([SAMPLES], [(t.numel() - 1) // SAMPLES]) for t in tensors]
+        sizes, samples = (
+            torch.stack([each.to(nothing.device) for each in parts])
+            for parts in (norms(tensors, 1, dtype=nothing.dtype), self.views)
+        )
+        return torch.cat([sizes[:, None], samples], 1)
+
+
+def is_averaged(tensor: Tensor) -> bool:
+    """Floats of 8 bits, like integers, are codes or counts."""
+    return tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel() > 0
+
+
+def _sums(rows: Tensor) -> Tensor:
+    """For each row, the magnitude of the first column and that of all others."""
+    return torch.stack([rows[:, 0].abs(), rows[:, 1:].abs().sum(1)], 1)

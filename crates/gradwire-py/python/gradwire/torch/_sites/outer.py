@@ -1,0 +1,165 @@
+"""The outer state, its fragments, and the arithmetic of their outer steps."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .site import Site
+
+EXACT_BELOW = 4096
+"""Smaller bands travel exactly."""
+
+
+class Band(NamedTuple):
+    """Consecutive rows of one of a site's tensors."""
+
+    number: int
+    first_row: int
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def rows(self) -> slice:
+        return slice(self.first_row, self.first_row + self.shape[0])
+
+
+def cut(bands: Sequence[Band], count: int) -> list[list[Band]]:
+    """Cuts bands, in their order and between rows, into parts of about one size."""
+    parts: list[list[Band]] = [[] for _ in range(count)]
+    total, position = sum(band.size for band in bands), 0
+    for band in (each for each in bands if each.size):
+        rows, start = band.shape[0], 0
+        row_size = band.size // rows
+        for index, part in enumerate(parts):
+            end = min(max((total * (index + 1) // count - position) // row_size, start), rows)
+            # A sliver would travel exactly, so it stays with the rest of its tensor.
+            if (rows - end) * row_size < EXACT_BELOW and end > start:
+                end = rows
+            elif (end - start) * row_size < EXACT_BELOW:
+                continue
+            if end > start:
+                part.append(
+                    Band(band.number, band.first_row + start, (end - start, *band.shape[1:]))
+                )
+            start = end
+        position += band.size
+    return parts
+
+
+class Fragment:
+    """The bands that take their outer step together.
+
+    `anchor` holds their last synchronised values, back to back. `momentum` is kept already decayed,
+    so that a change can join it between two outer steps. Both may be in pinned host memory, so all
+    access goes through copies that are in order with the device's stream.
+
+    A tensor that the user has edited sits out: its change counts as zero, and its weights stay.
+    """
+
+    def __init__(self, site: Site, bands: list[Band], anchor: Tensor, momentum: Tensor) -> None:
+        self.site, self.bands, self.anchor, self.momentum = site, bands, anchor, momentum
+        self.start = int(anchor.storage_offset())
+        """Where the fragment starts in the whole model's anchor."""
+
+    def fetched(self, kept: Tensor) -> Tensor:
+        return kept.to(self.site.device, non_blocking=True)
+
+    def _beside(self, flat: Tensor) -> Iterator[tuple[Band, Tensor, Tensor]]:
+        """Each band, with its weights and its part of `flat`."""
+        ends = itertools.accumulate(band.size for band in self.bands)
+        for band, end in zip(self.bands, ends, strict=True):
+            weights = torch.atleast_1d(self.site.tensor(band.number))[band.rows]
+            yield band, weights, flat[end - band.size : end].view(band.shape)
+
+    def write(self, flat: Tensor) -> None:
+        for band, old, new in self._beside(flat):
+            self.site.write(band.number, old.where(self.site.edited[band.number], new), band.rows)
+
+    def change(self, anchor: Tensor | None = None) -> Tensor:
+        """The anchor less the weights."""
+        change = (self.fetched(self.anchor) if anchor is None else anchor).clone()
+        for band, weights, view in self._beside(change):
+            # Weights of 16 bits began at the rounded anchor. To count that rounding as a change
+            # would undo every outer step that is too small for their type.
+            if weights.dtype != view.dtype:
+                view.copy_(view.to(weights.dtype))
+            view.sub_(weights).masked_fill_(self.site.edited[band.number], 0)
+        return change
+
+    def merge(self, mean: Tensor, sent: Tensor, step: tuple[float, float] | None) -> Tensor:
+        """Moves the anchor by the sites' mean change, of which `sent` was this site's part, and
+        tells whether that was skipped. `step` has the rate and the momentum; None only averages."""
+        is_skipped = self.site.anywhere(~mean.isfinite().all())
+        anchor, momentum = self.fetched(self.anchor), self.fetched(self.momentum)
+        gathered = momentum + mean
+        if step is None:
+            weights = moved = anchor - mean
+        else:
+            gathered *= step[1]
+            moved = anchor.sub(gathered + mean, alpha=step[0])
+            # The site keeps what it has learned while the change was under way.
+            weights = moved - self.change(anchor).sub_(sent)
+        # A branch on `is_skipped` would make the host wait for the GPU, and so for the link.
+        self.write(torch.where(is_skipped, anchor, weights))
+        self.anchor.copy_(torch.where(is_skipped, anchor, moved), non_blocking=True)
+        self.momentum.copy_(torch.where(is_skipped, momentum, gathered), non_blocking=True)
+        return is_skipped
+
+
+class Outer:
+    """The anchor and the momentum are two flat tensors, whose order does not depend on the number
+    of fragments. So a saved state also loads with other arguments."""
+
+    def __init__(self, site: Site, count: int, offload: bool) -> None:
+        self.site, self.is_offloaded = site, offload and site.device.type != "cpu"
+        bands = [Band(index, 0, tuple(site.tensor(index).shape) or (1,)) for index in site.trained]
+        sizes, device = [band.size for band in bands], "cpu" if offload else site.device
+        self.anchor, self.momentum = (
+            torch.zeros(sum(sizes), dtype=site.wide, device=device, pin_memory=self.is_offloaded)
+            for _ in range(2)
+        )
+        self.anchors, self.momenta = self.anchor.split(sizes), self.momentum.split(sizes)
+        """The part of each tensor."""
+        parts = cut(bands, count)
+        sizes = [sum(band.size for band in part) for part in parts]
+        each = zip(parts, self.anchor.split(sizes), self.momentum.split(sizes), strict=True)
+        self.fragments = [Fragment(site, *own) for own in each]
+        self.anchor_at_the_weights()
+
+    def anchor_at_the_weights(self) -> None:
+        for index, anchor in enumerate(self.anchors):
+            anchor.copy_(self.site.tensor(index).flatten())
+
+    def restore_the_weights(self) -> None:
+        for fragment in self.fragments:
+            fragment.write(fragment.fetched(fragment.anchor))
+
+    def wait_for_copies(self) -> None:
+        """The GPU copies an offloaded state in its own time, so the host waits before using it."""
+        if self.is_offloaded:
+            torch.cuda.current_stream(self.site.device).synchronize()
+
+
+class Reading:
+    """A value that a GPU works out by itself. The host reads it some steps later, so that the GPU
+    never runs out of queued work."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.on_host, self.arrival = tensor.to("cpu", non_blocking=True, copy=True), None
+        if tensor.is_cuda:
+            self.arrival = torch.cuda.current_stream(tensor.device).record_event()
+
+    def is_immediate(self) -> bool:
+        return self.arrival is None
+
+    def value(self) -> Tensor:
+        if self.arrival is not None:
+            self.arrival.synchronize()
+        return self.on_host
