@@ -1,8 +1,5 @@
-"""A transformer that predicts the next token, in several sizes, and its optimizers."""
+"""The transformer of all studies and benchmarks. `scripts/links/gpt2.py` is a link to this file."""
 
-import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -21,7 +18,10 @@ class Size(NamedTuple):
     recent models: normalised queries, keys and embeddings, and blocks that start by adding zero."""
 
 
+# The vocabulary of 50,257 is padded to a multiple of 64, as is usual for speed.
+GPT2 = Size(50_304, 1024, 768, 12, 12)
 SIZES = {
+    "micro": Size(512, 32, 48, 2, 2),  # 107,000 parameters
     "tiny": Size(512, 64, 96, 3, 2),  # 0.33 million parameters, for a CPU
     "small": Size(8192, 128, 192, 6, 4),  # 5.0 million
     "large": Size(8192, 512, 768, 12, 12),  # 98 million
@@ -70,19 +70,10 @@ class Block(nn.Module):
         return result
 
 
-class Head(nn.Module):
-    def __init__(self, size: Size) -> None:
-        super().__init__()
-        self.logits = nn.Linear(size.width, size.vocabulary, bias=False)
-
-    def forward(self, x: Tensor, following: Tensor) -> Tensor:
-        return functional.cross_entropy(self.logits(x).flatten(0, 1), following.flatten())
-
-
 class Transformer(nn.Module):
-    """Takes tokens and the tokens that follow them, and returns the loss."""
+    """Takes rows of tokens, and gives the loss of predicting each from those before it."""
 
-    def __init__(self, size: Size = SIZES["small"]) -> None:
+    def __init__(self, size: Size) -> None:
         super().__init__()
         self.tokens = nn.Embedding(size.vocabulary, size.width)
         self.positions = (
@@ -90,46 +81,30 @@ class Transformer(nn.Module):
         )
         blocks = (Block(size) for _ in range(size.layers))
         self.blocks = nn.Sequential(*blocks, nn.LayerNorm(size.width))
-        self.head = Head(size)
+        self.head = nn.Linear(size.width, size.vocabulary, bias=False)
         nn.init.normal_(self.tokens.weight, std=0.02)
 
-    def forward(self, tokens: Tensor, following: Tensor) -> Tensor:
+    def logits(self, tokens: Tensor) -> Tensor:
         x = self.tokens(tokens)
         x = normalised(x) if self.positions is None else x + self.positions
-        loss: Tensor = self.head(self.blocks(x), following)
-        return loss
+        logits: Tensor = self.head(self.blocks(x))
+        return logits
 
-    def capture(self, rows: Tensor, compiles: bool) -> None:
-        """From now on, training passes over so many rows are replays of CUDA graphs in bfloat16.
-        Each backward pass then overwrites the gradients that the last one gave."""
-        for part in [*self.blocks[:-1], self.head] if compiles else []:
-            part.compile()
-        torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(False)
-        with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
-            torch.cuda.make_graphed_callables(self, (rows[:, :-1].clone(), rows[:, 1:].clone()))
+    def forward(self, rows: Tensor) -> Tensor:
+        return functional.cross_entropy(
+            self.logits(rows[:, :-1]).flatten(0, 1), rows[:, 1:].flatten()
+        )
 
 
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    was_training = model.training
-    model.eval()
-    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-        yield
-    model.train(was_training)
+class Gpt2(Transformer):
+    """GPT-2's shape (Radford and others, 2019), whose head shares the embedding's weights. It is
+    for timing, in bfloat16 and on rows of random tokens that just fill its context."""
 
+    def __init__(self) -> None:
+        super().__init__(GPT2)
+        self.head.weight = self.tokens.weight
 
-def optimizers(model: Transformer, kind: str, rate: float) -> list[torch.optim.Optimizer]:
-    """`adamw`, or `muon` for the blocks' matrices beside AdamW for the rest, at one rate."""
-    matrices = [each for each in model.blocks.parameters() if each.dim() == 2 and kind == "muon"]
-    others = [
-        p for p in model.parameters() if p.requires_grad and all(p is not m for m in matrices)
-    ]
-    adamw = torch.optim.AdamW(others, rate, betas=(0.9, 0.95), fused=True)
-    if not matrices:
-        return [adamw]
-    return [torch.optim.Muon(matrices, rate, adjust_lr_fn="match_rms_adamw"), adamw]
-
-
-def rate_factor(step: int, steps: int) -> float:
-    """A warm-up over the first sixteenth of the steps, and a cosine down to a tenth."""
-    return min(16 * (step + 1) / steps, 0.55 + 0.45 * math.cos(math.pi * step / steps))
+    def forward(self, rows: Tensor) -> Tensor:
+        with torch.autocast(rows.device.type, torch.bfloat16):
+            logits = self.logits(rows)
+        return functional.cross_entropy(logits.flatten(0, 1), rows.roll(-1, 1).flatten())

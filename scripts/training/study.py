@@ -1,31 +1,32 @@
 """Trains a language model with each way of sending gradients, and compares the losses.
 
     python scripts/training/corpus.py target/training/small.npz
-    python scripts/training/study.py target/training/small.npz --optimizers muon \\
-        --schemes exact auto rot4+feedback --seeds 0 1 2
+    torchrun --standalone --nproc-per-node 4 scripts/training/study.py target/training/small.npz \\
+        --optimizers muon --schemes exact auto rot4,error_feedback=True diloco --seeds 0 1 2
 
-A scheme is `exact`, `auto` for what the product chooses for the optimizer, or a codec. A codec may
-be followed by `/CODEC` for the mean, and by these:
+A scheme is one of these, and may be followed by arguments, as in `diloco,codec=exact,delay=0`:
 
-    +feedback  error feedback, with the decay and the bfloat16 that the product chooses
-    +whole     residuals in float32 and without decay
-    +plain     no row scales
-    +whiten    the trial in whitening.py
+    exact      plain DDP or FSDP2
+    auto       `compress`, which chooses for the optimizer
+    a codec    `compress` with that codec
+    diloco     `DiLoCo`, with each rank as a site
+    bf16       PyTorch's hook
+    powersgd   PyTorch's hook, sending as much as `rot2`; `start=N` makes its first steps exact
 
 Given several `--rates`, the exact run tries each with the first seed, and all others take the best.
-Ranks are simulated in one process. Under torchrun they are real, and `--fsdp` shards the model.
 With one seed, all schemes get the same weights and batches. Each run prints a line of JSON.
 """
 
 import argparse
+import ast
+import contextlib
+import functools
 import itertools
 import json
-import multiprocessing
+import math
 import os
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from functools import partial
+from collections.abc import Callable
 from pathlib import Path
 from statistics import mean, stdev
 from typing import Any, NamedTuple
@@ -34,14 +35,14 @@ import gradwire.torch
 import torch
 import torch.distributed as dist
 from corpus import windows
-from language_model import SIZES, Transformer, evaluating, optimizers, rate_factor
-from pretrained import Pretrained
-from simulated import SimulatedRanks
+from language_model import SIZES, Transformer
 from torch import Tensor, nn
-from whitening import Whitening
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.optim import Optimizer
 
-Backward = Callable[[Tensor], None]
-"""Takes every rank's rows of tokens, and leaves the mean of their gradients in the model."""
+ROT2_SHARE = 260 / 4096
 
 
 class Trial(NamedTuple):
@@ -51,112 +52,133 @@ class Trial(NamedTuple):
     seed: int
 
 
-def settings_of(trial: Trial, steppers: list[torch.optim.Optimizer]) -> dict[str, Any]:
-    codecs, *extras = trial.scheme.split("+")
-    if unknown := set(extras) - {"feedback", "whole", "plain", "whiten"}:
-        raise ValueError(f"{trial.scheme} has unknown parts: {unknown}")
-    settings = {"optimizer": steppers, "seed": trial.seed, "row_scales": "plain" not in extras}
-    if codecs != "auto":
-        settings |= dict(zip(("codec", "gather_codec"), codecs.split("/"), strict=False))
-    if "feedback" in extras:
-        settings["error_feedback"] = True
-    if "whole" in extras:
-        settings |= {"feedback_decay": 1, "residual_dtype": torch.float32}
-    return settings
+class Pretrained(nn.Module):
+    """A model like Llama or Pythia. With a rank, only LoRA (Hu and others, 2021) trains."""
+
+    def __init__(self, name: str, lora_rank: int) -> None:
+        from peft import LoraConfig, inject_adapter_in_model
+        from transformers import AutoModelForCausalLM
+
+        super().__init__()
+        self.model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        self.blocks = self.model.base_model.layers
+        if lora_rank:
+            lora = LoraConfig(r=lora_rank, lora_alpha=2 * lora_rank, target_modules="all-linear")
+            inject_adapter_in_model(lora, self.model)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        logits = self.model(rows[:, :-1], use_cache=False).logits
+        return nn.functional.cross_entropy(logits.flatten(0, 1), rows[:, 1:].flatten())
 
 
-def loss_of(model: nn.Module, rows: Tensor) -> Tensor:
-    """In mixed precision, where the processor has instructions for bfloat16."""
-    is_fast = rows.is_cuda or torch.cpu._is_avx512_bf16_supported()
-    with torch.autocast(rows.device.type, torch.bfloat16, enabled=is_fast):
-        loss: Tensor = model(rows[:, :-1], rows[:, 1:])
-    return loss
+def optimizers_of(model: Any, trial: Trial) -> list[Optimizer]:
+    """`adamw`, or `muon` for the blocks' matrices beside AdamW for the rest, at one rate."""
+    is_muon = trial.optimizer == "muon"
+    trained = [each for each in model.parameters() if each.requires_grad]
+    inner = {each for each in model.blocks.parameters() if each.dim() == 2 and is_muon}
+    matrices, others = [p for p in trained if p in inner], [p for p in trained if p not in inner]
+    made: list[Optimizer] = []
+    if matrices:
+        made.append(torch.optim.Muon(matrices, trial.rate, adjust_lr_fn="match_rms_adamw"))
+    if others:
+        made.append(torch.optim.AdamW(others, trial.rate, betas=(0.9, 0.95), fused=True))
+    return made
 
 
-def simulated(model: Any, state: gradwire.torch.State, ranks: int, whitens: bool) -> Backward:
-    parameters = [each for each in model.parameters() if each.requires_grad]
-    network, inner = SimulatedRanks(model, state, ranks), set(model.blocks.parameters())
-    whitened = {
-        index: Whitening(each.detach())
-        for index, each in enumerate(parameters)
-        if whitens and each.dim() == 2 and each in inner
-    }
-
-    def gradients(rows: Tensor) -> Sequence[Tensor]:
-        own = torch.autograd.grad(loss_of(model, rows), parameters)
-        for index, whitening in whitened.items():
-            whitening.apply(own[index])
-        return own
-
-    def backward(batches: Tensor) -> None:
-        means = network.mean(map(gradients, batches))
-        for index, whitening in whitened.items():
-            whitening.undo(means[index])
-        for parameter, gradient in zip(parameters, means, strict=True):
-            parameter.grad = gradient
-
-    return backward
+def rate_factor(step: int, steps: int) -> float:
+    """A warm-up over the first sixteenth of the steps, and a cosine down to a tenth."""
+    return min(16 * (step + 1) / steps, 0.55 + 0.45 * math.cos(math.pi * step / steps))
 
 
-def real(model: nn.Module) -> Backward:
-    return lambda batches: loss_of(model, batches[dist.get_rank()]).backward()
+def parsed(scheme: str) -> tuple[str, dict[str, Any]]:
+    name, *pairs = scheme.split(",")
+    arguments: dict[str, Any] = dict(pair.split("=") for pair in pairs)
+    for key, text in arguments.items():
+        with contextlib.suppress(ValueError):
+            arguments[key] = getattr(torch, text, None) or ast.literal_eval(text)
+    return name, arguments
 
 
-def wrapped(model: Any, shards: bool) -> nn.Module:
-    if not shards:
-        return nn.parallel.DistributedDataParallel(model)
-    from torch.distributed.fsdp import fully_shard
+def wrapped(bare: Any, name: str, options: argparse.Namespace) -> nn.Module:
+    if options.fsdp:
+        mesh = init_device_mesh(torch.device(options.device).type, (dist.get_world_size(),))
+        for module in (*bare.blocks, bare):
+            fully_shard(module, mesh=mesh)
+    elif name != "diloco":
+        # PowerSGD's hook hangs on gloo with several buckets.
+        bucket = 2**20 if name == "powersgd" else None
+        bare = nn.parallel.DistributedDataParallel(bare, bucket_cap_mb=bucket)
+    model: nn.Module = bare
+    return model
 
-    for module in (*model.blocks, model):
-        fully_shard(module)
-    sharded: nn.Module = model
-    return sharded
+
+def attach(
+    model: Any, optimizers: list[Optimizer], trial: Trial, steps: int
+) -> Callable[[], float]:
+    """Applies the scheme. The result ends the run, and gives its share of exact's bytes."""
+    (name, arguments), ranks = parsed(trial.scheme), dist.get_world_size()
+    trained = [each for each in model.parameters() if each.requires_grad]
+    if name == "exact":
+        return lambda: 1.0
+    if name == "bf16":
+        model.register_comm_hook(None, default_hooks.bf16_compress_hook)
+        return lambda: 0.5
+    if name == "powersgd":
+        matrices = [each.flatten(1) for each in trained if each.dim() > 1 and each.numel() >= 4096]
+        values, edges = sum(m.numel() for m in matrices), sum(sum(m.shape) for m in matrices)
+        rank, start = math.ceil(ROT2_SHARE * values / edges), arguments.get("start", 2)
+        low_rank = powerSGD_hook.PowerSGDState(
+            None, rank, start, random_seed=trial.seed, batch_tensors_with_same_shape=True
+        )
+        model.register_comm_hook(low_rank, powerSGD_hook.powerSGD_hook)
+        return lambda: (start + (steps - start) / low_rank.compression_stats()[0]) / steps
+    if name == "diloco":
+        sites = gradwire.torch.DiLoCo(model, optimizers, **arguments)
+
+        def end() -> float:
+            sites.synchronize()
+            exact = steps * 2 * (ranks - 1) / ranks * sum(each.nbytes for each in trained)
+            return float(sites.bytes_sent / exact)
+
+        return end
+    codec = None if name == "auto" else name
+    state = gradwire.torch.compress(model, optimizers, codec=codec, seed=trial.seed, **arguments)
+    return lambda: state.bytes_sent / (state.bytes_sent + state.bytes_saved)
 
 
 def train(options: argparse.Namespace, trial: Trial) -> dict[str, Any]:
     began, device = time.monotonic(), torch.device(options.device)
+    rank, ranks, size = dist.get_rank(), dist.get_world_size(), SIZES.get(options.model)
     torch.manual_seed(trial.seed)
-    size = SIZES.get(options.model)
     bare: Any = (Transformer(size) if size else Pretrained(options.model, options.lora)).to(device)
     training, held_out = windows(options.corpus, size.context if size else options.context, device)
     # Every row is seen once before any is seen again.
-    count = options.steps * options.ranks * options.batch
+    count = options.steps * ranks * options.batch
     order = torch.cat([torch.randperm(len(training)) for _ in range(-(-count // len(training)))])
-    picks = order[:count].view(options.steps, options.ranks, -1).to(device)
+    picks = order[:count].view(options.steps, ranks, -1)[:, rank].to(device)
 
-    if size and device.type == "cuda" and not options.fsdp:
-        bare.capture(training[picks[0, 0]], options.compile)
-    model = wrapped(bare, options.fsdp) if dist.is_initialized() else bare
-    steppers = optimizers(bare, trial.optimizer, trial.rate)
-    settings = settings_of(trial, steppers)
-    if dist.is_initialized():
-        if trial.scheme == "exact":
-            settings["weight_codec"] = "exact"
-        state = gradwire.torch.compress(model, **settings)
-        backward = real(model)
-    else:
-        state = gradwire.torch.State(**settings)
-        backward = simulated(model, state, options.ranks, "+whiten" in trial.scheme)
-
+    for block in bare.blocks if options.compile else []:
+        block.compile()
+    model = wrapped(bare, parsed(trial.scheme)[0], options)
+    optimizers = optimizers_of(bare, trial)
+    end = attach(model, optimizers, trial, options.steps)
+    precision = torch.autocast(device.type, torch.bfloat16, enabled=not options.float32)
     for step, pick in enumerate(picks):
         model.zero_grad()
-        backward(training[pick])
+        with precision:
+            loss = model(training[pick])
+        loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        for stepper in steppers:
-            for group in stepper.param_groups:
+        for optimizer in optimizers:
+            for group in optimizer.param_groups:
                 group["lr"] = trial.rate * rate_factor(step, options.steps)
-            stepper.step()
-    bits = 32 * state.bytes_sent / (state.bytes_sent + state.bytes_saved)
-    with evaluating(model):
-        loss = mean(float(loss_of(model, rows)) for rows in held_out[: options.held_out].split(16))
-    result = {
-        **trial._asdict(),
-        "bits": bits,
-        "loss": loss,
-        "seconds": round(time.monotonic() - began),
-    }
-    if not dist.is_initialized() or dist.get_rank() == 0:
-        print(json.dumps(result), flush=True)
+            optimizer.step()
+    result = {**trial._asdict(), "bits": 32 * end()}
+    model.eval()
+    with torch.no_grad(), precision, torch.compiler.set_stance("force_eager"):
+        result["loss"] = mean(float(model(rows)) for rows in held_out[: options.held_out].split(16))
+    if rank == 0:
+        print(json.dumps({**result, "seconds": round(time.monotonic() - began)}), flush=True)
     return result
 
 
@@ -179,24 +201,14 @@ def print_table(results: list[dict[str, Any]]) -> None:
         )
 
 
-def tuned_runs(options: argparse.Namespace, run_all: Any) -> list[dict[str, Any]]:
-    """`run_all` is like `map`."""
-    run, rates = partial(train, options), dict.fromkeys(options.optimizers, options.rates[0])
-    done: dict[Trial, dict[str, Any]] = {}
-    if len(options.rates) > 1:
-        choices = itertools.product(options.optimizers, options.rates)
-        trials = [Trial(*choice, "exact", options.seeds[0]) for choice in choices]
-        done = dict(zip(trials, run_all(run, trials), strict=True))
-        for optimizer in rates:
-            own = [each for each in trials if each.optimizer == optimizer]
-            rates[optimizer] = min((done[each]["loss"], each.rate) for each in own)[1]
-    trials = [
-        Trial(optimizer, rates[optimizer], scheme, seed)
-        for optimizer, scheme, seed in itertools.product(rates, options.schemes, options.seeds)
-    ]
-    missing = [each for each in trials if each not in done]
-    done |= zip(missing, run_all(run, missing), strict=True)
-    return [done[each] for each in trials]
+def tuned_runs(options: argparse.Namespace) -> list[dict[str, Any]]:
+    run, results = functools.cache(functools.partial(train, options)), []
+    for optimizer in options.optimizers:
+        trials = [Trial(optimizer, rate, "exact", options.seeds[0]) for rate in options.rates]
+        best = min(trials, key=lambda each: run(each)["loss"]) if len(trials) > 1 else trials[0]
+        for scheme, seed in itertools.product(options.schemes, options.seeds):
+            results.append(run(best._replace(scheme=scheme, seed=seed)))
+    return results
 
 
 def main() -> None:
@@ -212,30 +224,27 @@ def main() -> None:
     parser.add_argument("--schemes", nargs="+", default=["exact", "auto"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])
     parser.add_argument("--steps", type=int, default=1000)
-    parser.add_argument("--ranks", type=int, default=int(os.environ.get("WORLD_SIZE", 4)))
     parser.add_argument("--batch", type=int, default=16, help="rows for each rank")
     parser.add_argument("--held-out", type=int, default=512, help="rows for the validation loss")
-    parser.add_argument("--fsdp", action="store_true", help="under torchrun, shard the model")
-    parser.add_argument("--device", default="cuda:0" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--jobs", type=int, default=1, help="simulated runs at once")
-    parser.add_argument("--compile", action="store_true", help="on a GPU, use torch.compile")
+    parser.add_argument("--fsdp", action="store_true", help="shard the model")
+    parser.add_argument("--float32", action="store_true", help="in place of autocast to bfloat16")
+    parser.add_argument("--compile", action="store_true", help="use torch.compile")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--backend", default="gloo", help="on gloo, ranks can share a GPU")
     options = parser.parse_args()
-    is_real = "RANK" in os.environ
-    if is_real and (options.jobs > 1 or any("+whiten" in each for each in options.schemes)):
-        parser.error("--jobs and +whiten are for simulated ranks")
-    if options.fsdp and not is_real:
-        parser.error("--fsdp needs real ranks; start this with torchrun")
-    if is_real:
-        dist.init_process_group("gloo" if options.device == "cpu" else "nccl")
-    if options.jobs > 1:
-        with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn")) as pool:
-            results = tuned_runs(options, pool.map)
-    else:
-        results = tuned_runs(options, map)
-    if not is_real or dist.get_rank() == 0:
+    if "RANK" not in os.environ:
+        parser.error("start this with torchrun")
+    if options.fsdp and {parsed(s)[0] for s in options.schemes} & {"diloco", "bf16", "powersgd"}:
+        parser.error("--fsdp goes only with exact, auto and the codecs")
+    if options.device == "cuda":
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+        # A mesh keeps to a GPU that is in use.
+        torch.cuda.init()
+    dist.init_process_group(options.backend)
+    results = tuned_runs(options)
+    if dist.get_rank() == 0:
         print_table(results)
-    if is_real:
-        dist.destroy_process_group()
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
