@@ -52,7 +52,9 @@ class Trainer:
         self.syncing = self.model.no_sync if scheme == "alone" else contextlib.nullcontext
         torch.manual_seed(1 + dist.get_rank())
         if is_gpt2:
-            self.batch = torch.randint(gpt2.VOCABULARY, (batch or 8, gpt2.CONTEXT), device=device)
+            self.batch = torch.randint(
+                gpt2.GPT2.vocabulary, (batch or 8, gpt2.GPT2.context), device=device
+            )
         else:
             self.batch = torch.randn(batch or (8192 if on_gpu else 1), WIDTH, device=device)
 

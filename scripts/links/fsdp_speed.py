@@ -30,13 +30,13 @@ def measure(layout: str, mesh: DeviceMesh, weights: str | None) -> tuple[float, 
     policy = MixedPrecisionPolicy(
         torch.bfloat16, torch.bfloat16 if layout == "FSDP2" else torch.float32
     )
-    for part in [*model.layers[:-1], model]:
+    for part in [*model.blocks[:-1], model]:
         fully_shard(part, mesh=mesh, mp_policy=policy)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     if weights:
         gradwire.torch.compress(model, optimizer, weight_codec=weights)
     torch.manual_seed(1 + dist.get_rank())
-    batch = torch.randint(gpt2.VOCABULARY, (8, gpt2.CONTEXT), device="cuda")
+    batch = torch.randint(gpt2.GPT2.vocabulary, (8, gpt2.GPT2.context), device="cuda")
 
     def train(steps: int) -> torch.Tensor:
         for _ in range(steps):

@@ -59,7 +59,9 @@ class Trainer:
         for _ in range(steps):
             optimizer.zero_grad()
             if self.is_gpu:
-                tokens = torch.randint(gpt2.VOCABULARY, (self.rows, gpt2.CONTEXT), device="cuda")
+                tokens = torch.randint(
+                    gpt2.GPT2.vocabulary, (self.rows, gpt2.GPT2.context), device="cuda"
+                )
                 self.model(tokens).backward()
             else:
                 time.sleep(self.wanted_step)
