@@ -1,9 +1,11 @@
 //! Packing and unpacking one array.
 
-use gradwire::quantize::{self, Decode, DeviceResidual, Element, ElementType, Encode, Residual};
+use gradwire::quantize::{
+    self, Codec, Cpu, Decode, DeviceResidual, Element, ElementType, Encode, Residual,
+};
 use pyo3::prelude::*;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::memory::{Extent, check_apart, element_type, typed};
 use crate::place::{On, Place};
 
@@ -26,6 +28,19 @@ impl Layout {
     #[getter]
     fn packed_bytes(&self) -> usize {
         self.layout.packed_len()
+    }
+
+    /// Whether `codec` can carry values of this layout's type whose largest magnitude is `largest`.
+    fn carries(&self, codec: &str, largest: f64) -> Result<bool> {
+        Ok(codec.parse::<Codec>()?.carries(self.element, largest))
+    }
+
+    /// The largest magnitude among values in host memory, or NaN if they hold one.
+    fn largest(&self, py: Python<'_>, place: Place, values: Extent) -> Result<f64> {
+        let On::Cpu(cpu) = place.on() else {
+            return Err(Error::Refused("the values must be on the CPU".into()));
+        };
+        py.detach(|| typed!(self.element, largest(cpu, values)))
     }
 
     fn encode(
@@ -52,6 +67,11 @@ impl Layout {
         let (on, how) = (place.on(), Decode::new(&self.layout).seed(seed));
         py.detach(|| typed!(self.element, decode(on, how, packed, values)))
     }
+}
+
+fn largest<T: Element>(cpu: &Cpu, values: Extent) -> Result<f64> {
+    // SAFETY: Python vouches for the extent, which holds plain numbers.
+    Ok(cpu.largest::<T>(unsafe { values.read() }?))
 }
 
 fn encode<T: Element>(

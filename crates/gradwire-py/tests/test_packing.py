@@ -51,6 +51,19 @@ def test_a_residual_holds_what_was_lost():
     assert_error(out + residual, values, below=1e-6)
 
 
+@pytest.mark.parametrize("dtype", [*FLOATS, torch.float64], ids=str)
+def test_values_that_a_codec_would_ruin_are_packed_exactly(dtype):
+    for odd in [-torch.inf, torch.nan, torch.finfo(dtype).min]:
+        values = noise((130, 1024), 0).to(dtype)
+        values[-1, -1] = odd
+        for codec in ["rot4", "cntk1"]:
+            packed = encode(values, codec)
+            assert packed.codec == "exact"
+            torch.testing.assert_close(decode(packed), values, rtol=0, atol=0, equal_nan=True)
+    for value in [1e300, 1e-300]:
+        assert decode(encode(np.full(3, value))).tolist() == [value] * 3
+
+
 def test_bad_arguments_raise_and_name_the_cause():
     array, tensor = np.ones((4, 8), "float32"), torch.ones(4, 8, device=DEVICE)
     packed, frozen, freed = encode(array), array.copy(), tensor.clone()

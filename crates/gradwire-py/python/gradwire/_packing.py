@@ -28,6 +28,9 @@ def encode(
 ) -> Packed[Array]:
     """Packs a contiguous NumPy array or tensor, on the device where it is.
 
+    Values that the codec would ruin, such as a mask of `-inf`, are packed with `exact` instead, and
+    the result's `codec` says so. To find that out, a call on a GPU waits for the values.
+
     The errors of the `rot` codecs average out over calls only if each has a new `seed`.
 
     `residual` gives error feedback: it is added to the values, and then replaced by what was lost.
@@ -42,6 +45,9 @@ def encode(
         _arrays.check_same_device(source, kept, "the input and the residual")
         _check_shape(kept, source.shape, "the residual")
         feedback = kept.extent
+    if not layout.carries(codec, _largest(values, source, layout)):
+        codec = "exact"
+        layout = Layout(codec, source.dtype, source.shape)
     data = _arrays.empty(values, [layout.packed_bytes], "uint8")
     target = _arrays.inspect(data, "the packed data", ["uint8"])
     with _arrays.running_on(source.device) as place:
@@ -74,6 +80,16 @@ def decode(packed: Packed[Any], *, out: Any = None) -> Any:
     with _arrays.running_on(source.device) as place:
         layout.decode(place, seed, source.extent, target.extent)
     return out
+
+
+def _largest(values: Any, source: _arrays.CheckedArray, layout: Layout) -> float:
+    """The largest magnitude, or NaN if there is one."""
+    if source.device == "cpu":
+        return layout.largest(_arrays.host(), source.extent)
+    if values.numel() == 0:
+        return 0.0
+    lowest, highest = values.detach().aminmax()
+    return float(highest.maximum(-lowest))
 
 
 def _check_shape(memory: _arrays.CheckedArray, shape: tuple[int, ...], role: str) -> None:
