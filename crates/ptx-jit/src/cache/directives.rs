@@ -1,6 +1,6 @@
 //! Finds the headers that C++ text names, without running the preprocessor.
 
-use memchr::{memchr, memmem, memrchr};
+use memchr::{memchr, memchr_iter, memmem, memrchr};
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Include {
@@ -32,6 +32,39 @@ pub(super) fn names_in_macros(text: &[u8]) -> impl Iterator<Item = Include> {
             let name = text[at + "define".len()..].trim_ascii_start();
             header_name(&name[name.iter().position(u8::is_ascii_whitespace)?..])
         })
+}
+
+/// Whether a macro, or an argument of a computed include, [leads outside](leads_outside).
+pub(super) fn has_piece_that_leads_outside(text: &[u8]) -> bool {
+    let operands = |directive: &'static str| {
+        let found = memmem::find_iter(text, directive).filter(|&at| opens_directive(&text[..at]));
+        found.map(move |at| text[at + directive.len()..].trim_ascii_start())
+    };
+    let values = operands("define").filter_map(|name| {
+        let end = name.iter().position(|byte| b" \t\n)".contains(byte))?;
+        Some(&name[end + usize::from(name[end] == b')')..])
+    });
+    let computed = operands("include").filter(|operand| header_name(operand).is_none());
+    values.chain(computed).any(leads_outside)
+}
+
+/// Whether the first line of `text` has an absolute path or a `..`, from which macros could
+/// assemble the name of a file outside every include path. A name in quotes cannot be a piece of one.
+pub(super) fn leads_outside(text: &[u8]) -> bool {
+    let mut line_ends = memchr_iter(b'\n', text);
+    let end = line_ends.find(|&at| !text[..at].trim_ascii_end().ends_with(b"\\"));
+    let line = &text[..end.unwrap_or(text.len())];
+    let comment = ["//", "/*"].map(|start| memmem::find(line, start.as_bytes()));
+    let line = &line[..comment.into_iter().flatten().min().unwrap_or(line.len())];
+    let goes_up = |piece: &[u8]| {
+        let mut parts = piece.split(|byte| b"/)>".contains(byte));
+        parts.any(|part| part.trim_ascii() == b"..")
+    };
+    // No division can stand where a piece starts.
+    let mut pieces = line
+        .split(|byte| b"(,<\\".contains(byte))
+        .map(<[u8]>::trim_ascii);
+    pieces.any(|piece| !piece.starts_with(b"\"") && (piece.starts_with(b"/") || goes_up(piece)))
 }
 
 pub(super) fn header_name(text: &[u8]) -> Option<Include> {
@@ -90,6 +123,21 @@ mod tests {
     fn prose_and_line_comments_are_not_includes() {
         let text = b"// #include \"a.h\"\n * #include <b.h>\nint include = 1; // we include <c.h>\n#ifdef __has_include\n";
         assert_eq!(includes(text).count(), 0);
+    }
+
+    #[test]
+    fn only_a_path_can_lead_outside() {
+        let leads = |text: &str| has_piece_that_leads_outside(text.as_bytes());
+        let paths = [
+            "#define ROOT /opt/x",
+            "#define UP ..",
+            "#define H(x) <../x.h>",
+            "#include STR(a/../../b.h)",
+        ];
+        assert_eq!(paths.map(leads), [true; 4]);
+        let others = "#define HALF(a, ...) (a) / 2 /* /opt */\n#define EMPTY\n// ..\n#define ROOT a/b\n\
+                      #define NAME \"/opt/../a.h\"\n#include <../b.h>\n#define C // ..";
+        assert!(!leads(others));
     }
 
     #[test]

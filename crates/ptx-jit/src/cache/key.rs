@@ -12,7 +12,7 @@ use std::sync::Arc;
 use walkdir::WalkDir;
 use xxhash_rust::xxh3::Xxh3Default;
 
-use super::directives::{Include, header_name};
+use super::directives::{Include, header_name, leads_outside};
 use super::scan::{FileId, Scan, Scans, id, stamp};
 use crate::Program;
 
@@ -119,10 +119,16 @@ impl<'a> Search<'a> {
         if !self.computing_folders.is_empty() {
             let definitions =
                 values(options, ["--define-macro", "-D"]).filter_map(|text| text.split_once('='));
-            for include in definitions.filter_map(|(_, value)| header_name(value.as_bytes())) {
+            let definitions = Vec::from_iter(definitions.map(|(_, value)| value.as_bytes()));
+            for include in definitions.iter().filter_map(|value| header_name(value)) {
                 self.follow(&include, &home);
             }
             self.follow_all(true);
+            if definitions.into_iter().any(leads_outside)
+                || self.files.iter().any(|(scan, _)| scan.leads_outside)
+            {
+                return None;
+            }
             self.list_folders()?;
         }
         for (scan, _) in &self.files {

@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::directives::{Include, includes, names_in_macros};
+use super::directives::{Include, has_piece_that_leads_outside, includes, names_in_macros};
 
 /// How old a file must be before its scan is remembered. Some file systems keep times only this
 /// finely, so a younger file could change again and keep the same time.
@@ -19,6 +19,7 @@ pub(super) struct Scan {
     pub(super) hash: u128,
     pub(super) includes: Vec<Include>,
     pub(super) names_in_macros: Vec<Include>,
+    pub(super) leads_outside: bool,
 }
 
 impl Scan {
@@ -27,6 +28,7 @@ impl Scan {
             hash: xxh3_128(text),
             includes: includes(text).collect(),
             names_in_macros: names_in_macros(text).collect(),
+            leads_outside: has_piece_that_leads_outside(text),
         })
     }
 }

@@ -110,6 +110,19 @@ fn a_header_that_a_macro_names_is_followed() {
 
 #[test]
 #[ignore = "needs NVRTC"]
+fn a_header_outside_every_folder_whose_name_macros_assemble_is_never_stale() {
+    let project = Project::new();
+    project.write("first/other.h", "");
+    let source = "#define TEXT(x) #x\n#define PICK(x) TEXT(x.h)\n#include PICK(STEM)";
+    let program = project.program(source).define("STEM", "../outside");
+    for value in [111, 222] {
+        project.write("outside.h", &format!("#define VALUE {value}\n"));
+        assert!(!project.hits(&program, value));
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
 fn a_header_appearing_is_a_miss() {
     let project = Project::new();
     let program = project.program("#include <a.h>");
