@@ -159,7 +159,8 @@ class Replica:
         plan = channel.plan((keys, first.dtype, is_whole), describe, group, first)
         begins, self.begins, flat = self.begins, False, plan.call.flat
 
-        def send(buffer: Tensor) -> Future[Tensor] | None:
+        # Unquoted, this annotation would take microseconds for each bucket.
+        def send(buffer: Tensor) -> "Future[Tensor] | None":
             return channel.reduce(plan, buffer, buffer, begins, in_background=True)
 
         future = flat.through(buffers, send) if flat else send(first)

@@ -71,7 +71,9 @@ class InOrder:
             else:
                 sends += [(peer, part(ends)) for peer, ends in transfer.sends]
                 receives += [(peer, part(ends)) for peer, ends in transfer.receives]
-        self.in_flight.append(works + self.link.post(sends, receives))
+        if sends or receives:
+            works += self.link.post(sends, receives)
+        self.in_flight.append(works)
 
     def finish(self) -> None:
         for work in filter(None, self.in_flight.pop(0)):
