@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from gradwire.torch._channel.transport import NcclLink, connect
+from gradwire.torch._channel.transport import GlooLink, NcclLink, connect
 from gradwire.torch._private_torch import local
 from ranks import DEVICE
 from sites import Net, batch, everything, job, through_a_file, train, weights
@@ -171,7 +171,7 @@ def test_sites_talk_over_gloo_whatever_their_group_has():
         train(model, optimizer, range(6))
         sites.synchronize()
         used = sites._peers.channel.group()
-        assert used is not group and connect(used, sites._site.device).backend == "gloo"
+        assert used is not group and isinstance(connect(used, sites._site.device), GlooLink)
     assert_same_on_all_ranks(everything(model))
 
 

@@ -64,6 +64,11 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor).detach()
 
 
+def addresses(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Those of each tensor's `local` values."""
+    return [getattr(each, "_local_tensor", each).data_ptr() for each in tensors]
+
+
 def persistent_buffers(model: torch.nn.Module) -> list[Callable[[], torch.Tensor]]:
     """For each buffer that a state_dict holds, a function that gives its present tensor."""
     getters: dict[int, Callable[[], torch.Tensor]] = {

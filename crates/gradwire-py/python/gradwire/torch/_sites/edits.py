@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .._private_torch import norms
+from .._private_torch import addresses, local, norms
 
 SAMPLES = 64
 ROUNDING = 1e-6
@@ -68,18 +68,18 @@ class Watch:
 
     def _measure(self) -> Tensor:
         """A row for each tensor: the sum of its magnitudes, and its samples."""
-        nothing = self.nothing
-        tensors = [t if is_averaged(t := source()) else nothing for source in self.sources]
-        if not tensors:
+        nothing, own = self.nothing, [source() for source in self.sources]
+        if not own:
             return nothing.new_empty(0, 1 + SAMPLES)
-        if (addresses := [each.data_ptr() for each in tensors]) != self.addresses:
-            self.addresses = addresses
+        if (now := addresses(own)) != self.addresses:
+            tensors = [each if is_averaged(each) else nothing for each in map(local, own)]
             self.views = [t.as_strided([SAMPLES], [(t.numel() - 1) // SAMPLES]) for t in tensors]
-        sizes, samples = (
-            torch.stack([each.to(nothing.device) for each in parts])
-            for parts in (norms(tensors, 1, dtype=nothing.dtype), self.views)
-        )
-        return torch.cat([sizes[:, None], samples], 1)
+            self.addresses, self.tensors = now, tensors
+            self.is_scattered = any(each.device != nothing.device for each in tensors)
+        sizes, views = norms(self.tensors, 1, dtype=nothing.dtype), self.views
+        if self.is_scattered:
+            sizes, views = ([each.to(nothing.device) for each in side] for side in (sizes, views))
+        return torch.cat([torch.stack(sizes)[:, None], torch.cat(views).view(-1, SAMPLES)], 1)
 
 
 def is_averaged(tensor: Tensor) -> bool:

@@ -56,12 +56,11 @@ class Site:
         self.copies = Copies(wrapped, [*in_model, *optimized])
         self.edited = torch.zeros(len(self.sources), dtype=torch.bool, device=self.device)
         """The tensors that the user has changed since the sites last averaged them."""
-        reads = [functools.partial(self.tensor, index) for index in range(len(self.sources))]
         count = len(self.trained)
-        self.weights = Watch(reads[:count], self.edited[:count], self.wide, every)
-        self.others = Watch(reads[count:], self.edited[count:], self.wide, 0)
-        self.moving = {each: set(self.parameters) for each in self.optimizers}
-        """The parameters that were not frozen in each optimizer's last step."""
+        self.weights = Watch(self.sources[:count], self.edited[:count], self.wide, every)
+        self.others = Watch(self.sources[count:], self.edited[count:], self.wide, 0)
+        self.moving = {each: {*map(id, self.parameters)} for each in self.optimizers}
+        """The ids of the parameters that were not frozen in each optimizer's last step."""
         self.frozen: list[int] = []
 
         self.groups: list[dist.ProcessGroup] = []
@@ -119,12 +118,12 @@ class Site:
         # A rate of zero for all is the start or the end of a schedule.
         if any(map(_has_no_rate, groups)) and not all(map(_has_no_rate, self._param_groups())):
             groups = [each for each in groups if not _has_no_rate(each)]
-        self.moving[optimizer] = {p for each in groups for p in each["params"] if p.requires_grad}
+        self.moving[optimizer] = {id(p) for own in groups for p in own["params"] if p.requires_grad}
 
     def mark_frozen(self) -> None:
         """To freeze a parameter is an edit, so that the outer momentum lets go of it."""
         moving = set().union(*self.moving.values())
-        frozen = [index for index, each in enumerate(self.parameters) if each not in moving]
+        frozen = [index for index, each in enumerate(self.parameters) if id(each) not in moving]
         if newly := sorted({*frozen} - {*self.frozen}):
             self.edited[newly] = True
         self.frozen = frozen
