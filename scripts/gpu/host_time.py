@@ -3,8 +3,8 @@
 The rank runs its real schedules and kernels through the real NCCL link, but it sends to itself.
 Each collective of a host or a seat is one call of PyTorch's on a group of one rank. For an
 all-to-all, NCCL is also handed a send and a receive for every other member, as it would be on a
-real group; Python makes those calls, which overstates them. An all-gather is a ring or a tree,
-whose cost to the host does not grow with its members, so one copy stands in for it.
+real group. PyTorch does that in a loop of C++, so this needs a C compiler. An all-gather is a
+ring or a tree, whose cost to the host does not grow with its members, so a copy stands in for it.
 
 The GPU is idle at the start of each collective, so the host never waits for it.
 """
@@ -12,10 +12,11 @@ The GPU is idle at the start of each collective, so the host never waits for it.
 import ctypes
 import math
 import statistics
+import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -46,38 +47,60 @@ MODULES: list[Sequence[tuple[int, ...]]] = [
 ]
 
 
+SEND_TO_ITSELF = """
+typedef int Message(char *, long, int, int, void *, void *);
+Message ncclSend, ncclRecv;
+int send_to_itself(char *source, char *target, long size, long count, void *group, void *stream) {
+    int failed = 0;
+    for (long at = 0; at < count * size; at += size) {
+        failed |= ncclSend(source + at, size, 0, 0, group, stream);
+        failed |= ncclRecv(target + at, size, 0, 0, group, stream);
+    }
+    return failed;
+}
+"""
+
+
+@cache
+def native() -> ctypes.CDLL:
+    """The loop above, and the NCCL that PyTorch has loaded."""
+    ctypes.CDLL("libnccl.so.2", ctypes.RTLD_GLOBAL)
+    with tempfile.TemporaryDirectory() as folder:
+        command = ["cc", "-O2", "-shared", "-fPIC", "-xc", "-", "-o", f"{folder}/loop.so"]
+        subprocess.run(command, input=SEND_TO_ITSELF.encode(), check=True)
+        ctypes.CDLL(f"{folder}/loop.so", ctypes.RTLD_GLOBAL)
+    library = ctypes.CDLL(None)
+    library.send_to_itself.argtypes = [ctypes.c_size_t] * 6
+    return library
+
+
 class Echo:
-    """Stands for the process group of a host or a seat."""
+    """Stands for the process group of a host or a seat, whose first member is this rank."""
 
     def __init__(self, members: int, stream: int) -> None:
-        self.members, self.stream, self.nccl = members, stream, ctypes.PyDLL("libnccl.so.2")
         alone: Any = dist.group.WORLD
-        self.alone, self.communicator = alone, alone._get_backend(torch.device("cuda"))._comm_ptr()
-        for call in self.nccl.ncclSend, self.nccl.ncclRecv:
-            call.argtypes = [ctypes.c_size_t] * 6
+        self.members, self.alone = members, alone
+        self.where = alone._get_backend(torch.device("cuda"))._comm_ptr(), stream
 
-    def _launch(self, pairs: Iterable[tuple[int, int, int]], call: Callable[[], Any]) -> Any:
-        """Makes PyTorch's call, whose one launch also has these sources, targets and sizes."""
-        send, receive, communicator = self.nccl.ncclSend, self.nccl.ncclRecv, self.communicator
-        stream, failed = self.stream, self.nccl.ncclGroupStart()
-        for source, target, size in pairs:
-            failed |= send(source, size, 0, 0, communicator, stream)
-            failed |= receive(target, size, 0, 0, communicator, stream)
+    def _launch(self, call: Callable[[], Any], source: int, target: int, size: int) -> Any:
+        """Makes PyTorch's call, and adds a message of this size for each other member."""
+        nccl = native()
+        failed = nccl.ncclGroupStart()
+        failed |= nccl.send_to_itself(source, target, size, self.members - 1, *self.where)
         work = call()
-        assert not failed | self.nccl.ncclGroupEnd()
+        assert not failed | nccl.ncclGroupEnd()
         return work
 
     def alltoall_base(self, output: torch.Tensor, input: torch.Tensor, *rest: Any) -> Any:
-        size, source, target = input.nbytes // self.members, input.data_ptr(), output.data_ptr()
-        others = ((source + at, target + at, size) for at in range(size, input.nbytes, size))
-        return self._launch(
-            others, partial(self.alone.alltoall_base, output[:size], input[:size], *rest)
-        )
+        size = input.nbytes // self.members
+        call = partial(self.alone.alltoall_base, output[:size], input[:size], *rest)
+        return self._launch(call, input.data_ptr() + size, output.data_ptr() + size, size)
 
     def alltoall(self, outputs: list[torch.Tensor], inputs: list[torch.Tensor], how: Any) -> Any:
-        pairs = zip(inputs[1:], outputs[1:], strict=True)
-        others = ((a.data_ptr(), b.data_ptr(), min(a.nbytes, b.nbytes)) for a, b in pairs)
-        return self._launch(others, partial(self.alone.alltoall, outputs[:1], inputs[:1], how))
+        """The other members' parts follow each other, and are about as long."""
+        size = min(each.nbytes for each in inputs[1:] + outputs[1:])
+        call = partial(self.alone.alltoall, outputs[:1], inputs[:1], how)
+        return self._launch(call, inputs[1].data_ptr(), outputs[1].data_ptr(), size)
 
     def _allgather_base(self, output: torch.Tensor, input: torch.Tensor, options: Any) -> Any:
         # Rank 0's own part comes first.
