@@ -6,6 +6,7 @@ import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -77,6 +78,19 @@ def join(rank, ranks, port, parameters=None, timeout=0.3):
 def test_missing_ranks_are_named_after_the_timeout(port):
     with pytest.raises(TimeoutError, match=r"after 0\.3 s waiting for rank 1, rank 2;"):
         join(0, 3, port)
+
+
+def test_nccl_is_bound_to_the_gpu_of_the_local_rank(port):
+    with (
+        mock.patch.multiple(
+            torch.cuda, is_available=lambda: True, device_count=lambda: 8, set_device=id
+        ),
+        mock.patch.object(dist, "init_process_group", side_effect=InterruptedError) as start,
+        pytest.raises(InterruptedError),
+        cluster.join(Seat(0, 1, 3, "127.0.0.1", port), Settings(None, None, "gpu", 60, False)),
+    ):
+        pass
+    assert start.call_args.kwargs["device_id"] == torch.device("cuda", 3)
 
 
 def test_a_missing_rank_0_is_an_error_too(port):
