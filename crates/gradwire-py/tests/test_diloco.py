@@ -9,7 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from gradwire.torch import DiLoCo
-from gradwire.torch._sites.outer import Band, Reading, cut
+from gradwire.torch._sites.bands import Band, cut
+from gradwire.torch._sites.reading import Reading
 from ranks import DEVICE
 from sites import Net, batch, everything, job, train, weights
 from support import Probe, assert_error, assert_same_on_all_ranks, flat, noise, subgroup

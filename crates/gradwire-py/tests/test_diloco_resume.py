@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from gradwire.torch import DiLoCo
 from gradwire.torch._channel import Channel
-from gradwire.torch._sites.outer import Reading
+from gradwire.torch._sites.reading import Reading
 from ranks import BACKEND, DEVICE, Ranks
 from released import pattern
 from sites import Net, batch, everything, job, through_a_file, train, weights

@@ -19,7 +19,6 @@ from .averaging import numbers_in
 from .clock import Clock
 from .peers import Peers, checksum, group_of
 from .site import Site, ranks_of
-from .snapshot import resume, snapshot
 from .turns import Turns
 
 MOST_RATIO_OF_RATES = 1.1
@@ -136,7 +135,7 @@ class DiLoCo:
         """A copy of the outer state and of this site's weights, which loads with
         `weights_only=True`. It waits for no other rank, and also works after a site has died."""
         is_new = not self._has_met and self._loaded_from is None
-        return saved_form.write(snapshot(self._turns, self._peers.rank, is_new), self._site.shard)
+        return saved_form.write(self._turns.snapshot(self._peers.rank, is_new), self._site.shard)
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Continues from `state_dict`, and sets the model's weights. If it raises, nothing changes.
@@ -151,7 +150,7 @@ class DiLoCo:
             for index, (values, theirs) in self._displaced.items():
                 if checksum(site.tensor(index)) == theirs:
                     site.tensor(index).copy_(values)
-            resume(self._turns, loaded)
+            self._turns.resume(loaded)
         self._loaded_from, self._has_met = loaded.site, False
 
     def _get_ready(self) -> None:

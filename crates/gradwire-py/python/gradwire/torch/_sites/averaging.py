@@ -6,11 +6,14 @@ travel. So a frozen model or a constant mask costs one value a tensor.
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from .outer import Band, Outer, Reading
+from .bands import Band
+from .reading import Reading
+from .site import Site
 
 
 class Averaging:
@@ -20,8 +23,8 @@ class Averaging:
     start = -1
     """Stands for its place in a saved state, where a fragment has its start."""
 
-    def __init__(self, outer: Outer) -> None:
-        self.outer, self.site = outer, (site := outer.site)
+    def __init__(self, site: Site, anchors: Sequence[Tensor], momenta: Sequence[Tensor]) -> None:
+        self.site, self.anchors, self.momenta = site, anchors, momenta
         self.count = len(site.sources)
         self.changed = torch.zeros_like(site.edited)
         """The tensors that have ever been edited, and so belong in a saved state."""
@@ -44,7 +47,7 @@ class Averaging:
     def choose(self) -> None:
         site, wanted = self.site, self.wanted()
         # Ranks of one site differ in these, as soon as they have seen different batches.
-        whole = [i for i in wanted if i not in site.trained and not _is_sharded(site.sources[i]())]
+        whole = [i for i in wanted if i not in site.trained and not site.is_sharded(i)]
         self.chosen = [*whole, *sorted({*wanted} - {*whole})]
         self.sizes = [site.tensor(index).numel() for index in self.chosen]
         self.whole = slice(self.count, self.count + sum(self.sizes[: len(whole)]))
@@ -69,7 +72,7 @@ class Averaging:
         return message
 
     def merge(self, mean: Tensor, sent: Tensor) -> None:
-        site, outer, trained = self.site, self.outer, len(self.site.trained)
+        site, trained = self.site, len(self.site.trained)
         site.others.look()
         shares, own, now = mean[: self.count], sent[self.count :], self._values()
         spread = self._spread(shares)
@@ -85,9 +88,9 @@ class Averaging:
         for index, values in zip(self.chosen, new.split(self.sizes), strict=True):
             site.write(index, values)
             if index in site.trained:
-                anchor = outer.anchors[index].to(site.device)
-                outer.anchors[index].copy_(values.where(shares[index] > 0, anchor))
-                outer.momenta[index].zero_()
+                anchor = self.anchors[index].to(site.device)
+                self.anchors[index].copy_(values.where(shares[index] > 0, anchor))
+                self.momenta[index].zero_()
             else:
                 self.sound[index] = values.where(~values.isnan(), self.sound.get(index, values))
         site.others.accept()
@@ -119,7 +122,3 @@ class Averaging:
 
 def numbers_in(flags: Tensor) -> list[int]:
     return [index for index, flag in enumerate(flags.tolist()) if flag]
-
-
-def _is_sharded(tensor: Tensor) -> bool:
-    return hasattr(tensor, "device_mesh")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from .._private_torch import has_step_hooks, local
+from .._private_torch import local
 from .._training import unwrapped
 
 ATTRIBUTE = "_gradwire_clock"
@@ -62,14 +62,6 @@ class Clock:
             self.stepped = set()
         if is_complete or is_repeated:
             self.tick()
-
-
-def check_hooks(optimizer: Optimizer) -> None:
-    if not has_step_hooks(optimizer):
-        raise TypeError(
-            f"{type(optimizer).__name__} has not run Optimizer.__init__, so DiLoCo cannot hook "
-            "into its steps; pass the optimizer that it wraps"
-        )
 
 
 def _only_makes_its_state(optimizer: Optimizer) -> bool:

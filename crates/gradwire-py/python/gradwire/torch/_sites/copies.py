@@ -13,15 +13,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._private_torch import local
-from .._training import unwrapped
 
 NEAR = 0.5
 """A copy is closer to its parameter than this share of the parameter's norm."""
 
 
 class Copies:
-    def __init__(self, given: list[Any], known: list[Tensor]) -> None:
-        """`given` are the optimizers with their wrappers, and `known` the model's parameters."""
+    def __init__(self, given: list[tuple[Any, Optimizer]], known: list[Tensor]) -> None:
+        """`given` has each optimizer after its wrapper, and `known` the model's parameters."""
         self.unsearched, self.known = given, {id(each) for each in known}
         self.keys: dict[Optimizer, list[str]] = {}
         """The keys of the copies in each optimizer's state."""
@@ -32,10 +31,9 @@ class Copies:
 
     def search(self) -> None:
         """Most optimizers make their state in a step, so this is called until they have one."""
-        self.unsearched = [each for each in self.unsearched if not self._search(each)]
+        self.unsearched = [each for each in self.unsearched if not self._search(*each)]
 
-    def _search(self, given: Any) -> bool:
-        optimizer = unwrapped(given)
+    def _search(self, given: Any, optimizer: Optimizer) -> bool:
         own = [each for group in optimizer.param_groups for each in group["params"]]
         largest = max(own, key=lambda each: (bool(optimizer.state.get(each)), local(each).numel()))
         weights, state = local(largest), optimizer.state.get(largest, {})

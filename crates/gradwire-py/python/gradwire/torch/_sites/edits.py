@@ -76,7 +76,7 @@ class Watch:
             self.views = [t.as_strided([SAMPLES], [(t.numel() - 1) // SAMPLES]) for t in tensors]
             self.addresses, self.tensors = now, tensors
             self.is_scattered = any(each.device != nothing.device for each in tensors)
-        sizes, views = norms(self.tensors, 1, dtype=nothing.dtype), self.views
+        sizes, views = [*norms(self.tensors, 1, dtype=nothing.dtype)], self.views
         if self.is_scattered:
             sizes, views = ([each.to(nothing.device) for each in side] for side in (sizes, views))
         return torch.cat([torch.stack(sizes)[:, None], torch.cat(views).view(-1, SAMPLES)], 1)

@@ -1,56 +1,13 @@
 """The outer state, its fragments, and the arithmetic of their outer steps."""
 
 import itertools
-import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
+from .bands import Band, cut, size_of
 from .site import Site
-
-EXACT_BELOW = 4096
-"""Smaller bands travel exactly."""
-
-
-class Band(NamedTuple):
-    """Consecutive rows of one of a site's tensors."""
-
-    number: int
-    first_row: int
-    shape: tuple[int, ...]
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def rows(self) -> slice:
-        return slice(self.first_row, self.first_row + self.shape[0])
-
-
-def cut(bands: Sequence[Band], count: int) -> list[list[Band]]:
-    """Cuts bands, in their order and between rows, into parts of about one size."""
-    parts: list[list[Band]] = [[] for _ in range(count)]
-    total, position = sum(band.size for band in bands), 0
-    for band in (each for each in bands if each.size):
-        rows, start = band.shape[0], 0
-        row_size = band.size // rows
-        for index, part in enumerate(parts):
-            end = min(max((total * (index + 1) // count - position) // row_size, start), rows)
-            # A sliver would travel exactly, so it stays with the rest of its tensor.
-            if (rows - end) * row_size < EXACT_BELOW and end > start:
-                end = rows
-            elif (end - start) * row_size < EXACT_BELOW:
-                continue
-            if end > start:
-                part.append(
-                    Band(band.number, band.first_row + start, (end - start, *band.shape[1:]))
-                )
-            start = end
-        position += band.size
-    return parts
 
 
 class Fragment:
@@ -128,7 +85,7 @@ class Outer:
         self.anchors, self.momenta = self.anchor.split(sizes), self.momentum.split(sizes)
         """The part of each tensor."""
         parts = cut(bands, count)
-        sizes = [sum(band.size for band in part) for part in parts]
+        sizes = [size_of(part) for part in parts]
         each = zip(parts, self.anchor.split(sizes), self.momentum.split(sizes), strict=True)
         self.fragments = [Fragment(site, *own) for own in each]
         self.anchor_at_the_weights()
@@ -145,21 +102,3 @@ class Outer:
         """The GPU copies an offloaded state in its own time, so the host waits before using it."""
         if self.is_offloaded:
             torch.cuda.current_stream(self.site.device).synchronize()
-
-
-class Reading:
-    """A value that a GPU works out by itself. The host reads it some steps later, so that the GPU
-    never runs out of queued work."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.on_host, self.arrival = tensor.to("cpu", non_blocking=True, copy=True), None
-        if tensor.is_cuda:
-            self.arrival = torch.cuda.current_stream(tensor.device).record_event()
-
-    def is_immediate(self) -> bool:
-        return self.arrival is None
-
-    def value(self) -> Tensor:
-        if self.arrival is not None:
-            self.arrival.synchronize()
-        return self.on_host

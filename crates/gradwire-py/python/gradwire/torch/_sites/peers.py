@@ -17,7 +17,7 @@ from torch.futures import Future
 from .._channel import Channel
 from .._channel.call import Call, Entry, Policy
 from .._channel.settings import Settings
-from .outer import EXACT_BELOW
+from .bands import EXACT_BELOW
 
 _under_way: list[Future[Tensor]] = []
 

@@ -10,9 +10,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .._private_torch import local, persistent_buffers
-from .._training import listed, told
-from .clock import check_hooks
+from .._private_torch import has_step_hooks, local, persistent_buffers
+from .._training import listed, told, unwrapped
 from .copies import Copies
 from .edits import Watch, is_averaged
 
@@ -29,7 +28,11 @@ class Site:
         if not self.optimizers:
             raise ValueError("the list of optimizers is empty")
         for each in self.optimizers:
-            check_hooks(each)
+            if not has_step_hooks(each):
+                raise TypeError(
+                    f"{type(each).__name__} has not run Optimizer.__init__, so DiLoCo cannot hook "
+                    "into its steps; pass the optimizer that it wraps"
+                )
         self.reshard()
         in_model, optimized = dict.fromkeys(model.parameters()), self._optimized()
         if not any(each in in_model for each in optimized):
@@ -53,7 +56,7 @@ class Site:
         self.wide = functools.reduce(torch.promote_types, dtypes, torch.float32)
 
         wrapped = list(given) if isinstance(given, list | tuple) else [given]
-        self.copies = Copies(wrapped, [*in_model, *optimized])
+        self.copies = Copies([(each, unwrapped(each)) for each in wrapped], [*in_model, *optimized])
         self.edited = torch.zeros(len(self.sources), dtype=torch.bool, device=self.device)
         """The tensors that the user has changed since the sites last averaged them."""
         count = len(self.trained)
@@ -78,6 +81,9 @@ class Site:
 
     def tensors(self) -> list[Tensor]:
         return [local(source()) for source in self.sources]
+
+    def is_sharded(self, index: int) -> bool:
+        return hasattr(self.sources[index](), "device_mesh")
 
     def write(self, index: int, new: Tensor, rows: slice = slice(None)) -> None:
         """Sets rows of a tensor, and moves the optimizer's copies of them as far."""

@@ -6,13 +6,17 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.futures import Future
 from torch.nn.functional import pad
 
+from .._saved.sites import Saved
 from .arguments import Arguments
-from .averaging import Averaging
-from .outer import Fragment, Outer, Reading, cut
+from .averaging import Averaging, numbers_in
+from .bands import cut, size_of
+from .outer import Fragment, Outer
+from .reading import Reading
 from .site import Site
 
 
@@ -43,7 +47,7 @@ class Turns:
         self.average, self.before_sending = average, before_sending
         every, count = arguments.every, arguments.fragments
         self.outer = Outer(site, count, offload)
-        self.averaging = Averaging(self.outer)
+        self.averaging = Averaging(site, self.outer.anchors, self.outer.momenta)
         self.parts: list[Fragment | Averaging] = [*self.outer.fragments, self.averaging]
         self.phases = [*((index + 1) * every // count for index in range(count)), every]
         """For each part, the step of a period after which it is sent, counted from 1."""
@@ -83,6 +87,56 @@ class Turns:
             self._merge_all()
         self._review()
 
+    def snapshot(self, rank: int, is_new: bool) -> Saved:
+        """Changes nothing. A run that `is_new` starts from the weights that the model has now."""
+        site, outer, averaging = self.site, self.outer, self.averaging
+        outer.wait_for_copies()
+        edited, calm, _ = site.weights.peek()
+        edited = torch.cat([edited, site.others.peek()[0]]) & (not is_new)
+        kept = {*range(site.buffers.stop), *numbers_in(edited | averaging.changed)}
+        weights = {index: site.tensor(index) for index in sorted(kept)}
+        return Saved(
+            self.step,
+            self.outer_steps,
+            self.skipped,
+            self.unread_skips(),
+            rank,
+            torch.cat([weights[i].flatten() for i in site.trained]) if is_new else outer.anchor,
+            outer.momentum,
+            weights,
+            unmerged=[(each.part.start, each.due or 0, each.sent) for each in self.under_way],
+            edited=numbers_in(edited),
+            frozen=site.frozen,
+            wanted=averaging.wanted(),
+            calm=(site.weights.calm if is_new else calm).tolist(),
+        )
+
+    def resume(self, saved: Saved) -> None:
+        site, outer, averaging = self.site, self.outer, self.averaging
+        for arrival in filter(None, [each.arrival for each in self.under_way]):
+            arrival.wait()
+        site.reshard()
+        outer.wait_for_copies()
+        outer.anchor.copy_(saved.anchor)
+        outer.momentum.copy_(saved.momentum)
+        for index, values in saved.weights.items():
+            site.tensor(index).copy_(values)
+        site.others.accept()
+        site.edited.zero_()[saved.edited] = True
+        site.frozen, site.weights.calm = saved.frozen, site.weights.calm.new_tensor(saved.calm)
+        averaging.changed[list(saved.weights)] = True
+        averaging.want(saved.wanted)
+        averaging.choose()
+        self.step, self.outer_steps, self.skipped = saved[:3]
+        self.skips = [Reading(torch.tensor(saved.unreported, device="cpu"))]
+        # With other fragments, a change that was under way stays in the weights until its turn.
+        by_place = {(part.start, size_of(part.bands)): part for part in self.parts}
+        self.under_way = deque(
+            Parcel(by_place[start, len(sent)], sent.to(site.device, site.wide), due)
+            for start, due, sent in saved.unmerged
+            if (start, len(sent)) in by_place
+        )
+
     def _leaving(self) -> list[Fragment | Averaging]:
         phase = (self.step - 1) % self.arguments.every + 1
         return [part for part, own in zip(self.parts, self.phases, strict=True) if own == phase]
@@ -113,10 +167,10 @@ class Turns:
             # The ranks of a DDP site hold the same change, so each sends one share of it.
             shares = cut(bands, replicas.size())
             bands = shares[replicas.rank()]
-            first = sum(band.size for share in shares[: replicas.rank()] for band in share)
+            first = sum(map(size_of, shares[: replicas.rank()]))
         # One more value tells whether any site is still training, and not in `synchronize`.
         is_training = parcel.due is not None
-        values = pad(values[first:][: sum(band.size for band in bands)], (0, 1), value=is_training)
+        values = pad(values[first:][: size_of(bands)], (0, 1), value=is_training)
         step = self.outer_steps + sum(isinstance(each.part, Fragment) for each in self.under_way)
         arrival = self.average(values, [*(band.shape for band in bands), (1,)], codec, step)
         self.under_way.append(parcel._replace(arrival=arrival, first=first))
