@@ -232,8 +232,8 @@ def main() -> None:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--backend", default="gloo", help="on gloo, ranks can share a GPU")
     options = parser.parse_args()
-    if "RANK" not in os.environ:
-        parser.error("start this with torchrun")
+    if int(os.environ.get("WORLD_SIZE", 1)) < 2:
+        parser.error("start this with torchrun, on at least two ranks")
     if options.fsdp and {parsed(s)[0] for s in options.schemes} & {"diloco", "bf16", "powersgd"}:
         parser.error("--fsdp goes only with exact, auto and the codecs")
     if options.device == "cuda":
