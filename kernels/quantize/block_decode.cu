@@ -8,14 +8,13 @@
 template <bool SEVERAL> INLINE void run(const Table& table, const Inputs& inputs, Element* values) {
     const Warp warp = this_warp();
     if (warp.index >= table.workers) return;
-    Block block = block_of(table, table.find(warp.index), warp.index);
-    const Keys keys(inputs.mixed_seed, block);
+    Block block = block_of(table, table.find(warp.index), warp.index, inputs.context);
     do {
         const u8* next = inputs.packed + block.packed_offset + block.bytes();
         if (block.left > int(BLOCK)) prefetch_packed(next, block);
         Wide v[HELD];
-        const float bound = sum_inputs<SEVERAL>(inputs, keys, block, warp.tile, v);
-        if (SEVERAL && inputs.accumulate) add_block(block.in(values), block.len(), v);
+        float bound = sum_inputs<SEVERAL>(inputs, block, warp.tile, v);
+        if (SEVERAL && inputs.accumulate) add_block(block.in(values), block.len(), v), bound = UNBOUNDED;
         store_block(block.in(values), block.len(), v, bound);
     } while (block.next());
 }
@@ -34,8 +33,7 @@ union Slot { Tile tile; Wide term[BLOCK]; };
 extern "C" __global__ void __launch_bounds__(LARGEST_TEAM * WARP, 1) sum_blocks_in_teams(Table table, Inputs inputs, Element* values) {
     extern __shared__ Slot slots[];
     const u32 team = blockDim.x / WARP, member = uniform(threadIdx.x / WARP), start = 4 * threadIdx.x;
-    const Block block = block_of(table, table.find(blockIdx.x), blockIdx.x);
-    const Rows rows = block.rows();
+    const Block block = block_of(table, table.find(blockIdx.x), blockIdx.x, inputs.context);
     Wide sum[4] = {-0.0, -0.0, -0.0, -0.0};
     u64 keys;
     _Pragma("unroll 1") for (u32 first = 0, round = 0; first < inputs.count; first += team, round++) {
@@ -46,7 +44,7 @@ extern "C" __global__ void __launch_bounds__(LARGEST_TEAM * WARP, 1) sum_blocks_
             const u8* packed = inputs.packed + input * inputs.stride;
             if (input + team < inputs.count) prefetch_packed(packed + team * inputs.stride + block.packed_offset, block);
             Wide term[HELD];
-            decode_input(packed, __shfl_sync(ALL_LANES, keys, round), block, rows, slots[member].tile, term);
+            decode_input(packed, __shfl_sync(ALL_LANES, keys, round), block, slots[member].tile, term);
             UNROLL for (int i = 0; i < HELD; i += 4) store_quad(slots[member].term + lane_start() + held(i), term + i);
         }
         __syncthreads();
@@ -59,8 +57,13 @@ extern "C" __global__ void __launch_bounds__(LARGEST_TEAM * WARP, 1) sum_blocks_
         __syncthreads();
     }
     values = block.in(values) + start;
+    const u32 first_factor = block.first_factor();
     UNROLL for (int k = 0; k < 4; k++) {
         if (inputs.factor != 1) sum[k] *= Wide(inputs.factor);
+        if (first_factor != NO_COLUMNS && start < BLOCK && finite(sum[k])) {
+            sum[k] *= __ldg(inputs.context.columns + first_factor + start + k);
+            if constexpr (sizeof(Wide) == 4) sum[k] = clamped(sum[k]);
+        }
         if (inputs.accumulate && start + k < block.len()) sum[k] += widen(values[k]);
     }
     fit<Element>(sum);

@@ -6,23 +6,23 @@
 #include "blocks.cuh"
 
 template <bool RESIDUAL>
-INLINE void run(const Table& table, const Element* values, Residuals residuals, u64 mixed_seed, u8* packed) {
+INLINE void run(const Table& table, const Element* values, Residuals residuals, const Context& context, u8* packed) {
     const Warp warp = this_warp();
     if (warp.index >= table.workers) return;
-    Block block = block_of(table, table.find(warp.index), warp.index);
-    const Keys keys(mixed_seed, block);
-    // The next block is not prefetched: that gains 2% on an H200, and loses 10% on an H100.
+    Block block = block_of(table, table.find(warp.index), warp.index, context);
     do {
+        // With wider values the memory is busy enough, and a prefetch only gets in the way.
+        if (sizeof(Element) == 2 && !RESIDUAL && lane() < 16 && block.left > int(BLOCK)) prefetch(block.in(values) + BLOCK + 64 * lane());
         Wide v[HELD];
         load_block(block.in(values), block.len(), v);
-        encode_block<RESIDUAL>(v, block, residuals, keys, packed, warp.tile);
+        encode_block<RESIDUAL>(v, block, residuals, context, packed, warp.tile);
     } while (block.next());
 }
 
-BLOCK_KERNEL(7) encode_blocks(Table table, const Element* values, Residuals residuals, u64 mixed_seed, u8* packed) {
-    run<false>(table, values, residuals, mixed_seed, packed);
+BLOCK_KERNEL(7) encode_blocks(Table table, const Element* values, Residuals residuals, Context context, u8* packed) {
+    run<false>(table, values, residuals, context, packed);
 }
 
-BLOCK_KERNEL(4) encode_blocks_residual(Table table, const Element* values, Residuals residuals, u64 mixed_seed, u8* packed) {
-    run<true>(table, values, residuals, mixed_seed, packed);
+BLOCK_KERNEL(4) encode_blocks_residual(Table table, const Element* values, Residuals residuals, Context context, u8* packed) {
+    run<true>(table, values, residuals, context, packed);
 }

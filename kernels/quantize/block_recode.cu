@@ -4,27 +4,26 @@
 #include "blocks.cuh"
 
 template <bool RESIDUAL>
-INLINE void run(const Table& from, const Inputs& inputs, const Table& to, Residuals residuals, u64 mixed_seed, u8* packed) {
+INLINE void run(const Table& from, const Inputs& inputs, const Table& to, Residuals residuals, const Context& context, u8* packed) {
     const Warp warp = this_warp();
     if (warp.index >= from.workers) return;
     const u32 found = from.find(warp.index);
-    Block source = block_of(from, found, warp.index), target = block_of(to, found, warp.index);
-    const Keys source_keys(inputs.mixed_seed, source), target_keys(mixed_seed, target);
+    Block source = block_of(from, found, warp.index, inputs.context), target = block_of(to, found, warp.index, context);
     do {
         Wide v[HELD];
-        sum_inputs<true>(inputs, source_keys, source, warp.tile, v);
+        sum_inputs<true>(inputs, source, warp.tile, v);
         // What decodes past a tensor's end is noise, and is not part of the sum.
         if (source.len() < BLOCK) {
             UNROLL for (int i = 0; i < HELD; i++) v[i] = is_among(source.len(), i) ? v[i] : 0;
         }
-        encode_block<RESIDUAL>(v, target, residuals, target_keys, packed, warp.tile);
+        encode_block<RESIDUAL>(v, target, residuals, context, packed, warp.tile);
     } while (source.next() && target.next());
 }
 
-BLOCK_KERNEL(4) recode_blocks(Table from, Inputs inputs, Table to, Residuals residuals, u64 mixed_seed, u8* packed) {
-    run<false>(from, inputs, to, residuals, mixed_seed, packed);
+BLOCK_KERNEL(4) recode_blocks(Table from, Inputs inputs, Table to, Residuals residuals, Context context, u8* packed) {
+    run<false>(from, inputs, to, residuals, context, packed);
 }
 
-BLOCK_KERNEL(3) recode_blocks_residual(Table from, Inputs inputs, Table to, Residuals residuals, u64 mixed_seed, u8* packed) {
-    run<true>(from, inputs, to, residuals, mixed_seed, packed);
+BLOCK_KERNEL(3) recode_blocks_residual(Table from, Inputs inputs, Table to, Residuals residuals, Context context, u8* packed) {
+    run<true>(from, inputs, to, residuals, context, packed);
 }

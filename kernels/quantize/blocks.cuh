@@ -1,35 +1,60 @@
 // Finds the block that a warp works on, in a list of tensors, and moves its values. `exact` tensors
 // are cut into blocks too, so that one launch serves a list of both kinds.
 #pragma once
+#include "column_scales.cuh"
+#include "decoding.cuh"
+#include "encoding.cuh"
 #include "rows.cuh"
 #include "table.cuh"
-#include "tensor_cores.cuh"
 
 // Must match `Blocks` in src/gpu/arguments.rs.
 struct Format {
     u64 first_block;
     u32 bits;
-    float gain_at_unit_norm;
-    u64 row_bytes, row_len, row_reciprocal, skipped;
+    float norm;
+    u32 row_bytes, first_column;
+    u64 row_len, row_reciprocal, skipped;
 };
 
-// The rows of a run's blocks, one block in each lane. One word holds them, as registers are scarce.
-struct RowsOfRun {
-    u32 of_lane = 0;
+constexpr u32 NO_COLUMNS = 0xffffffff;
 
-    INLINE RowsOfRun(const Format& format, u64 first_block) {
-        if (in_all_lanes(format.row_bytes == 0)) return;
-        const u64 start = format.skipped + (first_block + lane()) * BLOCK, len = format.row_len;
-        // The quotient may be one too low.
-        const u64 excess = start - __umul64hi(start, format.row_reciprocal) * len;
-        const u64 first_end = (excess < len ? len : 2 * len) - excess;
-        of_lane = u32(min(first_end, u64(BLOCK))) | u32(min(len, u64(BLOCK))) << 11 | u32(format.row_bytes) / 4 << 22;
+// Must match `SEEDS_IN_A_STEP` in src/operation.rs, and `LONGEST_RUN` in src/gpu/plan.rs.
+constexpr u64 SEEDS_IN_A_STEP = 1 << 24;
+constexpr u32 LONGEST_RUN = 8;
+
+INLINE u64 seed_of(const Context& context) {
+    return context.seed + (context.steps == nullptr ? 0 : __ldg(context.steps) * SEEDS_IN_A_STEP);
+}
+
+// What differs among a run's blocks. It is worked out for all at once, and kept across the lanes, as
+// registers are scarce: each quarter of the warp holds one fact, of one block in each lane.
+struct Run {
+    enum Fact { ROWS, FIRST_FACTOR, LOW_KEY, HIGH_KEY };
+    static constexpr u32 SIMPLE = 1 << 22;
+    // Only encoders need the second.
+    u32 facts, first_reciprocals = NO_COLUMNS;
+
+    INLINE Run(const Format& format, u64 first_block, const Context& context) {
+        const u64 block = first_block + lane() % LONGEST_RUN, len = format.row_len;
+        u32 rows = BLOCK | BLOCK << 11 | SIMPLE, first_factor = NO_COLUMNS;
+        if (in_all_lanes(len > 0)) {
+            // The quotient may be one too low.
+            const u64 start = format.skipped + block * BLOCK, excess = start - __umul64hi(start, format.row_reciprocal) * len;
+            const u64 skipped = excess < len ? excess : excess - len;
+            const Rows cut = {u32(min(len - skipped, u64(BLOCK))), u32(min(len, u64(BLOCK)))};
+            const bool simple = cut.are_at_most_two() && cut.first_end % 4 == 0;
+            if (format.row_bytes > 0) rows = cut.first_end | cut.len << 11 | simple * SIMPLE | format.row_bytes / 4 << 23;
+            if (context.columns != nullptr && format.first_column != NO_COLUMNS) {
+                first_reciprocals = format.first_column + u32(skipped);
+                first_factor = first_reciprocals + (u32(len) + 3 & ~3) + BLOCK;
+            }
+        }
+        const u64 key = key_of(context.steps == nullptr ? context.mixed_seed : mix64(seed_of(context)), format.first_block + block);
+        const u32 fact = lane() / LONGEST_RUN;
+        facts = fact == ROWS ? rows : fact == FIRST_FACTOR ? first_factor : fact == LOW_KEY ? u32(key) : u32(key >> 32);
     }
 
-    INLINE Rows of(u32 step) const {
-        const u32 word = __shfl_sync(ALL_LANES, of_lane, step);
-        return {word & 0x7ff, word >> 11 & 0x7ff, (word >> 22) * 4};
-    }
+    INLINE u32 get(Fact fact, u32 step) const { return __shfl_sync(ALL_LANES, facts, fact * LONGEST_RUN + step); }
 };
 
 using Table = TableOf<Format>;
@@ -40,13 +65,19 @@ struct Block {
     // Values from here to the end of the run.
     int left;
     u32 bits, step;
-    float gain_at_unit_norm;
-    RowsOfRun rows_of_run;
+    float norm;
+    Run run;
 
     INLINE bool exact() const { return bits == WORD_BITS; }
     INLINE u32 len() const { return min(left, int(BLOCK)); }
-    // All lanes must call these two together.
-    INLINE Rows rows() const { return rows_of_run.of(step); }
+    // All lanes must call these five together.
+    INLINE u32 first_reciprocal() const { return __shfl_sync(ALL_LANES, run.first_reciprocals, step); }
+    INLINE u32 first_factor() const { return run.get(Run::FIRST_FACTOR, step); }
+    INLINE u64 key() const { return run.get(Run::LOW_KEY, step) | u64(run.get(Run::HIGH_KEY, step)) << 32; }
+    INLINE Rows rows() const {
+        const u32 word = run.get(Run::ROWS, step);
+        return {word & 0x7ff, word >> 11 & 0x7ff, (word >> 23) * 4, (word & Run::SIMPLE) != 0};
+    }
     INLINE u32 bytes() const { return rows().bytes + (exact() ? BLOCK * sizeof(Wide) : packed_bytes(bits)); }
     template <class T> INLINE T* in(T* values) const { return displaced(values, address); }
 
@@ -70,14 +101,6 @@ struct Block {
 
 INLINE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address))); }
 
-// The keys of a run's blocks, one in each lane.
-struct Keys {
-    u64 of_lane;
-
-    INLINE Keys(u64 mixed_seed, const Block& first) : of_lane(key_of(mixed_seed, first.index + lane())) {}
-    INLINE u64 of(const Block& block) const { return __shfl_sync(ALL_LANES, of_lane, block.step); }
-};
-
 struct Warp {
     u64 index;
     Tile& tile;
@@ -89,12 +112,12 @@ INLINE Warp this_warp() {
     return {u64(blockIdx.x) * WARPS + in_block, tiles[in_block]};
 }
 
-INLINE Block block_of(const Table& table, u32 found, u64 warp) {
+INLINE Block block_of(const Table& table, u32 found, u64 warp, const Context& context) {
     const Entry<Format> entry = table.entry(found);
     const u64 first = (warp - entry.first_worker) * table.run;
     const int left = min(entry.len - first * BLOCK, table.run * BLOCK);
     Block block = {entry.address, entry.offset, entry.packed_offset, entry.format.first_block, left, uniform(entry.format.bits), 0,
-                   entry.format.gain_at_unit_norm, {entry.format, first}};
+                   entry.format.norm, {entry.format, first, context}};
     block.advance(first);
     return block;
 }
@@ -110,7 +133,7 @@ template <class T> INLINE void load_block(const T* values, u32 len, Wide (&v)[HE
     }
 }
 
-constexpr float UNBOUNDED = 3.40282347e38f;
+constexpr float UNBOUNDED = LARGEST_F32;
 
 template <class T> INLINE void add_block(const T* values, u32 len, Wide (&v)[HELD]) {
     Wide term[HELD];
@@ -132,9 +155,45 @@ template <class T> INLINE void store_block(T* values, u32 len, Wide (&v)[HELD], 
     }
 }
 
+// A matrix's entries in the table go on for a block past its last column, and repeat, so a block's are consecutive.
+INLINE void multiply_by_columns(float (&v)[HELD], const float* table, u32 first) {
+    const float* entries = table + (first + lane_start());
+    if (in_all_lanes(quad_aligned(entries))) {
+        UNROLL for (int i = 0; i < HELD; i += 4) {
+            const float4 quad = __ldg(reinterpret_cast<const float4*>(entries + held(i)));
+            v[i] *= quad.x, v[i + 1] *= quad.y, v[i + 2] *= quad.z, v[i + 3] *= quad.w;
+        }
+    } else {
+        UNROLL for (int i = 0; i < HELD; i++) v[i] *= __ldg(entries + held(i));
+    }
+}
+
+INLINE void divide_by_columns(float (&v)[HELD], const Context& context, const Block& block) {
+    const u32 first = block.first_reciprocal();
+    if (in_all_lanes(first != NO_COLUMNS)) multiply_by_columns(v, context.columns, first);
+}
+
+// Undoes that for values of up to `bound`, and returns their new bound. What is finite stays finite.
+template <class Float> INLINE float restore_columns(Float (&v)[HELD], float bound, const Context& context, const Block& block) {
+    const u32 first = block.first_factor();
+    if (in_all_lanes(first == NO_COLUMNS)) return bound;
+    const float* factors = context.columns + (first + lane_start());
+    bound *= LARGEST_COLUMN_FACTOR;
+    if constexpr (sizeof(Float) == 8) {
+        UNROLL for (int i = 0; i < HELD; i++) v[i] *= __ldg(factors + held(i));
+    } else if (in_all_lanes(bound < UNBOUNDED)) {
+        multiply_by_columns(v, context.columns, first);
+    } else {
+        UNROLL for (int i = 0; i < HELD; i++) {
+            if (finite(v[i])) v[i] = clamped(v[i] * __ldg(factors + held(i)));
+        }
+    }
+    return bound;
+}
+
 // Returns a bound on the values' size. Unscaled, a block's norm is at most 32 times its top level of 255,
 // and no row's factor is above 1.
-INLINE float decode_input(const u8* packed, u64 key, const Block& block, Rows rows, Tile& tile, Wide (&v)[HELD]) {
+INLINE float decode_input(const u8* packed, u64 key, const Block& block, Tile& tile, Wide (&v)[HELD]) {
     packed += block.packed_offset;
     if (block.exact()) {
         packed += lane_start() * sizeof(Word);
@@ -144,18 +203,15 @@ INLINE float decode_input(const u8* packed, u64 key, const Block& block, Rows ro
         return UNBOUNDED;
     }
     const u8* row_codes = packed + packed_bytes(block.bits);
-    const u32 first_code = lane() < rows.bytes ? __ldg(row_codes + lane()) : 0;
-    float decoded[HELD], scale;
-    with_width<true>(block.bits, [&](u32 bits) {
-        Packed codes;
-        with_each_width(bits, [&](u32 bits) { codes = load_packed(packed, bits); });
-        begin_decoding(codes, bits, decoded);
-        scale = codes.scale;
-    });
-    finish_decoding(decoded, signs_of(key), tile);
-    apply_scale(decoded, scale, rows, row_codes, first_code, tile);
+    const u32 first_code = lane() < block.rows().bytes ? __ldg(row_codes + lane()) : 0;
+    float decoded[HELD];
+    Packed codes;
+    with_each_width(block.bits, [&](u32 bits) { codes = load_packed(packed, bits); });
+    const float unit = rotate_back(codes, block.bits, key, decoded, tile);
+    // The rows are asked for again, so that no registers hold them during the rotation.
+    apply_scale(decoded, codes.scale, unit, block.rows(), row_codes, first_code, tile);
     UNROLL for (int i = 0; i < HELD; i++) v[i] = decoded[i];
-    return 32 * 256 * fabsf(scale);
+    return 32 * 256 * fabsf(codes.scale);
 }
 
 // A packed block of b bits lies in b + 1 cache lines.
@@ -164,38 +220,37 @@ INLINE void prefetch_packed(const u8* at, const Block& block) {
 }
 
 INLINE u64 key_of_input(const Inputs& inputs, u32 input, const Block& block) {
-    return key_of(mix64(inputs.seed + input), block.index);
+    return key_of(mix64(seed_of(inputs.context) + input), block.index);
 }
 
-// `keys` are the first input's. Without SEVERAL it is the only one, and no registers are spent on a sum.
+// Without SEVERAL there is only one input, and no registers are spent on a sum.
 // Returns a bound on the sum's size.
 template <bool SEVERAL>
-INLINE float sum_inputs(const Inputs& inputs, Keys keys, const Block& block, Tile& tile, Wide (&sum)[HELD]) {
-    u64 key = keys.of(block);
-    const Rows rows = block.rows();
-    float bound = UNBOUNDED;
+INLINE float sum_inputs(const Inputs& inputs, const Block& block, Tile& tile, Wide (&sum)[HELD]) {
+    u64 key = block.key();
+    float bound = 0;
     if constexpr (SEVERAL) {
         // Adding to minus zero changes no bit.
         UNROLL for (int i = 0; i < HELD; i++) sum[i] = -0.0;
         _Pragma("unroll 1") for (u32 input = 0; input < inputs.count; input++) {
             Wide term[HELD];
             if (input > 0) key = key_of_input(inputs, input, block);
-            decode_input(inputs.packed + input * inputs.stride, key, block, rows, tile, term);
+            bound += decode_input(inputs.packed + input * inputs.stride, key, block, tile, term);
             UNROLL for (int i = 0; i < HELD; i++) sum[i] += term[i];
         }
     } else {
-        bound = decode_input(inputs.packed, key, block, rows, tile, sum);
+        bound = decode_input(inputs.packed, key, block, tile, sum);
     }
-    if (inputs.factor != 1) {
+    if (word_of(inputs.factor) != word_of(1.0)) {
         UNROLL for (int i = 0; i < HELD; i++) sum[i] *= Wide(inputs.factor);
-        bound = UNBOUNDED;
+        bound *= fabsf(float(inputs.factor));
     }
-    return bound;
+    return restore_columns(sum, bound, inputs.context, block);
 }
 
 // Packs `v`, plus the old residual, and leaves the new one.
 template <bool RESIDUAL>
-INLINE void encode_block(Wide (&v)[HELD], const Block& block, Residuals residuals, Keys keys, u8* packed, Tile& tile) {
+INLINE void encode_block(Wide (&v)[HELD], const Block& block, Residuals residuals, const Context& context, u8* packed, Tile& tile) {
     if constexpr (RESIDUAL) add_block(residuals.old + block.offset, block.len(), v);
     packed += block.packed_offset;
     if (block.exact()) {
@@ -207,27 +262,32 @@ INLINE void encode_block(Wide (&v)[HELD], const Block& block, Residuals residual
     } else {
         float work[HELD];
         UNROLL for (int i = 0; i < HELD; i++) work[i] = v[i];
+        divide_by_columns(work, context, block);
         const Rows rows = block.rows();
         u8* const row_codes = packed + packed_bytes(block.bits);
-        u32 first_code = 0;
-        const Norm norm = normalise(work, rows, row_codes, first_code, tile);
-        const Signs signs = signs_of(keys.of(block));
-        rotate(work, signs, tile);
-        Packed codes = trivial(norm);
-        if (is_trivial(norm)) {
-            store_packed(codes, block.bits, packed, tile);
-        } else {
-            with_width<!RESIDUAL>(block.bits, [&](u32 bits) {
-                codes = quantize(work, bits, block.gain_at_unit_norm, norm);
-                with_each_width(bits, [&](u32 bits) { store_packed(codes, bits, packed, tile); });
+        const u64 key = block.key();
+        const float norm = block.norm * jitter(key);
+        u32 first_code;
+        const Scaled scaled = scale_rows(work, norm, rows, row_codes, first_code, tile);
+        Packed codes = {scaled.unit};
+        if (in_all_lanes(scaled.needs_codes())) {
+            rotate_and_round(work, block.bits, key, tile, [&](const Packed& rounded, float dot, u32 bits) {
+                codes = rounded;
+                codes.scale = fminf(norm * norm * rough_reciprocal(dot) * scaled.unit * scaled.restore, LARGEST_F32);
+                store_packed(codes, bits, packed, tile);
             });
+        } else {
+            if (lane() == 0) *reinterpret_cast<float*>(packed) = codes.scale;
+            _Pragma("unroll 1") for (u32 i = 0; i < block.bits; i++) reinterpret_cast<u32*>(packed)[1 + i * WARP + lane()] = 0;
         }
         if constexpr (RESIDUAL) {
-            begin_decoding(codes, block.bits, work);
-            finish_decoding(work, signs, tile);
+            const float unit = rotate_back(codes, block.bits, key, work, tile);
             // Each lane reads back only the row codes that it wrote.
-            apply_scale(work, codes.scale, rows, row_codes, first_code, tile);
-            UNROLL for (int i = 0; i < HELD; i++) v[i] = finite_or_zero(v[i] - work[i]);
+            apply_scale(work, codes.scale, unit, rows, row_codes, first_code, tile);
+            Wide decoded[HELD];
+            UNROLL for (int i = 0; i < HELD; i++) decoded[i] = work[i];
+            restore_columns(decoded, 32 * 256 * fabsf(codes.scale), context, block);
+            UNROLL for (int i = 0; i < HELD; i++) v[i] = finite_or_zero(v[i] - decoded[i]);
         }
     }
     if constexpr (RESIDUAL) store_block(residuals.next + block.offset, block.len(), v);

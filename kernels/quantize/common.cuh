@@ -46,13 +46,22 @@ struct Residuals {
     Wide* next;
 };
 
+// Must match `Context` there: what a rotated tensor's bytes depend on, besides its values.
+struct Context {
+    u64 seed;
+    // The seed after `mix64`, which is the same for every block.
+    u64 mixed_seed;
+    // Null, or a number of steps by which the seed has advanced.
+    const u64* steps;
+    // Null, or the table of column scales.
+    const float* columns;
+};
+
 // Must match `Inputs` there: `count` packed buffers, `stride` bytes apart, summed and scaled.
 struct Inputs {
     const u8* packed;
     u64 stride;
-    u64 seed;
-    // The first input's seed after `mix64`, which is the same for every block.
-    u64 mixed_seed;
+    Context context;
     double factor;
     u32 count;
     u32 accumulate;
@@ -80,6 +89,9 @@ INLINE float widen(f16 x) {
 INLINE float saturate(float x, float limit) {
     return fabsf(x) > limit && finite(x) ? copysignf(limit, x) : x;
 }
+
+constexpr float LARGEST_F32 = 3.40282347e38f;
+INLINE float clamped(float x) { return fminf(fmaxf(x, -LARGEST_F32), LARGEST_F32); }
 
 // The largest magnitude that `round_to` may be given, if the type has less range than Wide.
 template <class T> constexpr float LARGEST = 0;

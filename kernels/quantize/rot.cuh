@@ -1,5 +1,5 @@
-// The rotated codecs, with a block of 1,024 values in the registers of one warp. It follows
-// src/reference/rot.rs operation for operation, so both give the same bytes.
+// The rotated codecs, with a block of 1,024 values in the registers of one warp: the signs, the
+// rotation in f32, which every GPU has, and the places of the codes.
 //
 // Register 4 * line + k of a lane holds value 128 * line + 4 * lane + k: index bits 0, 1, 7, 8 and 9
 // pick the register. After a transpose, bits 2 to 6 do.
@@ -38,15 +38,12 @@ INLINE u32 mix32(u32 x) {
     return x ^ x >> 16;
 }
 
-// One bit for each register of this lane, in each round.
-struct Signs { u32 first, second; };
-
 INLINE u64 key_of(u64 mixed_seed, u64 block) { return mix64(mixed_seed + (block + 1) * 0x9e3779b97f4a7c15); }
 
-INLINE Signs signs_of(u64 key) {
-    const u32 word = lane() * 0x9e3779b9;
-    return {mix32(u32(key) + word), mix32(u32(key >> 32) + word)};
-}
+// Words of a block's signs. Word `lane()` has a bit for each register of this lane: in the first round
+// as a block is loaded, and in the second after a transpose.
+INLINE u32 first_signs(u64 key) { return mix32(u32(key) + lane() * 0x9e3779b9); }
+INLINE u32 second_signs(u64 key, u32 word) { return mix32(u32(key >> 32) + word * 0x9e3779b9); }
 
 INLINE void flip(float (&v)[HELD], u32 signs) {
     // The assembler moves bits 1 to 6, or 8 to 14, to predicates in one instruction, and any other
@@ -54,7 +51,9 @@ INLINE void flip(float (&v)[HELD], u32 signs) {
     UNROLL for (int first = 0; first < HELD; first += 13) {
         const u32 low = __funnelshift_r(signs, signs, first + 31), high = __funnelshift_r(signs, signs, first + 30);
         UNROLL for (int i = first; i < first + 13 && i < HELD; i++) {
-            v[i] = (i - first < 6 ? low & 2u << (i - first) : high & 4u << (i - first)) ? -v[i] : v[i];
+            // A product runs on other units than the selection that the compiler would make of this.
+            asm("{ .reg .pred set; setp.ne.u32 set, %1, 0; @set mul.rn.f32 %0, %0, 0fBF800000; }"
+                : "+f"(v[i]) : "r"(i - first < 6 ? low & 2u << (i - first) : high & 4u << (i - first)));
         }
     }
 }
@@ -103,14 +102,6 @@ INLINE float across_lanes(float sum) {
     return sum;
 }
 
-INLINE float total(const float (&sums)[4]) { return across_lanes((sums[0] + sums[1]) + (sums[2] + sums[3])); }
-
-INLINE float sum_of_squares(const float (&v)[HELD]) {
-    float sums[4] = {};
-    UNROLL for (int i = 0; i < HELD; i++) sums[i % 4] = fmaf(v[i], v[i], sums[i % 4]);
-    return total(sums);
-}
-
 // A lane's share of a packed block: the codes of its 4 columns. `low` has them from line 0 on, as far
 // as they fit, and `high` has those of lines 4 to 7.
 struct Packed {
@@ -119,67 +110,6 @@ struct Packed {
 };
 
 INLINE u32 packed_bytes(u32 bits) { return 4 + BLOCK / 8 * bits; }
-
-// A block's sum of squares after it was scaled into range, and the factor that undoes the scaling.
-struct Norm { float squares, restore; };
-
-// Brings a block without row scales into range.
-INLINE Norm scale_whole(float (&v)[HELD]) {
-    Norm norm = {sum_of_squares(v), 1};
-    if (in_all_lanes(norm.squares < 0x1p-60f || norm.squares > 0x1p60f)) {
-        const bool tiny = norm.squares < 1;
-        UNROLL for (int i = 0; i < HELD; i++) v[i] *= tiny ? 0x1p90f : 0x1p-80f;
-        norm = {sum_of_squares(v), tiny ? 0x1p-90f : 0x1p80f};
-    }
-    return norm;
-}
-
-INLINE void rotate(float (&v)[HELD], Signs signs, Tile& tile) {
-    flip(v, signs.first);
-    one_round(v, tile);
-    flip(v, signs.second);
-    one_round(v, tile);
-}
-
-INLINE float reciprocal_root(float x) {
-    float guess = __uint_as_float(0x5f3759df - (__float_as_uint(x) >> 1));
-    UNROLL for (int i = 0; i < 2; i++) guess *= fmaf(-0.5f * x * guess, guess, 1.5f);
-    return guess;
-}
-
-// Rounds a rotated block.
-INLINE Packed quantize(const float (&v)[HELD], u32 bits, float gain_at_unit_norm, Norm norm) {
-    const float top = (1 << bits) - 1, whole = 0x1p23f;
-    const float gain = gain_at_unit_norm * reciprocal_root(norm.squares);
-    // A code is added to its word with the bits of `whole` above it, which are taken out first.
-    const u32 place[4] = {1, 1u << bits, 1u << 2 * bits, 1u << 3 * bits};
-    const u32 excess = bits == 1 ? 0 : __float_as_uint(whole) * (place[0] + place[1] + place[2] + place[3]);
-    Packed packed;
-    float dots[4] = {};
-    UNROLL for (int k = 0; k < 4; k++) packed.low[k] = packed.high[k] = -excess;
-    if (bits == 1) {
-        UNROLL for (int i = 0; i < HELD; i++) {
-            dots[i % 4] = fmaf(fabsf(v[i]), 0.5f, dots[i % 4]);
-            if (v[i] > 0) (i < 16 ? packed.low : packed.high)[i % 4] |= 1 << i / 4 % 4;
-        }
-    } else {
-        UNROLL for (int i = 0; i < HELD; i++) {
-            const float rounded = fmaf(__saturatef(fmaf(v[i], gain, 0.5f)), top, whole);
-            const float centred = fmaf(rounded, 1 - 0x1p-24f, -(whole + (0.5f * top - 0.5f)));
-            dots[i % 4] = fmaf(v[i], centred, dots[i % 4]);
-            // One multiply-add, which the compiler would otherwise turn into a shift and an add.
-            u32& word = (i < 16 ? packed.low : packed.high)[i % 4];
-            asm("mad.lo.u32 %0, %1, %2, %0;" : "+r"(word) : "r"(__float_as_uint(rounded)), "r"(place[i / 4 % 4]));
-        }
-    }
-    UNROLL for (int k = 0; k < 4; k++) packed.low[k] |= __funnelshift_lc(0, packed.high[k], 4 * bits);
-    packed.scale = fminf(norm.squares / total(dots) * 512.0f * norm.restore, 3.40282347e38f);
-    return packed;
-}
-
-// A block of zeros, or one that is not finite, needs no codes.
-INLINE bool is_trivial(Norm norm) { return in_all_lanes(norm.squares == 0 || !finite(norm.squares)); }
-INLINE Packed trivial(Norm norm) { return {norm.squares == 0 ? 0 : __uint_as_float(0x7fc00000)}; }
 
 // Gives each code's level over 1,024.
 INLINE void unpack(const Packed& packed, u32 bits, float (&v)[HELD]) {
@@ -197,13 +127,6 @@ INLINE void unpack(const Packed& packed, u32 bits, float (&v)[HELD]) {
             v[4 * line + k] = __uint_as_float(level) - centre;
         }
     }
-}
-
-// Calls `work(bits)`. With CONSTANT, the default width gets a copy of it in which that is a constant.
-// All other widths share one copy.
-template <bool CONSTANT, class Work> INLINE void with_width(u32 bits, Work work) {
-    if (CONSTANT && bits == 4) work(4);
-    else work(bits);
 }
 
 // Calls `work` with the width as a constant, which takes a copy of it for each. Only the few
@@ -248,8 +171,9 @@ INLINE void store_packed(const Packed& packed, u32 bits, u8* block, Tile& tile) 
         write_plane(cell, bits - low_bytes, staged + low_bytes * WARP);
     }
     __syncwarp();
+    words += lane(), staged += lane();
     UNROLL for (int i = 0; i < 8; i++) {
-        if (i < bits) words[i * WARP + lane()] = staged[i * WARP + lane()];
+        if (i < bits) words[i * WARP] = staged[i * WARP];
     }
     __syncwarp();
 }

@@ -1,14 +1,15 @@
-// Row scales, for a block in the registers of one warp. It follows src/reference/rows.rs, so both give
-// the same bytes.
+// Row scales, for a block in the registers of one warp. A block without them counts as one row that has no code.
 #pragma once
 #include "rot.cuh"
 
-// The rows of nearly all models are whole segments. A lane can then stand for one segment.
-constexpr u32 SEGMENT = BLOCK / WARP;
-
-// Within one place of the true reciprocal, for a normal number.
+// These are within two places of the true results, for normal numbers.
 INLINE float rough_reciprocal(float x) {
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+INLINE float rough_reciprocal_root(float x) {
+    asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 }
 
@@ -17,18 +18,25 @@ struct Rows {
     u32 first_end, len;
     // Bytes of row codes, or 0 if the tensor has no row scales.
     u32 bytes;
+    // Whether there are at most two rows, which meet between quads. Nearly all blocks of nearly all models
+    // are like this, and need no shared memory.
+    bool are_simple;
 
-    INLINE bool are_multiples_of(u32 values) const { return (first_end | len) % values == 0; }
+    INLINE bool are_whole_quads() const { return (first_end | len) % 4 == 0; }
+    INLINE bool are_at_most_two() const { return first_end + len >= BLOCK; }
     INLINE int start_of(u32 row) const { return max(int(first_end + row * len - len), 0); }
     INLINE int end_of(u32 row) const { return min(first_end + row * len, BLOCK); }
     // It is 0 or less for a row beyond the block's end.
     INLINE int values_of(u32 row) const { return end_of(row) - start_of(row); }
 
     // The row of value `start + offset`. From the value's middle, the reciprocal's error never reaches the next row.
-    INLINE u32 row_of(u32 start, int offset = 0) const {
+    INLINE u32 row_of(u32 start, int offset) const {
         const float middle = float(start + len - first_end) + (offset + 0.5f);
         return __float_as_uint(__fmaf_rz(middle, rough_reciprocal(len), 0x1p23f)) - __float_as_uint(0x1p23f);
     }
+
+    // The rows that the warp measures at a time. Lane i helps with row i modulo this power of two.
+    INLINE u32 at_a_time() const { return are_at_most_two() ? 2 : min(WARP, 2u << 31 - __clz(bytes - 1)); }
 };
 
 // Each lane holds a number of the row with its index. Between transposes, the tile has room for those of all rows.
@@ -39,58 +47,51 @@ template <class Work> INLINE void for_further_rows(Rows rows, Work work) {
     _Pragma("unroll 1") for (u32 first = WARP; first < rows.bytes; first += WARP) work(first + lane());
 }
 
-// The sum of squares of this lane's row, where rows are whole segments.
-INLINE float sum_by_segments(const float (&v)[HELD], Rows rows, Tile& tile) {
-    UNROLL for (int line = 0; line < LINES; line++) {
-        const float* x = v + 4 * line;
-        tile.at[line][lane()] = fmaf(x[3], x[3], fmaf(x[2], x[2], fmaf(x[1], x[1], x[0] * x[0])));
+INLINE float squares_of_quad(const float* x) { return fmaf(x[3], x[3], fmaf(x[2], x[2], fmaf(x[1], x[1], x[0] * x[0]))); }
+
+// The sum of squares of this lane's row, where rows are simple.
+INLINE float measure_two_rows(const float (&v)[HELD], Rows rows) {
+    float first = 0, second = 0;
+    UNROLL for (int i = 0; i < HELD; i += 4) {
+        const float quad = squares_of_quad(v + i);
+        asm("{ .reg .pred p; setp.lt.s32 p, %3, %4; @p add.rn.f32 %0, %0, %2; @!p add.rn.f32 %1, %1, %2; }"
+            : "+f"(first), "+f"(second) : "f"(quad), "r"(held(i)), "r"(int(rows.first_end) - lane_start()));
     }
-    __syncwarp();
-    const float4* quads = reinterpret_cast<float4*>(&tile.at[lane() / 4][lane() % 4 * 8]);
-    const float4 a = quads[0], b = quads[1];
-    __syncwarp();
-    float sum = ((a.x + b.x) + (a.y + b.y)) + ((a.z + b.z) + (a.w + b.w));
-    // The sum gathers in each row's first segment. The shuffle itself tells whether its source is past the row.
-    const u32 last_of_row = rows.end_of(rows.row_of(lane() * SEGMENT)) / SEGMENT - 1;
-    UNROLL for (int distance = WARP / 2; distance > 0; distance /= 2) {
-        asm volatile("{ .reg .f32 term; .reg .pred inside; shfl.sync.down.b32 term|inside, %0, %1, %2, -1;"
-                     " @inside add.rn.f32 %0, %0, term; }"
-                     : "+f"(sum) : "r"(distance), "r"(last_of_row));
-    }
-    return __shfl_sync(ALL_LANES, sum, rows.start_of(lane()) / SEGMENT);
+    const bool odd = lane() % 2;
+    float sum = (odd ? second : first) + __shfl_xor_sync(ALL_LANES, odd ? first : second, 1);
+    UNROLL for (int distance = 2; distance < WARP; distance *= 2) sum += __shfl_xor_sync(ALL_LANES, sum, distance);
+    return sum;
 }
 
-// The same for rows of any length, whose sums are all left in the tile. The warp goes down the lines,
-// and adds up its lanes wherever a row ends.
-INLINE float sum_by_lines(const float (&v)[HELD], Rows rows, Tile& tile) {
+// The same for any rows. The sums of further rows are left in the tile, over squares that were already read.
+INLINE float measure_any_rows(const float (&v)[HELD], Rows rows, Tile& tile) {
     float* squares = of_each_row(tile);
-    float open[4] = {};
-    const auto close_row = [&] {
-        const float sum = total(open);
-        if (lane() == 0) *squares = sum;
-        squares++;
-        UNROLL for (int k = 0; k < 4; k++) open[k] = 0;
-    };
-    u32 end = rows.first_end;
-    UNROLL for (int line = 0; line < LINES; line++) {
-        const float* x = v + 4 * line;
-        if (end >= (line + 1) * LINE) {
-            UNROLL for (int k = 0; k < 4; k++) open[k] = fmaf(x[k], x[k], open[k]);
-            continue;
+    const u32 shift = rows.are_whole_quads() ? 2 : 0;
+    if (shift > 0) {
+        UNROLL for (int line = 0; line < LINES; line++) squares[line * WARP + lane()] = squares_of_quad(v + 4 * line);
+    } else {
+        UNROLL for (int i = 0; i < HELD; i += 4) {
+            const float4 quad = {v[i] * v[i], v[i + 1] * v[i + 1], v[i + 2] * v[i + 2], v[i + 3] * v[i + 3]};
+            *reinterpret_cast<float4*>(squares + lane_start() + held(i)) = quad;
         }
-        float left[4] = {x[0], x[1], x[2], x[3]};
-        _Pragma("unroll 1") do {
-            UNROLL for (int k = 0; k < 4; k++) {
-                if (is_among(end, 4 * line + k)) open[k] = fmaf(left[k], left[k], open[k]), left[k] = 0;
-            }
-            close_row();
-            end += rows.len;
-        } while (end < (line + 1) * LINE);
-        UNROLL for (int k = 0; k < 4; k++) open[k] = left[k] * left[k];
     }
-    close_row();
     __syncwarp();
-    return of_each_row(tile)[lane()];
+    const u32 count = rows.at_a_time(), log_count = 31 - __clz(count), helpers = WARP >> log_count;
+    const auto sum_of = [&](u32 row) {
+        float sum = 0;
+        const int end = rows.end_of(row) >> shift;
+        _Pragma("unroll 1") for (int at = (rows.start_of(row) >> shift) + (lane() >> log_count); at < end; at += 4 * helpers) {
+            UNROLL for (int k = 0; k < 4; k++) {
+                if (k == 0 || at + k * int(helpers) < end) sum += squares[at + k * helpers];
+            }
+        }
+        __syncwarp();
+        return sum;
+    };
+    float sum = sum_of(lane() & count - 1);
+    _Pragma("unroll 1") for (u32 distance = count; distance < WARP; distance *= 2) sum += __shfl_xor_sync(ALL_LANES, sum, distance);
+    for_further_rows(rows, [&](u32 row) { squares[row] = sum_of(row); });
+    return sum;
 }
 
 // A product whose zeros are all positive. It is assembly so that the compiler leaves it in its branch,
@@ -100,24 +101,18 @@ INLINE float times(float value, float factor) {
     return value;
 }
 
-// Multiplies each value by its row's number, where rows are whole segments.
-INLINE void multiply_by_segments(float (&v)[HELD], Rows rows, float of_lane, Tile& tile) {
-    float* numbers = of_each_row(tile);
-    // The segments are put in the order that gives a lane its eight in two loads.
-    numbers[lane() % 4 * LINES + lane() / 4] = __shfl_sync(ALL_LANES, of_lane, rows.row_of(lane() * SEGMENT));
-    __syncwarp();
-    const Quad<float>* mine = reinterpret_cast<Quad<float>*>(numbers + lane() / 8 * LINES);
-    const Quad<float> of_line[2] = {mine[0], mine[1]};
-    __syncwarp();
-    UNROLL for (int i = 0; i < HELD; i++) v[i] = times(v[i], of_line[i / 16].at[i / 4 % 4]);
+// Multiplies each value by its row's number, where rows are simple.
+INLINE void multiply_two_rows(float (&v)[HELD], Rows rows, float of_lane) {
+    const float first = __shfl_sync(ALL_LANES, of_lane, 0), second = __shfl_sync(ALL_LANES, of_lane, 1);
+    UNROLL for (int i = 0; i < HELD; i++) v[i] = times(v[i], is_among(rows.first_end, i / 4 * 4) ? first : second);
 }
 
-// The same for rows of any length. The numbers of further rows must be in the tile.
-INLINE void multiply_by_rows(float (&v)[HELD], Rows rows, float of_lane, Tile& tile) {
+// The same for any rows. The numbers of further rows must be in the tile.
+INLINE void multiply_any_rows(float (&v)[HELD], Rows rows, float of_lane, Tile& tile) {
     float* numbers = of_each_row(tile);
     numbers[lane()] = of_lane;
     __syncwarp();
-    if (rows.are_multiples_of(4)) {
+    if (rows.are_whole_quads()) {
         UNROLL for (int i = 0; i < HELD; i++) v[i] = times(v[i], numbers[rows.row_of(lane_start(), held(i / 4 * 4))]);
     } else {
         UNROLL for (int i = 0; i < HELD; i++) v[i] = times(v[i], numbers[rows.row_of(lane_start(), held(i))]);
@@ -125,95 +120,120 @@ INLINE void multiply_by_rows(float (&v)[HELD], Rows rows, float of_lane, Tile& t
     __syncwarp();
 }
 
-constexpr int DOUBLING = 1 << 23;
-
-// A row beyond the block's end has the lowest level.
-INLINE int level_of(float squares, int values) {
-    return values > 0 ? __float_as_int(squares) - __float_as_int(float(values)) : -0x7fffffff;
+INLINE int largest_in_warp(int number) {
+    if (is_ampere()) {
+        asm volatile(ON_AMPERE "redux.sync.max.s32 %0, %0, -1;\n" : "+r"(number));
+    } else {
+        UNROLL for (int distance = WARP / 2; distance > 0; distance /= 2) number = max(number, __shfl_xor_sync(ALL_LANES, number, distance));
+    }
+    return number;
 }
+
+// A row's level is the logarithm of its mean square, which the bits of a float nearly are. No level is
+// so low that squares which vanish would matter once the row is raised.
+constexpr int DOUBLING = 1 << 23;
+INLINE int level_of(float squares, int values) {
+    return max(__float_as_int(squares) - __float_as_int(float(max(values, 1))), -124 * DOUBLING);
+}
+
+// Outside these levels of a block's strongest row, squares may vanish or overflow.
+constexpr int TINY = -60 * DOUBLING, HUGE = 100 * DOUBLING;
+INLINE bool is_usual(int strongest) { return u32(strongest) - TINY <= u32(HUGE) - TINY; }
 
 INLINE float factor_of(u32 code) { return code == 0 ? 0 : __uint_as_float((code + 253) << 21); }
 
-// A factor has one of four mantissas. For each, one of Newton's steps rounds as a division would.
-INLINE float multiplier_of(u32 code) {
-    const float factor = __uint_as_float((code + 253) << 21), guess = rough_reciprocal(factor);
-    return code == 0 ? 0 : fmaf(fmaf(-factor, guess, 1), guess, guess);
-}
+// What a scaled block must be multiplied by to give back its values, apart from its rows' factors. It has two
+// parts because their product may be out of range. `unit` is 0 for a block of zeros, and NaN for one that is not finite.
+struct Scaled {
+    float unit, restore;
 
-// Joins a number of each row into one for all lanes. With four rows or fewer, only the last step is needed.
-template <class T, class Join> INLINE T across_rows(T number, Rows rows, Join join) {
-    if (rows.bytes > 4) {
-        UNROLL for (int distance = WARP / 2; distance > 2; distance /= 2) {
-            number = join(number, __shfl_xor_sync(ALL_LANES, number, distance));
-        }
+    INLINE bool needs_codes() const { return unit > 0; }
+};
+
+// A row's code, and the multiplier that raises it to the size of the strongest.
+struct Choice {
+    u32 code;
+    float multiplier;
+
+    INLINE Choice(float squares, int level, int strongest) {
+        code = squares > 0 ? 255 - min((u32(strongest) - level + DOUBLING / 4) >> 22, 254u) : 0;
+        multiplier = squares > 0 ? rough_reciprocal(factor_of(code)) : 0;
     }
-    const auto of = [&](int row) { return __shfl_sync(ALL_LANES, number, row); };
-    return join(join(of(0), of(2)), join(of(1), of(3)));
+
+    INLINE float raised(float squares) const { return squares * multiplier * multiplier; }
+};
+
+// What `scale_rows` does, for simple rows of a usual size. Returns false, with nothing changed, for other sizes.
+INLINE bool scale_two_rows(float (&v)[HELD], float norm, Rows rows, u8* codes, u32& first_code, Scaled& scaled) {
+    const float squares = measure_two_rows(v, rows);
+    const int level = level_of(squares, lane() % 2 ? BLOCK - rows.first_end : rows.first_end);
+    const int strongest = max(level, __shfl_xor_sync(ALL_LANES, level, 1));
+    if (in_all_lanes(!is_usual(strongest))) return false;
+    const Choice choice(squares, level, strongest);
+    first_code = lane() < 2 ? choice.code : 0;
+    if (lane() < rows.bytes) codes[lane()] = first_code;
+    const float raised = choice.raised(squares);
+    const float gain = norm * rough_reciprocal_root(raised + __shfl_xor_sync(ALL_LANES, raised, 1));
+    multiply_two_rows(v, rows, choice.multiplier * gain);
+    scaled = {rough_reciprocal(gain), 1};
+    return true;
 }
 
-// Raises every row to the size of the strongest, and writes the rows' codes. `first_code` is that of this lane's row.
-template <bool BY_SEGMENTS> INLINE Norm scale_rows(float (&v)[HELD], Rows rows, u8* codes, u32& first_code, Tile& tile) {
-    Norm norm = {0, 1};
-    float squares;
-    int strongest;
+INLINE Scaled scale_any_rows(float (&v)[HELD], float norm, Rows rows, u8* codes, u32& first_code, Tile& tile) {
+    float* const numbers = of_each_row(tile);
+    const u32 count = rows.at_a_time();
+    float squares, restore = 1;
+    int level, strongest;
     _Pragma("unroll 1") while (true) {
-        squares = BY_SEGMENTS ? sum_by_segments(v, rows, tile) : sum_by_lines(v, rows, tile);
-        strongest = level_of(squares, rows.values_of(lane()));
-        if constexpr (!BY_SEGMENTS) {
-            for_further_rows(rows, [&](u32 row) {
-                strongest = max(strongest, level_of(of_each_row(tile)[row], rows.values_of(row)));
-            });
-        }
-        strongest = across_rows(strongest, rows, [](int a, int b) { return max(a, b); });
-        const bool tiny = strongest < -60 * DOUBLING, huge = strongest > 100 * DOUBLING;
-        if (in_all_lanes(!(tiny || huge) || norm.restore != 1)) break;
-        UNROLL for (int i = 0; i < HELD; i++) v[i] *= tiny ? 0x1p86f : 0x1p-80f;
-        norm.restore = tiny ? 0x1p-86f : 0x1p80f;
+        squares = measure_any_rows(v, rows, tile);
+        strongest = level = level_of(squares, rows.values_of(lane() & count - 1));
+        for_further_rows(rows, [&](u32 row) { strongest = max(strongest, level_of(numbers[row], rows.values_of(row))); });
+        strongest = largest_in_warp(strongest);
+        if (in_all_lanes(is_usual(strongest) || restore != 1)) break;
+        const bool is_tiny = strongest < TINY;
+        UNROLL for (int i = 0; i < HELD; i++) v[i] *= is_tiny ? 0x1p86f : 0x1p-80f;
+        restore = is_tiny ? 0x1p-86f : 0x1p80f;
         __syncwarp();
     }
-    const auto choose_code = [&](u32 row, float squares) {
-        const int values = rows.values_of(row);
-        if (values <= 0) squares = 0;
-        const u32 steps = (u32(strongest) - level_of(squares, values) + DOUBLING / 4) >> 22;
-        const u32 code = squares == 0 || strongest > 116 * DOUBLING ? 0 : 255 - min(steps, 254u);
-        if (row < rows.bytes) codes[row] = code;
-        norm.squares = fmaf(squares * multiplier_of(code), multiplier_of(code), norm.squares);
-        return code;
+    // After a power of two, only a row that is not finite has such a level.
+    const bool is_finite = strongest < 116 * DOUBLING;
+    float raised = 0;
+    const auto choose = [&](u32 row, float squares, int level) {
+        const Choice choice(is_finite ? squares : 0, level, strongest);
+        if (row < rows.bytes) codes[row] = choice.code;
+        raised += choice.raised(squares);
+        return choice;
     };
-    first_code = choose_code(lane(), squares);
-    if constexpr (BY_SEGMENTS) {
-        multiply_by_segments(v, rows, multiplier_of(first_code), tile);
-    } else {
-        for_further_rows(rows, [&](u32 row) {
-            of_each_row(tile)[row] = multiplier_of(choose_code(row, of_each_row(tile)[row]));
-        });
-        multiply_by_rows(v, rows, multiplier_of(first_code), tile);
-    }
-    norm.squares = across_rows(norm.squares, rows, [](float a, float b) { return a + b; });
-    return norm;
+    const Choice first = choose(lane(), lane() < count ? squares : 0, level);
+    first_code = first.code;
+    for_further_rows(rows, [&](u32 row) { numbers[row] = choose(row, numbers[row], level_of(numbers[row], rows.values_of(row))).multiplier; });
+    raised = across_lanes(raised);
+    const float gain = norm * rough_reciprocal_root(raised);
+    for_further_rows(rows, [&](u32 row) { numbers[row] *= gain; });
+    multiply_any_rows(v, rows, first.multiplier * gain, tile);
+    if (!is_finite) return {__uint_as_float(0x7fc00000)};
+    return {raised > 0 ? rough_reciprocal(gain) : 0, restore};
 }
 
-// Brings a block into range, and its rows to one size if it has row scales.
-INLINE Norm normalise(float (&v)[HELD], Rows rows, u8* codes, u32& first_code, Tile& tile) {
-    if (rows.bytes == 0) return scale_whole(v);
-    if (rows.are_multiples_of(SEGMENT)) return scale_rows<true>(v, rows, codes, first_code, tile);
-    return scale_rows<false>(v, rows, codes, first_code, tile);
+// Brings all rows to about one size and the block to this `norm`, and writes the rows' codes. `first_code`
+// is that of this lane's row.
+INLINE Scaled scale_rows(float (&v)[HELD], float norm, Rows rows, u8* codes, u32& first_code, Tile& tile) {
+    Scaled scaled;
+    if (in_all_lanes(rows.are_simple) && scale_two_rows(v, norm, rows, codes, first_code, scaled)) return scaled;
+    return scale_any_rows(v, norm, rows, codes, first_code, tile);
 }
 
-// Multiplies a block that was rotated back by its scale, and by its rows' factors if it has any.
+// Multiplies a block that was rotated back by its `unit`, its scale, and its rows' factors if it has any.
 // The caller gives `first_code`, that of this lane's row, so that it can arrive during the rotation.
-INLINE void apply_scale(float (&v)[HELD], float scale, Rows rows, const u8* codes, u32 first_code, Tile& tile) {
-    if (rows.bytes == 0) {
-        UNROLL for (int i = 0; i < HELD; i++) v[i] = times(v[i], scale);
-    } else if (rows.are_multiples_of(SEGMENT)) {
-        multiply_by_segments(v, rows, scale * factor_of(first_code), tile);
+INLINE void apply_scale(float (&v)[HELD], float scale, float unit, Rows rows, const u8* codes, u32 first_code, Tile& tile) {
+    const float of_lane = (rows.bytes > 0 ? scale * factor_of(first_code) : scale) * unit;
+    if (in_all_lanes(rows.are_simple)) {
+        multiply_two_rows(v, rows, of_lane);
     } else {
-        for_further_rows(rows, [&](u32 row) {
-            of_each_row(tile)[row] = scale * factor_of(row < rows.bytes ? codes[row] : 0);
-        });
-        multiply_by_rows(v, rows, scale * factor_of(first_code), tile);
+        for_further_rows(rows, [&](u32 row) { of_each_row(tile)[row] = scale * factor_of(row < rows.bytes ? codes[row] : 0) * unit; });
+        multiply_any_rows(v, rows, of_lane, tile);
     }
     if (in_all_lanes(fabsf(scale) > 0x1p114f && finite(scale))) {
-        UNROLL for (int i = 0; i < HELD; i++) v[i] = fminf(fmaxf(v[i], -3.40282347e38f), 3.40282347e38f);
+        UNROLL for (int i = 0; i < HELD; i++) v[i] = clamped(v[i]);
     }
 }

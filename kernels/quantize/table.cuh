@@ -25,7 +25,7 @@ template <class Format> struct TableOf {
     const Entry<Format>* entries;
     u64 count;
     u64 workers;
-    // Blocks for each warp, at most 32. Several share the cost of finding their tensor and their keys.
+    // Blocks for each warp, at most 8. Several share the cost of finding their tensor and their keys.
     u64 run;
 
     // The last entry that starts at or before this worker: each round, a warp's lanes try 32 places.

@@ -1,12 +1,25 @@
-// The first half of a block's decoding, as two products with a Hadamard matrix of 32 x 32 on tensor
-// cores (after HadaCore; Agarwal and others, 2024). Levels are whole numbers, and so are all their sums,
-// so every bit is that of the butterflies. The second half's sums outgrow f16, and stay with those.
+// A round of the rotation as two products with a Hadamard matrix of 32 x 32, on the tensor cores of compute
+// capability 8.0 and later (after HadaCore; Agarwal and others, 2024).
+//
+// The instruction is `mma.m16n8k16`, whose lane 4 * g + t holds pairs of neighbours: in rows g and g + 8 of A
+// and of the result, and in column g of B. The block is B in a round's first product and A in its second.
+// So each result is the next operand as it lies, and a round needs no shared memory.
+//
+// Pair p of a lane starts as its registers 2 * p and 2 * p + 1. A round leaves p's bits of a value's index
+// alone, and swaps the three bits that pick g with the three that pick t and the half of the pair.
 #pragma once
 #include "rot.cuh"
 
-// Two f16 values. The instruction is `mma.m16n8k16`, whose lane 4 * g + t holds pairs of neighbours:
-// in rows g and g + 8 of A and of the result, and in column g of B.
+// Two f16 values.
 using Pair = u32;
+constexpr int PAIRS = HELD / 2;
+constexpr Pair BOTH = 0x10001, BOTH_SIGNS = 0x8000 * BOTH;
+
+INLINE Pair pair_of(float low, float high) {
+    Pair pair;
+    asm(ON_AMPERE "cvt.rn.f16x2.f32 %0, %1, %2;\n" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
 
 INLINE Pair multiply_add(Pair a, Pair b, Pair c) {
     asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
@@ -23,86 +36,118 @@ INLINE void add_product(float& c0, float& c1, float& c2, float& c3, const Pair (
         : "+f"(c0), "+f"(c1), "+f"(c2), "+f"(c3) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-// Each lane's pairs of the Hadamard matrix: four tiles for the first product, where it is A, and four
-// for the second, where it is B. Rows and columns are in the order that leaves each result where a
-// transpose would.
-struct Hadamard {
-    alignas(16) Pair tiles[8][WARP][4] = {};
+INLINE void add_product(float (&sum)[4], const Pair (&a)[4], Pair b0, Pair b1) {
+    add_product(sum[0], sum[1], sum[2], sum[3], a, b0, b1);
+}
 
-    __device__ constexpr Hadamard() {
-        for (u32 index = 0; index < 8 * WARP * 4; index++) {
-            const u32 tile = index / (WARP * 4), lane = index / 4 % WARP, i = index % 4;
-            const u32 step = tile / 2 % 2, half = tile % 2;
-            // These bits of the lane change the sign of both entries, and one more that of the second.
-            const u32 both = tile < 4 ? step << 3 | i / 2 << 2 | half << 1 | i % 2 : step << 4 | i % 2 << 3 | half << 1 | i / 2;
-            Pair pair = lane & (tile < 4 ? 16 : 4) ? 0xbc003c00 : 0x3c003c00;
-            for (u32 bits = lane & both; bits != 0; bits &= bits - 1) pair ^= 0x80008000;
-            tiles[tile][lane][i] = pair;
+// The load is volatile, or the compiler would keep what it reads in registers along a run of blocks.
+INLINE void load_words(const u32 (&from)[4], u32 (&words)[4]) {
+    asm volatile("ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(__cvta_generic_to_global(from)));
+}
+
+// A lane's share of the Hadamard matrix of 16 x 16, and of its negative. As B, each has two tiles of 8 columns.
+struct Hadamard { Pair plus[4], minus[4]; };
+
+enum Entries { QUARTERS, ONES };
+
+// Each lane's constants. If it worked them out, the assembler would copy them into place for every product.
+struct LaneTable {
+    alignas(16) u32 hadamard[2][2][WARP][4] = {}, exchanges[2][WARP][4] = {};
+
+    __device__ constexpr LaneTable() {
+        for (u32 lane = 0; lane < WARP; lane++) {
+            const u32 odd = (lane >> 3 & lane ^ lane >> 4 & lane >> 1) & 1, signs = odd << 15 | (odd ^ lane >> 2 & 1) << 31;
+            for (u32 i = 0; i < 16; i++) {
+                const u32 magnitude = i / 8 == QUARTERS ? 0x3400 : 0x3c00;
+                hadamard[i / 8][i / 4 % 2][lane][i % 4] = magnitude * BOTH ^ signs ^ (i / 4 % 2 != (i % 4 == 3)) * BOTH_SIGNS;
+            }
+            // See `flip_second`: two selectors of bytes, and for each other step a rotation and the bits taken.
+            exchanges[0][lane][0] = lane & 1 ? 0x3715 : 0x6240;
+            exchanges[0][lane][1] = lane & 2 ? 0x3276 : 0x5410;
+            exchanges[1][lane][0] = lane & 8 ? 1 : 31;
+            exchanges[1][lane][1] = lane & 8 ? 0x55555555 : 0xaaaaaaaa;
+            exchanges[1][lane][2] = lane & 16 ? 2 : 30;
+            exchanges[1][lane][3] = lane & 16 ? 0x33333333 : 0xcccccccc;
         }
     }
 };
-__device__ constexpr Hadamard HADAMARD;
+__device__ constexpr LaneTable LANE_TABLE;
 
-// The load is volatile, or the compiler would keep all tiles in registers along a run of blocks.
-INLINE void load_tile(int tile, Pair (&pairs)[4]) {
-    asm volatile("ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
-                 : "l"(__cvta_generic_to_global(HADAMARD.tiles[0][lane()]) + tile * sizeof(HADAMARD.tiles[0])));
+INLINE Hadamard hadamard_of(Entries entries) {
+    Hadamard matrix;
+    load_words(LANE_TABLE.hadamard[entries][0][lane()], matrix.plus);
+    load_words(LANE_TABLE.hadamard[entries][1][lane()], matrix.minus);
+    return matrix;
 }
 
-// The levels over 1,024 of column `k`, in lines `line` and `line + 4`.
-INLINE Pair levels_of(const Packed& packed, u32 bits, int k, int line) {
-    const u32 tops = ((1 << bits) - 1) * 0x10001, skipped = line / 2 * 2 * bits;
-    const u32 codes = bits == 4 ? packed.low[k] >> skipped : __byte_perm(packed.low[k] >> skipped, packed.high[k] >> skipped, 0x5410);
-    // Read as f16, a code counts units of 2^-24. The constants are 2^15 and -2^14.
-    return multiply_add(codes >> line % 2 * bits & tops, 0x78007800, multiply_add(tops, 0xf400f400, 0));
-}
+// A tile of 16 x 8 results: two pairs, or four floats.
+template <class T> struct Sums { T at[4]; };
+template <> struct Sums<Pair> { Pair at[2]; };
 
-// Adds the second product, which is over the four columns and the lane's high three bits.
-INLINE void add_second_product(const Pair (&first)[2][4][2], float (&v)[HELD]) {
-    UNROLL for (int tile = 0; tile < 4; tile++) {
-        Pair b[4];
-        load_tile(4 + tile, b);
-        UNROLL for (int i = 0; i < 4; i++) {
-            const auto* columns = first[i % 2] + tile / 2 * 2;
-            const Pair a[4] = {columns[0][0], columns[0][1], columns[1][0], columns[1][1]};
-            float* sums = v + 16 * (tile % 2) + 8 * (i / 2) + 2 * (i % 2);
-            add_product(sums[0], sums[4], sums[1], sums[5], a, b[i / 2 * 2], b[i / 2 * 2 + 1]);
-        }
+// The first product, over eight pairs of tiles. The matrix of 32 x 32 is [[H, H], [H, -H]], so both tiles
+// of a pair start from the same product. Tile 4 * u + j holds half u of the results from pairs 4 * j on.
+template <class T> INLINE void first_product(const Pair (&v)[PAIRS], const Hadamard& h, Sums<T> start, Sums<T> (&tiles)[8]) {
+    UNROLL for (int j = 0; j < 4; j++) {
+        Sums<T> shared = start;
+        add_product(shared.at, h.plus, v[4 * j], v[4 * j + 1]);
+        tiles[j] = tiles[4 + j] = shared;
+        add_product(tiles[j].at, h.plus, v[4 * j + 2], v[4 * j + 3]);
+        add_product(tiles[4 + j].at, h.minus, v[4 * j + 2], v[4 * j + 3]);
     }
 }
 
-// Gives what `unpack` and `one_round` give. The first product is over the lines and the lane's low two bits.
-// An f16 holds the sum of 32 levels of 6 bits exactly, but of only 16 levels of 8 bits. IN_HALVES is for those.
-template <bool IN_HALVES> INLINE void unpack_and_turn(const Packed& packed, u32 bits, float (&v)[HELD]) {
-    Pair first[2][4][2] = {};
-    UNROLL for (int i = 0; i < HELD; i++) v[i] = 0;
-    UNROLL for (int step = 0; step < 2; step++) {
-        UNROLL for (int half = 0; half < 2; half++) {
-            Pair a[4];
-            load_tile(2 * step + half, a);
-            UNROLL for (int k = 0; k < 4; k++) {
-                add_product(first[half][k], a, levels_of(packed, bits, k, 2 * step), levels_of(packed, bits, k, 2 * step + 1));
-            }
+// The second product, summed over some planes that add up to the block. Tile i of the
+// result holds pairs 2 * i and 2 * i + 1.
+template <int PLANES, class T>
+INLINE void second_product(const Sums<Pair> (&planes)[PLANES][8], const Hadamard& h, Sums<T> (&tiles)[8]) {
+    const auto add = [&](Sums<T>& sum, int first, bool negated, int tile) {
+        UNROLL for (int plane = 0; plane < PLANES; plane++) {
+            const Sums<Pair>* from = planes[plane] + first;
+            const Pair a[4] = {from[0].at[0], from[0].at[1], from[1].at[0], from[1].at[1]};
+            const Pair* b = (negated ? h.minus : h.plus) + 2 * tile;
+            add_product(sum.at, a, b[0], b[1]);
         }
-        if (step == 1 || IN_HALVES) {
-            add_second_product(first, v);
-            UNROLL for (int i = 0; i < 16; i++) first[i / 8][i / 2 % 4][i % 2] = 0;
-        }
+    };
+    UNROLL for (int i = 0; i < 4; i++) {
+        Sums<T> shared = {};
+        add(shared, i % 2 * 4, false, i / 2);
+        tiles[i] = tiles[4 + i] = shared;
+        add(tiles[i], i % 2 * 4 + 2, false, i / 2);
+        add(tiles[4 + i], i % 2 * 4 + 2, true, i / 2);
     }
 }
 
-// A block is decoded by these two, in turn. Only the first depends on the width.
-INLINE void begin_decoding(const Packed& packed, u32 bits, float (&v)[HELD]) {
-    if (!is_ampere()) unpack(packed, bits, v);
-    else if (bits == 8) unpack_and_turn<true>(packed, 8, v);
-    else unpack_and_turn<false>(packed, bits, v);
+INLINE void one_round(Pair (&v)[PAIRS], const Hadamard& h) {
+    Sums<Pair> first[1][8], second[8];
+    first_product(v, h, {}, first[0]);
+    second_product(first, h, second);
+    UNROLL for (int p = 0; p < PAIRS; p++) v[p] = second[p / 2].at[p % 2];
 }
 
-// The values then still lack their scale.
-INLINE void finish_decoding(float (&v)[HELD], Signs signs, Tile& tile) {
-    if (!is_ampere()) one_round(v, tile);
-    flip(v, signs.second);
-    one_round(v, tile);
-    flip(v, signs.first);
+// Negates the low half of pair p by bit `bit_of(p)` of `signs`, and its high half by the bit `apart` above that.
+template <class BitOf> INLINE void flip(Pair (&v)[PAIRS], u32 signs, int apart, BitOf bit_of) {
+    const u32 spread[2] = {__byte_perm(signs, signs >> apart, 0x5410), __byte_perm(signs, signs >> apart, 0x7632)};
+    UNROLL for (int p = 0; p < PAIRS; p++) v[p] ^= spread[bit_of(p) / 16] << (15 - bit_of(p) % 16) & BOTH_SIGNS;
+}
+
+INLINE void flip_first(Pair (&v)[PAIRS], u64 key) {
+    flip(v, first_signs(key), 1, [](int p) { return 2 * p; });
+}
+
+// After one round, a lane needs two bits from each of 16 words of the second round's signs. Each lane works
+// out one word, and four exchanges each swap a bit of the lane's index with a bit of the position in the word.
+INLINE void flip_second(Pair (&v)[PAIRS], u64 key) {
+    u32 signs = second_signs(key, (lane() >> 2 | lane() << 3) % WARP);
+    u32 bytes[4], bits[4];
+    load_words(LANE_TABLE.exchanges[0][lane()], bytes);
+    load_words(LANE_TABLE.exchanges[1][lane()], bits);
+    UNROLL for (int i = 0; i < 2; i++) {
+        asm("prmt.b32 %0, %0, %1, %2;" : "+r"(signs) : "r"(__shfl_xor_sync(ALL_LANES, signs, 1 << i)), "r"(bytes[i]));
+    }
+    UNROLL for (int i = 0; i < 2; i++) {
+        const u32 other = __shfl_xor_sync(ALL_LANES, signs, 8 << i);
+        asm("lop3.b32 %0, %0, %1, %2, 0xd8;" : "+r"(signs) : "r"(__funnelshift_r(other, other, bits[2 * i])), "r"(bits[2 * i + 1]));
+    }
+    flip(v, signs, 4, [](int p) { return p % 4 + p / 4 * 8; });
 }

@@ -103,13 +103,13 @@ def torchao_peer() -> None:
 
 def cpu_peers() -> None:
     torch.set_num_threads(1)
-    gradient = torch.randn(2**24 // 512, 512)
+    gradient = torch.randn(2**24 // 768, 768)
     operators = torch.ops.quantized
     decoded = operators.embedding_bag_4bit_unpack(operators.embedding_bag_4bit_prepack(gradient))
     torch.testing.assert_close(decoded, gradient, rtol=0, atol=0.4)
     taken = on_cpu(lambda: operators.embedding_bag_4bit_prepack(gradient))
     print(f"PyTorch {torch.__version__}, 2^24 f32 values, one thread")
-    print(f"embedding_bag_4bit_prepack, rows of 512  {taken:.2f} ms")
+    print(f"embedding_bag_4bit_prepack, rows of 768  {taken:.2f} ms")
 
 
 if __name__ == "__main__":

@@ -181,7 +181,9 @@ def measure(name: str, layout: Any, hosts: int, has_groups: bool, optimizer: str
         output = own if call.collective == "reduce_scatter" else whole
         lengths = [sum(end - start for start, end in each) for each in route.schedule.residuals]
         tensors = input, output, *memory[1, VOCABULARY * WIDTH :][: sum(lengths)].split(lengths)
-        job = Job(partial(route.run, (0, 0), tensors, stage=named_stage), tensors, output, 0)
+        job = Job(
+            partial(route.run, (0, 0), (*tensors, None), stage=named_stage), tensors, output, 0
+        )
         torch.cuda.synchronize()
         began = time.perf_counter()
         link.run(job)

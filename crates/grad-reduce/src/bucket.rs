@@ -1,8 +1,10 @@
 //! A bucket's layouts at both stages, before they are cut among ranks.
 
+use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::Arc;
 
-use quantize::{Codec, Element, ElementType, Layout, LayoutBuilder};
+use quantize::{Codec, ColumnScales, Columns, Element, ElementType, Layout, LayoutBuilder};
 
 use crate::coding::joined;
 use crate::seed::{hash, hash_text};
@@ -24,6 +26,8 @@ pub(crate) struct Bucket {
     pub(crate) scatter: Layout,
     /// How an owner packs the mean.
     pub(crate) gather: Layout,
+    /// The matrices whose columns are scaled, at both stages.
+    pub(crate) columns: Arc<ColumnScales>,
     /// Whether the mean has fewer bits than the gradients, in the policy or in any tensor.
     pub(crate) narrows: bool,
     pub(crate) tensors: Vec<Range<usize>>,
@@ -47,6 +51,7 @@ impl Bucket {
         let (mut len, mut bytes, mut bytes_before) = (0, 0, vec![0]);
         let (mut shapes_hash, mut codecs_hash) = (0, 0);
         let (mut narrows, mut exact) = (policy.narrows(), Vec::new());
+        let (scales, columns) = column_scales(policy, tensors);
         for (index, tensor) in tensors.iter().enumerate() {
             let codecs @ [scatter, gather] = policy.codecs(tensor);
             let [first, second] = codecs.map(|codec| (codec.is_rotated(), codec.is_cntk()));
@@ -60,7 +65,13 @@ impl Bucket {
             narrows |= gather.bits() < scatter.bits();
             let key = tensor.key.unwrap_or(index as u64);
             for (stage, codec) in stages.iter_mut().zip(codecs) {
-                let layout = tensor_layout::<T>(codec, tensor, key, policy.row_scales)?;
+                let layout = tensor_layout::<T>(
+                    codec,
+                    tensor,
+                    key,
+                    scaled_rows(policy, tensor),
+                    columns[index],
+                )?;
                 stage.append(&layout)?;
                 bytes += layout.packed_len() as u128;
             }
@@ -80,7 +91,7 @@ impl Bucket {
             }
 
             let axes = tensor.shape.iter().map(|&axis| axis as u64);
-            shapes_hash = hash([shapes_hash, key, hash(axes)]);
+            shapes_hash = hash([shapes_hash, key, hash(axes.chain(tensor.matrix))]);
             let names = codecs.map(|codec| hash_text(codec.name()));
             let options = u64::from(feedback == Some(true)) | u64::from(policy.row_scales) << 1;
             codecs_hash = hash([codecs_hash, names[0], names[1], options]);
@@ -91,6 +102,7 @@ impl Bucket {
             wide: <T::Wide as Element>::TYPE,
             scatter: stages[0].build(),
             gather: stages[1].build(),
+            columns: Arc::new(scales),
             narrows,
             tensors: ranges,
             zones: zones.into_iter().map(settle).collect(),
@@ -127,11 +139,40 @@ impl Bucket {
     }
 }
 
+/// A tensor's number of rows and their length, if they are scaled.
+fn scaled_rows(policy: &Policy, tensor: &Tensor) -> Option<[usize; 2]> {
+    let is_scaled = policy.row_scales && tensor.shape.len() > 1 && tensor.len() > 0;
+    is_scaled.then(|| [tensor.shape[0], tensor.len() / tensor.shape[0]])
+}
+
+/// Gives column scales to the matrices that have row scales. Also returns each tensor's place among them.
+fn column_scales(policy: &Policy, tensors: &[Tensor]) -> (ColumnScales, Vec<Option<Columns>>) {
+    // Each matrix is known by the index of its first shard, which has the starts of them all.
+    let (mut firsts, mut starts) = (HashMap::new(), vec![Vec::new(); tensors.len()]);
+    let (mut first_of, mut start) = (Vec::new(), 0_usize);
+    for (index, tensor) in tensors.iter().enumerate() {
+        let shape = scaled_rows(policy, tensor).filter(|_| policy.codecs(tensor)[0].is_rotated());
+        let shared = tensor.matrix.zip(shape);
+        let first = shared.map_or(index, |key| *firsts.entry(key).or_insert(index));
+        starts[first].extend(shape.map(|_| start));
+        first_of.push(first);
+        start = start.saturating_add(tensor.len());
+    }
+    let mut scales = ColumnScales::default();
+    let add = |(tensor, starts): (_, Vec<_>)| scales.add(scaled_rows(policy, tensor)?, &starts);
+    let columns = Vec::from_iter(tensors.iter().zip(starts).map(add));
+    (
+        scales,
+        first_of.iter().map(|&first| columns[first]).collect(),
+    )
+}
+
 fn tensor_layout<T: Element>(
     codec: Codec,
     tensor: &Tensor,
     key: u64,
-    row_scales: bool,
+    scaled_rows: Option<[usize; 2]>,
+    columns: Option<Columns>,
 ) -> Result<Layout> {
     // The layout of the plain shape is made first, so that an error about its size names that shape.
     let len = Layout::new::<T>(codec, &tensor.shape)?.len();
@@ -147,8 +188,8 @@ fn tensor_layout<T: Element>(
     // A dummy tensor in front, which is then sliced off, makes the numbers depend on the key alone.
     let skipped = (hash([key]) >> 18) as usize * BLOCK;
     builder.tensor(Codec::Rot1, &[skipped])?;
-    match row_len.filter(|&row_len| row_scales && tensor.shape.len() > 1 && row_len > 0) {
-        Some(row_len) => builder.tensor_by_rows(codec, &[len / row_len, row_len]),
+    match scaled_rows {
+        Some(shape) => builder.tensor_by_rows_and_columns(codec, &shape, columns),
         None => builder.tensor(codec, &[len]),
     }?;
     Ok(builder.build().slice(skipped..skipped + len)?)

@@ -123,11 +123,11 @@ impl Policy {
         }
     }
 
-    /// Whether each row of a matrix is scaled before a rotated codec packs it, as it is by default.
-    /// A row's error is then in proportion to that row, and a row of zeros stays zero.
+    /// Whether the rows and the columns of a matrix are scaled before a rotated codec packs it, as they
+    /// are by default. A strong row or column then drowns no other, and a row of zeros stays zero.
     ///
-    /// A row is all axes but the first. Rows of 150 values or more cost under 2% more bytes at
-    /// 4 bits; see [`quantize::LayoutBuilder::tensor_by_rows`].
+    /// A row is all axes but the first. At 4 bits, rows of 150 values or more cost under 2% more bytes,
+    /// and the columns cost as much as one more row; see [`quantize::ColumnScales`].
     pub fn row_scales(self, row_scales: bool) -> Self {
         Self { row_scales, ..self }
     }
@@ -217,6 +217,7 @@ pub struct Tensor {
     feedback: Option<bool>,
     optimizer: Optimizer,
     whole_len: Option<usize>,
+    pub(crate) matrix: Option<u64>,
     pub(crate) is_table: bool,
 }
 
@@ -234,6 +235,7 @@ impl Tensor {
             feedback: None,
             optimizer: Optimizer::default(),
             whole_len: None,
+            matrix: None,
             is_table: false,
         }
     }
@@ -249,6 +251,15 @@ impl Tensor {
     pub fn shard_of(self, whole_len: usize) -> Self {
         Self {
             whole_len: Some(whole_len),
+            ..self
+        }
+    }
+
+    /// Tells that the tensors of this shape and number in a bucket are shards of one matrix, cut
+    /// between rows. They then share their column scales, which costs fewer bytes.
+    pub fn matrix(self, number: u64) -> Self {
+        Self {
+            matrix: Some(number),
             ..self
         }
     }

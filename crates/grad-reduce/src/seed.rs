@@ -1,5 +1,7 @@
 //! The seeds of the rotated codecs, which every rank derives for itself.
 
+use quantize::SEEDS_IN_A_STEP;
+
 /// Which all-reduce of a run this is. All ranks must use the same one, and a new one each step,
 /// since rotated errors average out only over different seeds.
 ///
@@ -30,13 +32,15 @@ impl Round {
     /// The seed with which sender `rank` encodes. The senders' seeds are consecutive, because a
     /// decode of several inputs takes input `i` to have the first seed plus `i`.
     pub(crate) fn scatter_seed(self, rank: usize) -> u64 {
-        hash([self.seed, self.step, 0]).wrapping_add(rank as u64)
+        self.gather_seed().wrapping_add(1 + rank as u64)
     }
 
     /// The seed with which owners encode the mean. One seed serves all owners, because they encode
     /// different blocks, and a block's signs also depend on its number.
+    ///
+    /// Seeds grow evenly with the step, so that a GPU can count steps by itself. The codecs mix them.
     pub(crate) fn gather_seed(self) -> u64 {
-        hash([self.seed, self.step, 1])
+        hash([self.seed]).wrapping_add(self.step.wrapping_mul(SEEDS_IN_A_STEP))
     }
 }
 

@@ -1,7 +1,7 @@
 //! Packing and unpacking one array.
 
 use gradwire::quantize::{
-    self, Codec, Cpu, Decode, DeviceResidual, Element, ElementType, Encode, Residual,
+    self, Codec, Cpu, Decode, DeviceResidual, Element, ElementType, Encode, Factors, Residual,
 };
 use pyo3::prelude::*;
 
@@ -14,6 +14,8 @@ use crate::place::{On, Place};
 pub(crate) struct Layout {
     pub(crate) layout: quantize::Layout,
     pub(crate) element: ElementType,
+    /// The factors of its columns.
+    pub(crate) table: Option<Extent>,
 }
 
 #[pymethods]
@@ -22,7 +24,11 @@ impl Layout {
     fn new(codec: &str, dtype: &str, shape: Vec<usize>) -> Result<Self> {
         let (codec, element) = (codec.parse()?, element_type(dtype)?);
         let layout = typed!(element, quantize::Layout::new(codec, &shape))?;
-        Ok(Self { layout, element })
+        Ok(Self {
+            layout,
+            element,
+            table: None,
+        })
     }
 
     #[getter]
@@ -53,7 +59,12 @@ impl Layout {
         packed: Extent,
     ) -> Result<()> {
         let (on, how) = (place.on(), Encode::new(&self.layout).seed(seed));
-        py.detach(|| typed!(self.element, encode(on, how, values, residual, packed)))
+        py.detach(|| {
+            typed!(
+                self.element,
+                encode(on, how, self.table, values, residual, packed)
+            )
+        })
     }
 
     fn decode(
@@ -65,7 +76,7 @@ impl Layout {
         values: Extent,
     ) -> Result<()> {
         let (on, how) = (place.on(), Decode::new(&self.layout).seed(seed));
-        py.detach(|| typed!(self.element, decode(on, how, packed, values)))
+        py.detach(|| typed!(self.element, decode(on, how, self.table, packed, values)))
     }
 }
 
@@ -77,6 +88,7 @@ fn largest<T: Element>(cpu: &Cpu, values: Extent) -> Result<f64> {
 fn encode<T: Element>(
     on: On<'_>,
     how: Encode<'_>,
+    table: Option<Extent>,
     values: Extent,
     residual: Option<Extent>,
     packed: Extent,
@@ -88,6 +100,8 @@ fn encode<T: Element>(
             On::Cpu(cpu) => {
                 let residual = residual.map(|extent| extent.write()).transpose()?;
                 let residual = residual.map_or(Residual::None, Residual::InPlace);
+                let table = table.map(|table| table.read()).transpose()?;
+                let how = table.map_or(how, |table| how.column_factors(Factors::Host(table)));
                 cpu.encode::<T>(how, values.read()?, residual, packed.write()?)?;
             }
             On::Gpu(gpu, stream) => {
@@ -97,6 +111,10 @@ fn encode<T: Element>(
                     None => DeviceResidual::None,
                 };
                 let (values, mut packed) = (values.on(&stream)?, packed.on(&stream)?);
+                let table = table.map(|table| table.on(&stream)).transpose()?;
+                let how = table
+                    .as_ref()
+                    .map_or(how, |table| how.column_factors(Factors::Device(table)));
                 gpu.encode::<T>(&stream, how, &values, residual, &mut packed)?;
             }
         }
@@ -104,13 +122,27 @@ fn encode<T: Element>(
     Ok(())
 }
 
-fn decode<T: Element>(on: On<'_>, how: Decode<'_>, packed: Extent, values: Extent) -> Result<()> {
+fn decode<T: Element>(
+    on: On<'_>,
+    how: Decode<'_>,
+    table: Option<Extent>,
+    packed: Extent,
+    values: Extent,
+) -> Result<()> {
     check_apart(packed, values, None)?;
     // SAFETY: Python vouches for the extents, which are apart and hold plain numbers.
     unsafe {
         match on {
-            On::Cpu(cpu) => cpu.decode::<T>(how, packed.read()?, values.write()?)?,
+            On::Cpu(cpu) => {
+                let table = table.map(|table| table.read()).transpose()?;
+                let how = table.map_or(how, |table| how.column_factors(Factors::Host(table)));
+                cpu.decode::<T>(how, packed.read()?, values.write()?)?;
+            }
             On::Gpu(gpu, stream) => {
+                let table = table.map(|table| table.on(&stream)).transpose()?;
+                let how = table
+                    .as_ref()
+                    .map_or(how, |table| how.column_factors(Factors::Device(table)));
                 gpu.decode::<T>(&stream, how, &packed.on(&stream)?, &mut values.on(&stream)?)?;
             }
         }

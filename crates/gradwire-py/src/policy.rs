@@ -42,6 +42,7 @@ pub(crate) struct Entry {
     codec: Option<String>,
     optimizer: String,
     shard_of: Option<usize>,
+    matrix: Option<u64>,
     is_table: bool,
 }
 
@@ -60,6 +61,9 @@ impl Entry {
         let mut tensor = Tensor::new(&self.shape).key(self.key).optimizer(optimizer);
         if let Some(codec) = &self.codec {
             tensor = tensor.codec(codec.parse()?);
+        }
+        if let Some(number) = self.matrix {
+            tensor = tensor.matrix(number);
         }
         if let Some(whole_len) = self.shard_of {
             tensor = tensor.shard_of(whole_len);

@@ -53,13 +53,15 @@ pub(crate) struct Codings {
 
 #[pymethods]
 impl Codings {
-    /// `memory` is the input, the output, the sender's residual, the owner's, and the scratch.
-    fn run(&self, py: Python<'_>, place: Place, when: When, memory: [Extent; 5]) -> Result<()> {
+    /// `memory` is the input, the output, the sender's residual, the owner's, the steps that a GPU
+    /// has counted, and the scratch.
+    fn run(&self, py: Python<'_>, place: Place, when: When, memory: [Extent; 6]) -> Result<()> {
         let (processor, round) = (place.processor(), Round::new(when.0, when.1));
-        let [input, output, sender, owner, scratch] = memory.map(Extent::raw);
+        let [input, output, sender, owner, steps, scratch] = memory.map(Extent::raw);
         let mut buffers = Buffers::default();
         (buffers.input, buffers.output) = (input, output);
         (buffers.residuals, buffers.scratch) = ([sender, owner], scratch);
+        buffers.steps = steps;
         py.detach(|| {
             for step in &self.schedule.steps()[self.steps.clone()] {
                 if let Step::Code(coding) = step {

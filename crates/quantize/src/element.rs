@@ -182,6 +182,8 @@ pub trait Float:
     fn root(self) -> Self;
     fn round_down(self) -> Self;
     fn finite(self) -> bool;
+    /// The product, or the largest number if a finite one would overflow.
+    fn saturating_mul(self, factor: f32) -> Self;
 
     #[inline(always)]
     fn finite_or_zero(self) -> Self {
@@ -244,6 +246,14 @@ macro_rules! wide {
             #[inline(always)]
             fn finite(self) -> bool {
                 self.abs() < Self::INFINITY
+            }
+
+            #[inline(always)]
+            fn saturating_mul(self, factor: f32) -> Self {
+                let product = self * Self::from(factor);
+                // Just below the bits of an infinity are those of the largest number.
+                let overflows = (product.abs() == Self::INFINITY) & (product != self);
+                Self::from_bits(product.to_bits() - <$word>::from(overflows))
             }
         }
     };

@@ -3,8 +3,9 @@
 use std::{ops::Range, sync::Arc};
 
 use crate::codec::{BLOCK, Family};
+use crate::operation::check_len;
 use crate::rows::Rows;
-use crate::{Codec, Element, ElementType, Error, Result};
+use crate::{Codec, Columns, Element, ElementType, Error, Result};
 
 /// One tensor of a layout, or whole units of one. A unit is a column or a block: the values that
 /// are packed together.
@@ -20,8 +21,8 @@ pub(crate) struct Part {
     pub(crate) packed_offset: usize,
     /// The index that the signs of the first block are drawn for.
     pub(crate) first_block: u64,
-    /// Only for a rotated matrix that has row scales.
-    pub(crate) rows: Option<Rows>,
+    /// [`Rows::NONE`] unless it is a rotated matrix with row or column scales.
+    pub(crate) rows: Rows,
 }
 
 impl Part {
@@ -43,7 +44,7 @@ impl Part {
     #[inline]
     pub(crate) fn unit_bytes(&self) -> usize {
         match self.codec.family() {
-            Family::Rot(width) => width.block_bytes() + self.rows.map_or(0, |rows| rows.bytes),
+            Family::Rot(width) => width.block_bytes() + self.rows.bytes,
             Family::Cntk { .. } => (2 + self.words()) * self.word_bytes,
             Family::Exact => BLOCK * self.word_bytes,
         }
@@ -75,7 +76,7 @@ impl Part {
             offset: self.offset + start,
             packed_offset: self.packed_offset + self.bytes_before(start),
             first_block: self.first_block + units.start as u64,
-            rows: self.rows.map(|rows| rows.after(units.start)),
+            rows: self.rows.after(units.start),
             ..*self
         }
     }
@@ -252,7 +253,7 @@ impl LayoutBuilder {
     /// # Errors
     /// If the size overflows, or the codec is `cntk64` and the values are not f64.
     pub fn tensor(&mut self, codec: Codec, shape: &[usize]) -> Result<&mut Self> {
-        self.add(codec, shape, None)
+        self.add(codec, shape, None, None)
     }
 
     /// Adds a row-major tensor whose rows, which lie along its last axis, are each scaled to one
@@ -275,11 +276,41 @@ impl LayoutBuilder {
     /// # Errors
     /// If the size overflows, or the codec is `cntk64` and the values are not f64.
     pub fn tensor_by_rows(&mut self, codec: Codec, shape: &[usize]) -> Result<&mut Self> {
-        let row_len = shape.last().copied().filter(|_| codec.is_rotated());
-        self.add(codec, shape, row_len)
+        self.tensor_by_rows_and_columns(codec, shape, None)
     }
 
-    fn add(&mut self, codec: Codec, shape: &[usize], row_len: Option<usize>) -> Result<&mut Self> {
+    /// Like [`tensor_by_rows`](Self::tensor_by_rows), for a matrix of a [`ColumnScales`], or a shard
+    /// of one. The packed bytes keep their size. A call that is given no table of factors scales no column.
+    ///
+    /// # Errors
+    /// As for `tensor_by_rows`, or if the matrix was added with rows of another length.
+    ///
+    /// [`ColumnScales`]: crate::ColumnScales
+    pub fn tensor_by_rows_and_columns(
+        &mut self,
+        codec: Codec,
+        shape: &[usize],
+        columns: Option<Columns>,
+    ) -> Result<&mut Self> {
+        let row_len = shape.last().copied();
+        if let Some(columns) = columns {
+            check_len("a row", columns.len, row_len.unwrap_or(1))?;
+        }
+        self.add(
+            codec,
+            shape,
+            row_len.filter(|_| codec.is_rotated()),
+            columns,
+        )
+    }
+
+    fn add(
+        &mut self,
+        codec: Codec,
+        shape: &[usize],
+        row_len: Option<usize>,
+        columns: Option<Columns>,
+    ) -> Result<&mut Self> {
         let word_bytes = self.0.wide.size();
         if codec.code_bits(word_bytes) > 8 * word_bytes {
             return Err(Error::CodecTooWide { codec });
@@ -308,7 +339,7 @@ impl LayoutBuilder {
                 .parts
                 .last()
                 .map_or(0, |p| p.first_block + p.units() as u64),
-            rows: row_len.and_then(|row_len| Rows::new(row_len, len)),
+            rows: row_len.map_or(Rows::NONE, |row_len| Rows::new(row_len, len, columns)),
         };
         self.extend(&[part], len, part.bytes().len())
             .ok_or_else(too_large)

@@ -1,6 +1,7 @@
 #![doc = include_str!("../README.md")]
 
 mod codec;
+mod columns;
 mod cpu;
 mod element;
 mod error;
@@ -13,6 +14,7 @@ mod residual;
 mod rows;
 
 pub use codec::Codec;
+pub use columns::{ColumnScales, Columns};
 pub use cpu::{Cpu, InstructionSet};
 pub use element::{Element, ElementType, Wide};
 pub use error::{Error, Result};
@@ -20,6 +22,6 @@ pub use gpu::{DeviceResidual, Gpu};
 pub use gpu_device;
 pub use half::{bf16, f16};
 pub use layout::{Layout, LayoutBuilder};
-pub use operation::{Decode, Encode};
+pub use operation::{Decode, Encode, Factors, SEEDS_IN_A_STEP};
 pub use ptx_jit;
 pub use residual::{HostResidual, Residual, rescale_residual};

@@ -1,6 +1,83 @@
 //! The options of an encode and a decode, and the checks that every device makes first.
 
+use std::fmt;
+
+use gpu_device::DevicePtr;
+
 use crate::{Element, Error, Layout, Result};
+
+/// How far a seed advances with each of [`Encode::steps`]. The seeds in between are for the inputs of a sum.
+pub const SEEDS_IN_A_STEP: u64 = 1 << 24;
+
+/// A table from [`ColumnScales::factors`](crate::ColumnScales::factors), in the memory of the device
+/// that runs the call.
+#[derive(Clone, Copy)]
+#[non_exhaustive]
+pub enum Factors<'a> {
+    /// For a CPU.
+    Host(&'a [f32]),
+    /// For a GPU.
+    Device(&'a (dyn DevicePtr<f32> + Sync)),
+}
+
+impl fmt::Debug for Factors<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Host(table) => write!(f, "{} factors on the host", table.len()),
+            Self::Device(table) => write!(f, "{} factors on a GPU", table.len()),
+        }
+    }
+}
+
+/// The buffers that a call reads besides its input.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Extras<'a> {
+    pub(crate) factors: Option<Factors<'a>>,
+    pub(crate) steps: Option<&'a (dyn DevicePtr<u64> + Sync)>,
+}
+
+impl fmt::Debug for Extras<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Extras")
+            .field("factors", &self.factors)
+            .field("has_steps", &self.steps.is_some())
+            .finish()
+    }
+}
+
+impl<'a> Extras<'a> {
+    fn check(self, layout: &Layout) -> Result<()> {
+        let given = match self.factors {
+            None => return Ok(()),
+            Some(Factors::Host(table)) => table.len(),
+            Some(Factors::Device(table)) => table.len(),
+        };
+        let ends = layout.parts().iter().map(|part| part.rows.factors_end());
+        let needed = ends.max().unwrap_or(0);
+        check_len("the column factors", needed, given.min(needed))
+    }
+
+    /// The table of column factors, for a call on a CPU.
+    pub(crate) fn on_host(self) -> Result<Option<&'a [f32]>> {
+        match (self.factors, self.steps) {
+            (None, None) => Ok(None),
+            (Some(Factors::Host(table)), None) => Ok(Some(table)),
+            _ => Err(Error::InvalidOption {
+                reason: "a CPU cannot read column factors or steps that are on a GPU",
+            }),
+        }
+    }
+
+    /// For calls that outlive their borrows.
+    pub(crate) fn refuse(self) -> Result<()> {
+        match (self.factors, self.steps) {
+            (None, None) => Ok(()),
+            _ => Err(Error::InvalidOption {
+                reason: "a pipeline takes no column factors and no steps; use Cpu or Gpu",
+            }),
+        }
+    }
+}
 
 /// How to encode.
 #[derive(Clone, Copy, Debug)]
@@ -8,17 +85,36 @@ use crate::{Element, Error, Layout, Result};
 pub struct Encode<'a> {
     pub(crate) layout: &'a Layout,
     pub(crate) seed: u64,
+    pub(crate) extras: Extras<'a>,
 }
 
 impl<'a> Encode<'a> {
     /// Encodes into this layout, with seed 0.
     pub fn new(layout: &'a Layout) -> Self {
-        Self { layout, seed: 0 }
+        Self {
+            layout,
+            seed: 0,
+            extras: Extras::default(),
+        }
     }
 
     /// Sets the seed of the rotated codecs. Their errors average out only over different seeds.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
+    }
+
+    /// Advances the seed by [`SEEDS_IN_A_STEP`] times the one number in `steps`, which is read when the
+    /// kernel runs. So each replay of a CUDA graph can have a seed of its own. It is for a GPU only.
+    pub fn steps(mut self, steps: &'a (dyn DevicePtr<u64> + Sync)) -> Self {
+        self.extras.steps = Some(steps);
+        self
+    }
+
+    /// Divides the columns of the layout's matrices by these factors; see
+    /// [`ColumnScales`](crate::ColumnScales). A residual is not scaled, so they may change between calls.
+    pub fn column_factors(mut self, factors: Factors<'a>) -> Self {
+        self.extras.factors = Some(factors);
+        self
     }
 
     pub(crate) fn check<T: Element>(
@@ -27,6 +123,7 @@ impl<'a> Encode<'a> {
         packed: usize,
     ) -> Result<()> {
         self.layout.check_type::<T>()?;
+        self.extras.check(self.layout)?;
         for len in residual.into_iter().flatten() {
             check_len("the residual", self.layout.len(), len)?;
         }
@@ -48,6 +145,7 @@ impl<'a> Encode<'a> {
 pub struct Decode<'a> {
     pub(crate) layout: &'a Layout,
     pub(crate) seed: u64,
+    pub(crate) extras: Extras<'a>,
     pub(crate) inputs: usize,
     pub(crate) factor: f64,
     pub(crate) accumulate: bool,
@@ -59,6 +157,7 @@ impl<'a> Decode<'a> {
         Self {
             layout,
             seed: 0,
+            extras: Extras::default(),
             inputs: 1,
             factor: 1.0,
             accumulate: false,
@@ -68,6 +167,18 @@ impl<'a> Decode<'a> {
     /// Sets the seed that the first input was encoded with.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
+    }
+
+    /// Advances the seed as [`Encode::steps`] does.
+    pub fn steps(mut self, steps: &'a (dyn DevicePtr<u64> + Sync)) -> Self {
+        self.extras.steps = Some(steps);
+        self
+    }
+
+    /// Sets the column factors that all inputs were encoded with.
+    pub fn column_factors(mut self, factors: Factors<'a>) -> Self {
+        self.extras.factors = Some(factors);
+        self
     }
 
     /// Sums this many packed buffers, which follow each other in one slice. Input `i` must have
@@ -88,6 +199,7 @@ impl<'a> Decode<'a> {
 
     pub(crate) fn check<T: Element>(&self, packed: usize) -> Result<()> {
         self.layout.check_type::<T>()?;
+        self.extras.check(self.layout)?;
         if self.inputs == 0 || u32::try_from(self.inputs).is_err() {
             return Err(Error::InvalidOption {
                 reason: "a decode takes 1 to 2^32 - 1 inputs",

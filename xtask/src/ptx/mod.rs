@@ -21,10 +21,12 @@ use self::sources::Module;
 use crate::tools::{Group, NVRTC_12, Tools};
 
 const OLDEST: u32 = 70;
-/// A fused multiply-add rounds differently from the CPU, and every path must give the same bits.
+/// A fused multiply-add rounds differently from the CPU, and every path must decode to the same bits.
 const COMPILER_OPTIONS: [&str; 2] = ["--std=c++17", "--fmad=false"];
 /// The card that the kernels are tuned on.
 const NEWEST: u32 = 90;
+/// Seven thread blocks on a multiprocessor leave too few registers for the code without tensor cores.
+const TIGHTEST_BOUND: &str = ".minnctapersm 7";
 /// NVRTC recurses deeply on templates.
 const STACK_BYTES: usize = 64 << 20;
 
@@ -141,7 +143,8 @@ fn build(module: &Module, compiler: &Compiler, assembler: &Assembler) -> Result<
             program.define(name, value)
         });
     let compiled = compiler.compile(&program, Target::Ptx(Arch::sm(OLDEST)))?;
-    let ptx = without_target_constants(compiled.ptx());
+    let ptx = without_target_constants(compiled.ptx())
+        .replace(TIGHTEST_BOUND, &format!("//sm_80 {TIGHTEST_BOUND}"));
     let mut usage = Vec::new();
     for (number, ptx) in [(OLDEST, &ptx), (NEWEST, &ampere::for_ampere(&ptx))] {
         let arch = format!("sm_{number}");

@@ -110,6 +110,9 @@ pub struct Buffers {
     ///
     /// [`Schedule::scratch_bytes`]: crate::schedule::Schedule::scratch_bytes
     pub scratch: RawBytes,
+    /// On a GPU, this may be one u64 that is added to the round's step when each kernel runs. A CUDA
+    /// graph that counts it up has new seeds in every replay.
+    pub steps: RawBytes,
 }
 
 impl Buffers {

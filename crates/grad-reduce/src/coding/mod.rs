@@ -6,11 +6,13 @@ mod processor;
 mod region;
 mod runs;
 
+use std::sync::Arc;
+
 pub(crate) use copies::{Rows, Span, copies};
 pub use memory::{Buffers, RawBytes};
 pub use processor::Processor;
 pub(crate) use processor::Scalars;
-use quantize::{ElementType, Layout};
+use quantize::{ColumnScales, ElementType, Layout};
 pub(crate) use region::{Buffer, Region, Values, joined};
 pub(crate) use runs::{Run, Runs, Slots};
 
@@ -25,6 +27,8 @@ pub struct Coding {
     pub(crate) from: Region,
     pub(crate) to: Region,
     pub(crate) residual: Option<Region>,
+    /// The table of column factors, in a schedule that has one.
+    pub(crate) columns: Option<Region>,
 }
 
 /// What a [`Coding`] does, for an engine that times its steps.
@@ -39,6 +43,8 @@ pub enum Stage {
     Decode,
     /// Sums several packed inputs, and perhaps packs the sum.
     Sum,
+    /// Works out the scales of columns.
+    Scale,
 }
 
 impl Stage {
@@ -49,6 +55,7 @@ impl Stage {
             Self::Encode => "encode",
             Self::Decode => "decode",
             Self::Sum => "sum",
+            Self::Scale => "scale",
         }
     }
 }
@@ -60,6 +67,12 @@ pub(crate) enum Action {
     Decode(ElementType, Layout, Terms),
     /// Sums packed inputs of the first layout, and packs the result into the second.
     Recode(ElementType, Layout, Terms, Layout),
+    /// Gives each column a level. The levels may leave some padding at the end of their region.
+    Measure(ElementType, Arc<ColumnScales>),
+    /// Merges stretches of levels into one.
+    Merge,
+    /// Makes the table of factors from measures that lie this many bytes apart.
+    Factors(Arc<ColumnScales>, usize),
 }
 
 /// Which of a round's seeds gives the random signs.
@@ -116,6 +129,7 @@ impl Coding {
             Action::Encode(..) => Stage::Encode,
             Action::Decode(_, _, terms) if terms.count == 1 => Stage::Decode,
             Action::Decode(..) | Action::Recode(..) => Stage::Sum,
+            Action::Measure(..) | Action::Merge | Action::Factors(..) => Stage::Scale,
         }
     }
 
@@ -125,6 +139,7 @@ impl Coding {
             from,
             to,
             residual: None,
+            columns: None,
         }
     }
 

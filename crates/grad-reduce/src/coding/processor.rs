@@ -6,8 +6,8 @@ use gpu_device::cudarc::driver::result::memcpy_dtod_async;
 use gpu_device::cudarc::driver::{DriverError, SyncOnDrop, sys};
 use gpu_device::{CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, During, ForeignSlice};
 use quantize::{
-    Cpu, Decode, DeviceResidual, Element, ElementType, Encode, Gpu, HostResidual, Layout, Residual,
-    bf16, f16,
+    ColumnScales, Cpu, Decode, DeviceResidual, Element, ElementType, Encode, Factors, Gpu,
+    HostResidual, Layout, Residual, bf16, f16,
 };
 
 use super::{Action, Buffers, Coding, RawBytes, Rows, Seed, Terms};
@@ -31,15 +31,28 @@ pub(crate) struct Scalars {
     pub(crate) factor: f64,
 }
 
-impl Scalars {
-    fn encode(self, layout: &Layout, seed: Seed) -> Encode<'_> {
-        Encode::new(layout).seed(seed.of(self.round))
+/// All that the codec's calls take besides their layouts and their values.
+struct Options<'a> {
+    scalars: Scalars,
+    factors: Option<Factors<'a>>,
+    steps: Option<&'a ForeignSlice<u64>>,
+}
+
+impl<'a> Options<'a> {
+    fn encode(&self, layout: &'a Layout, seed: Seed) -> Encode<'a> {
+        let how = Encode::new(layout).seed(seed.of(self.scalars.round));
+        let how = self.factors.map_or(how, |table| how.column_factors(table));
+        self.steps.map_or(how, |steps| how.steps(steps))
     }
 
-    fn decode(self, layout: &Layout, terms: Terms) -> Decode<'_> {
-        let sum = Decode::new(layout).inputs(terms.count);
-        let factor = if terms.scaled { self.factor } else { 1.0 };
-        sum.seed(terms.seed.of(self.round)).factor(factor)
+    fn decode(&self, layout: &'a Layout, terms: Terms) -> Decode<'a> {
+        let Scalars { round, factor } = self.scalars;
+        let sum = Decode::new(layout)
+            .inputs(terms.count)
+            .seed(terms.seed.of(round));
+        let how = sum.factor(if terms.scaled { factor } else { 1.0 });
+        let how = self.factors.map_or(how, |table| how.column_factors(table));
+        self.steps.map_or(how, |steps| how.steps(steps))
     }
 }
 
@@ -60,6 +73,37 @@ impl Processor {
             to: buffers.find(&coding.to)?,
             residual: residual.transpose()?,
         };
+        let table = coding.columns.as_ref().map(|region| buffers.find(region));
+        let (table, has_steps) = (table.transpose()?, buffers.steps.len() > 0);
+        let (device_table, device_steps);
+        // SAFETY: the caller vouches for the buffers. No coding writes the table that it reads.
+        let (factors, steps) = unsafe {
+            match self {
+                Self::Cpu(_) if has_steps => {
+                    return Err(Error::engine("add steps to a round", "that needs a GPU"));
+                }
+                Self::Cpu(_) => (
+                    table
+                        .map(|table| table.read())
+                        .transpose()?
+                        .map(Factors::Host),
+                    None,
+                ),
+                Self::Gpu(_, stream) => {
+                    device_table = table.map(|table| table.on(stream)).transpose()?;
+                    device_steps = has_steps.then(|| buffers.steps.on(stream)).transpose()?;
+                    (
+                        device_table.as_ref().map(|table| Factors::Device(table)),
+                        device_steps.as_ref(),
+                    )
+                }
+            }
+        };
+        let options = Options {
+            scalars,
+            factors,
+            steps,
+        };
         macro_rules! typed {
             ($element:expr, $method:ident($($argument:expr),*)) => {
                 match $element {
@@ -73,16 +117,19 @@ impl Processor {
         }
         match &coding.action {
             Action::Copy(rows) => call.copy(*rows),
+            Action::Measure(element, scales) => typed!(element, measure(scales)),
+            Action::Merge => call.merge(),
+            Action::Factors(scales, stride) => call.factors(scales, *stride),
             Action::Encode(element, layout, seed) => {
-                typed!(element, encode(scalars.encode(layout, *seed)))
+                typed!(element, encode(options.encode(layout, *seed)))
             }
             Action::Decode(element, layout, terms) => {
-                typed!(element, decode(scalars.decode(layout, *terms)))
+                typed!(element, decode(options.decode(layout, *terms)))
             }
             Action::Recode(element, old, terms, new) => {
                 let (from, to) = (
-                    scalars.decode(old, *terms),
-                    scalars.encode(new, Seed::Gather),
+                    options.decode(old, *terms),
+                    options.encode(new, Seed::Gather),
                 );
                 typed!(element, recode(from, to))
             }
@@ -193,6 +240,49 @@ impl Call<'_> {
             }
         }
         Ok(())
+    }
+
+    fn measure<T: Element>(&self, scales: &ColumnScales) -> Result<()> {
+        let (from, to) = (self.from, self.to.part(0..scales.levels_len())?);
+        // SAFETY: see `Call`. Any bits are valid numbers.
+        Ok(unsafe {
+            match self.processor {
+                Processor::Cpu(_) => scales.measure::<T>(from.read()?, to.write()?),
+                Processor::Gpu(gpu, stream) => {
+                    gpu.measure_columns::<T>(stream, scales, &from.on(stream)?, &mut to.on(stream)?)
+                }
+            }
+        }?)
+    }
+
+    fn merge(&self) -> Result<()> {
+        let (from, to) = (self.from, self.to);
+        // SAFETY: see `Call`.
+        Ok(unsafe {
+            match self.processor {
+                Processor::Cpu(_) => ColumnScales::merge(from.read()?, to.write()?),
+                Processor::Gpu(gpu, stream) => {
+                    gpu.merge_columns(stream, &from.on(stream)?, &mut to.on(stream)?)
+                }
+            }
+        }?)
+    }
+
+    fn factors(&self, scales: &ColumnScales, stride: usize) -> Result<()> {
+        let (from, to) = (self.from, self.to);
+        // SAFETY: see `Call`. Any bits are valid numbers.
+        Ok(unsafe {
+            match self.processor {
+                Processor::Cpu(_) => scales.factors(from.read()?, stride, to.write()?),
+                Processor::Gpu(gpu, stream) => gpu.column_factors(
+                    stream,
+                    scales,
+                    &from.on(stream)?,
+                    stride,
+                    &mut to.on(stream)?,
+                ),
+            }
+        }?)
     }
 
     fn encode<T: Element>(&self, how: Encode<'_>) -> Result<()> {

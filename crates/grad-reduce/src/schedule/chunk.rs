@@ -329,14 +329,14 @@ impl<'a> Chunk<'a> {
         Ok(())
     }
 
-    fn between_teams(&self) -> Transfer {
+    pub(super) fn between_teams(&self) -> Transfer {
         Transfer::new(match self.teams.have_two_levels() {
             true => Among::Hosts,
             false => Among::AllRanks,
         })
     }
 
-    fn end_phase(&mut self, mut transfers: Vec<Transfer>) {
+    pub(super) fn end_phase(&mut self, mut transfers: Vec<Transfer>) {
         // Each rank starts with its neighbour, so that they don't all send to the same one first.
         for transfer in &mut transfers {
             (transfer.sends).sort_by_key(|message| (message.peer <= self.rank, message.peer));

@@ -44,6 +44,7 @@
 
 mod algorithm;
 mod chunk;
+mod columns;
 mod exchange;
 mod order;
 mod pace;
@@ -73,6 +74,10 @@ use crate::{Op, Result, Round};
 
 /// One thing that an engine does. An engine must handle all three, so no others will be added.
 #[derive(Clone, Debug)]
+#[expect(
+    clippy::large_enum_variant,
+    reason = "steps are made once, and most are codings"
+)]
 pub enum Step {
     /// Computes, with [`Schedule::code`].
     Code(Coding),
@@ -126,6 +131,16 @@ impl Schedule {
         let mut chunks = chunks.collect::<Result<Vec<_>>>()?;
         chunks.retain(|phases| !phases.is_empty());
         let mut steps = order::interleave(chunks, recipe.pace.depth, recipe.call());
+        let scales = &recipe.bucket.columns;
+        if recipe.reduces() && scales.levels_len() > 0 {
+            let (phases, table) = columns::agree(&division.teams, rank, scales, &division.input);
+            for step in &mut steps {
+                if let Step::Code(coding) = step {
+                    coding.columns = Some(table.clone());
+                }
+            }
+            steps.splice(..0, order::interleave(vec![phases], 1, recipe.call()));
+        }
         Ok(Self {
             algorithm: division.algorithm,
             has_two_levels: division.teams.have_two_levels(),

@@ -55,6 +55,9 @@ impl Display for Coding {
         match &self.action {
             Action::Copy(rows) if rows.count == 1 => write!(f, "copy"),
             Action::Copy(rows) => write!(f, "copy {} rows of {} bytes in", rows.count, rows.len),
+            Action::Measure(..) => write!(f, "measure the columns of"),
+            Action::Merge => write!(f, "merge"),
+            Action::Factors(..) => write!(f, "merge and expand"),
             Action::Encode(..) => write!(f, "encode"),
             Action::Decode(_, _, terms) if terms.count == 1 => write!(f, "decode"),
             Action::Decode(_, _, terms) => write!(f, "sum {} in", terms.count),

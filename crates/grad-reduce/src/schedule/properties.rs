@@ -118,6 +118,10 @@ impl<T: Pod> Rank<T> {
         assert!(coding.from.buffer != coding.to.buffer);
         self.touch(&coding.from, false);
         self.touch(&coding.to, true);
+        coding
+            .columns
+            .iter()
+            .for_each(|table| self.touch(table, false));
         let buffers = Buffers {
             input: RawBytes::of(&self.input),
             output: RawBytes::of_mut(&mut self.output),
@@ -126,6 +130,7 @@ impl<T: Pod> Rank<T> {
                 .each_mut()
                 .map(|residual| RawBytes::of_mut(residual)),
             scratch: RawBytes::of_mut(&mut self.scratch),
+            ..Buffers::default()
         };
         let cpu = Processor::Cpu(Cpu::new().with_threads(1).unwrap());
         // SAFETY: the buffers are separate vectors of this rank's.
@@ -365,6 +370,51 @@ fn on_random_topologies_messages_match_ranks_agree_and_the_error_is_as_predicted
     }
     for seed in 150..200 {
         check_a_random_case(seed, bf16::from_f32, bf16::to_f32, 4e-6);
+    }
+}
+
+#[test]
+fn on_random_topologies_a_strong_column_of_one_rank_drowns_no_other() {
+    const ROW: usize = 200;
+    for seed in 0..60 {
+        let random = &mut Random(seed);
+        let (topology, policy) = (random.topology(), Policy::default().exact_below(0));
+        let (ranks, odd_one) = (topology.ranks(), random.below(topology.ranks()));
+        // Each shard alone has too few rows to be measured.
+        let shards = [0, 1, 2, 3].map(|key| Tensor::new(&[10, ROW]).key(key).matrix(0));
+        let recipe = Recipe::new::<f32>(&policy, &shards).unwrap();
+        let collective = random.pick(&[Collective::AllReduce, Collective::ReduceScatter]);
+        let recipe = recipe
+            .collective(collective)
+            .levels(random.pick(&[Levels::Auto, Levels::Flat]));
+        let mut inputs =
+            Vec::from_iter((0..ranks).map(|rank| data::noise(seed * 16 + rank as u64, 40 * ROW)));
+        let column = random.below(ROW);
+        inputs[odd_one][column..]
+            .iter_mut()
+            .step_by(ROW)
+            .for_each(|value| *value *= 1000.0);
+
+        let outputs = run(
+            &recipe.pace(Pace::new(2).chunk_len(1)),
+            &topology,
+            &inputs,
+            f32::NAN,
+        );
+        let result = match collective {
+            Collective::AllReduce => outputs[ranks - 1].clone(),
+            _ => outputs.concat(),
+        };
+        assert!(collective != Collective::AllReduce || outputs.iter().all(|each| *each == result));
+        let [mut result, mut exact] = [result, data::mean(&inputs)];
+        for values in [&mut result, &mut exact] {
+            values[column..]
+                .iter_mut()
+                .step_by(ROW)
+                .for_each(|value| *value = 0.0);
+        }
+        let error = data::error(&result, &exact);
+        assert!(error < 0.05, "seed {seed}: {error} on {topology:?}");
     }
 }
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use quantize::{Element, Layout};
+use quantize::{ColumnScales, Element, Layout};
 
 use super::Pace;
 use super::pace::Load;
@@ -144,6 +144,11 @@ impl Recipe {
             true => &self.bucket.scatter,
             false => &self.bucket.gather,
         }
+    }
+
+    /// The matrices whose columns a reduction scales. The [layout](Self::layout) refers to them.
+    pub fn column_scales(&self) -> Option<&ColumnScales> {
+        self.reduces().then(|| &*self.bucket.columns)
     }
 
     /// Whether any rank keeps residuals for this collective.

@@ -72,7 +72,10 @@ fn take_first_gap(live: &mut Vec<(Buffer, Range<usize>)>, buffer: Buffer, len: u
 
 fn scratch_regions(step: &mut Step) -> Vec<&mut Region> {
     let mut regions = match step {
-        Step::Code(coding) => vec![&mut coding.from, &mut coding.to],
+        Step::Code(coding) => {
+            let ends = [&mut coding.from, &mut coding.to];
+            ends.into_iter().chain(&mut coding.columns).collect()
+        }
         Step::Start(exchange) => exchange
             .transfers
             .iter_mut()

@@ -7,7 +7,7 @@ use crate::{Error, Result, Round};
 
 /// Raise this in any change that makes the same recipe put other bytes on the wire, so that mixed
 /// builds refuse each other. Builds of different releases do so in any case.
-const WIRE_VERSION: u64 = 2;
+const WIRE_VERSION: u64 = 3;
 
 const MOST_GIVEN_FACTS: usize = 16;
 const MOST_FACTS: usize = 12 + MOST_GIVEN_FACTS;

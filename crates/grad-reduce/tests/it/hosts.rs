@@ -188,8 +188,9 @@ fn a_chunk_has_as_few_steps_on_128_hosts_as_on_8() {
             };
             schedule.steps().iter().map(calls).sum::<usize>()
         });
+        // There are four chunks, and one agreement on column scales.
         assert!(
-            few == many && many < 4 * 20,
+            few == many && many < 4 * 20 + 12,
             "{collective:?}: {few}, {many}"
         );
     }

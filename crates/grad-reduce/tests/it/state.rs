@@ -105,7 +105,13 @@ fn a_gradred1_state_opens_whole_and_goes_on_with_a_swap() {
         let mut flat = member.reducer(&setup.clone().levels(Levels::Flat)).unwrap();
         either!(&mut flat, restore(saved)).unwrap();
         let mean = flat.all_reduce(gradient(member.rank, 2, LEN)).unwrap();
-        assert!(error(&mean, &floats(&fixture("0.1.0-mean"))) < 0.01);
+        // The seeds are others now, so the noise is too. Both runs miss what they owe by as much.
+        let third = (0..2).map(|rank| gradient(rank, 2, LEN));
+        let due = third.fold(owed.clone(), |due, own| {
+            Vec::from_iter(due.iter().zip(own).map(|(due, own)| due + own / 2.0))
+        });
+        let [lost, then] = [mean, floats(&fixture("0.1.0-mean"))].map(|mean| error(&mean, &due));
+        assert!((lost / then - 1.0).abs() < 0.15, "{lost}, not {then}");
     });
 }
 

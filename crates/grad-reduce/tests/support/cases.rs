@@ -91,12 +91,13 @@ pub(crate) fn the_flat_schedule_gives_the_bits_of_its_steps_run_by_hand(member: 
             if member.rank == 0 {
                 let inputs = gradients(member.ranks, step, len);
                 let expected = by_hand.all_reduce(Round::new(7, step), &inputs);
-                if member.gpu.is_some() && policy != Policy::default() {
-                    // A GPU sums a CNTK column in its own order, which flips a few codes.
-                    let lost = error(&expected, &mean(&inputs));
+                if member.gpu.is_some() {
+                    // A GPU rounds in its own way, which changes some codes, but not what is lost.
+                    let [lost, usual] =
+                        [&result, &expected].map(|each| error(each, &mean(&inputs)));
                     assert!(
-                        error(&result, &expected) <= 0.05 * lost + 1e-8,
-                        "{policy:?}"
+                        (lost - usual).abs() <= 0.1 * usual + 1e-8,
+                        "{policy:?}: {lost}, not {usual}"
                     );
                 } else {
                     assert!(bits(&result) == bits(&expected), "{policy:?}");
@@ -326,6 +327,12 @@ pub(crate) fn a_short_buffer_on_one_rank_is_an_error_on_all(member: &mut Member)
 pub(crate) fn a_restored_run_continues_bit_for_bit(member: &mut Member) {
     let input = |step| gradient(member.rank, step, 20_000);
     let inputs = [0, 1, 2].map(input);
+    // Other chunks give a block to another rank, which matters if that has another kind of device.
+    let on_a_gpu = f32::from(member.gpu.is_some());
+    let mut census = member.reducer(&vector(Codec::Exact, 1)).unwrap();
+    let is_one_kind = census.all_reduce(vec![on_a_gpu]).unwrap() == [on_a_gpu];
+    drop(census);
+    let chunk_len = if is_one_kind { 1 << 20 } else { 4096 };
     for codec in [Codec::Rot2, Codec::Cntk1] {
         let mut reducer = member.reducer(&vector(codec, 20_000).seed(3)).unwrap();
         let first = reducer.all_reduce(inputs[0].clone()).unwrap();
@@ -333,7 +340,7 @@ pub(crate) fn a_restored_run_continues_bit_for_bit(member: &mut Member) {
         let rest = [1, 2].map(|step| reducer.all_reduce(inputs[step].clone()).unwrap());
 
         let mut resumed = member
-            .reducer(&vector(codec, 20_000).chunk_len(1 << 20))
+            .reducer(&vector(codec, 20_000).chunk_len(chunk_len))
             .unwrap();
         either!(&mut resumed, restore(&saved)).unwrap();
         assert!(rest == [1, 2].map(|step| resumed.all_reduce(inputs[step].clone()).unwrap()));

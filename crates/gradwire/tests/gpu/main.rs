@@ -92,17 +92,15 @@ fn unsanitized_a_file_packed_on_the_gpu_unpacks_to_the_same_bits_on_the_cpu() {
                 "{codec} decodes {name:?} differently"
             );
         }
-        // The sums of an encode may round differently, and so move a few codes.
+        // Each device rounds in its own way, but loses as much, and keeps as much in its residual.
         sandbox.run("unpack cpu.packed from-cpu --device cpu");
-        for files in [["from-cpu", "on-cpu"], ["cpu.residual", "gpu.residual"]] {
-            let [cpu, gpu] =
-                files.map(|file| sandbox.load(file).tensors["large"].floats().unwrap());
-            let limit = if files[0] == "from-cpu" { 1e-3 } else { 0.05 };
-            assert!(
-                error(&cpu, &gpu) < limit,
-                "{codec} {files:?}: {}",
-                error(&cpu, &gpu)
-            );
+        let large = |file| sandbox.load(file).tensors["large"].floats().unwrap();
+        let input = large("in");
+        let lost = ["from-cpu", "on-cpu"].map(|file| error(&input, &large(file)));
+        let kept = ["cpu.residual", "gpu.residual"]
+            .map(|file| large(file).iter().map(|&value| value * value).sum::<f64>());
+        for [cpu, gpu] in [lost, kept] {
+            assert!((cpu - gpu).abs() <= 0.02 * cpu, "{codec}: {gpu}, not {cpu}");
         }
     };
     std::thread::scope(|scope| {

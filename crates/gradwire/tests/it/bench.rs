@@ -5,14 +5,14 @@ use serde_json::{Value, json};
 use crate::{keys, sandbox};
 
 const CODECS: [(&str, Option<usize>); 15] = [
-    ("rot1", None),
-    ("rot2", None),
-    ("rot3", None),
-    ("rot4", None),
-    ("rot5", None),
-    ("rot6", None),
-    ("rot8", None),
+    ("rot1", Some(768)),
+    ("rot2", Some(768)),
+    ("rot3", Some(768)),
     ("rot4", Some(768)),
+    ("rot5", Some(768)),
+    ("rot6", Some(768)),
+    ("rot8", Some(768)),
+    ("rot4", None),
     ("rot4", Some(1100)),
     ("rot4", Some(16)),
     ("cntk1", Some(2048)),

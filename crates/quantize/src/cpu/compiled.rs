@@ -15,7 +15,8 @@ use super::tasks::Tasks;
 use super::{decode, encode};
 use crate::{Element, ElementType, Encode, HostResidual};
 
-type Encoder<F> = fn((Simd, Tasks), Encode<'_>, &dyn Source<F>, HostResidual<'_, F>, &mut [u8]);
+type Encoder<F> =
+    fn((Simd, Tasks), (Encode<'_>, Option<&[f32]>), &dyn Source<F>, HostResidual<'_, F>, &mut [u8]);
 type Decoder<T> = fn(Tasks, &Sum<'_>, &Tensors<'_, Shared<'_, T>>);
 
 pub(super) struct Compiled<T: Element> {

@@ -16,9 +16,15 @@ pub(super) fn decode<T: Element>(tasks: Tasks, sum: &Sum<'_>, output: &Tensors<'
             for chunk in pieces(task, if has_blocks { BLOCK } else { CHUNK }) {
                 let (buffer, range) = output.find(tensor, part, chunk.clone());
                 let ahead = Ahead([buffer.lines(after(&range)), Lines::default()]);
-                sum.fill(part, chunk, &mut space, ahead);
                 // SAFETY: tensors, their tasks and those tasks' chunks do not overlap.
                 let values = unsafe { buffer.range(range) };
+                let is_wide = size_of::<T>() == size_of::<T::Wide>();
+                if is_wide && has_blocks && chunk.len() == BLOCK && !sum.how.accumulate {
+                    let output = bytemuck::cast_slice_mut(values);
+                    sum.fill(part, chunk, &mut space, Some(output), ahead);
+                    continue;
+                }
+                sum.fill(part, chunk, &mut space, None, ahead);
                 let new = &mut space.values.0[..values.len()];
                 if sum.how.accumulate {
                     let old = &mut old.0[..values.len()];

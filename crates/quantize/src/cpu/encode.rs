@@ -9,7 +9,7 @@ use super::cntk;
 use super::lanes::Simd;
 use super::memory::{Ahead, CHUNK, Scratch, Shared};
 use super::rot::{Block, DecodeBlock, EncodeBlock};
-use super::rows::Factors;
+use super::rows::RowFactors;
 use super::source::{Source, Workspace, add};
 use super::tasks::{TASK, Tasks, after, pieces};
 use crate::codec::{BLOCK, Family, Width};
@@ -20,7 +20,7 @@ use crate::{Encode, HostResidual, Residual, Wide};
 
 pub(super) fn encode<F: Wide>(
     (simd, tasks): (Simd, Tasks),
-    how: Encode<'_>,
+    (how, columns): (Encode<'_>, Option<&[f32]>),
     source: &dyn Source<F>,
     residual: HostResidual<'_, F>,
     packed: &mut [u8],
@@ -37,6 +37,7 @@ pub(super) fn encode<F: Wide>(
             simd,
             tasks,
             source,
+            columns,
             old,
             new,
             packed,
@@ -66,6 +67,7 @@ struct Job<'a, F> {
     simd: Simd,
     tasks: Tasks,
     source: &'a dyn Source<F>,
+    columns: Option<&'a [f32]>,
     /// The old residual, unless it is where the new one goes.
     old: Option<&'a [F]>,
     new: Option<&'a Shared<'a, F>>,
@@ -144,8 +146,9 @@ impl<F: Wide> Job<'_, F> {
     #[inline(never)]
     fn rotated(&self, task: Range<usize>, width: Width, seed: u64) {
         let mut space = Workspace::new();
-        let factors = &mut Factors::new();
-        let (narrowed, scratch) = (&mut Block([0.0; BLOCK]), &mut Block([0.0; BLOCK]));
+        let factors = &mut RowFactors::new();
+        let narrowed = &mut Block([0.0; BLOCK]);
+        let scratch = &mut [Block([0.0; BLOCK]), Block([0.0; BLOCK])];
         for range in pieces(task, BLOCK) {
             let (unit, input) = (range.start / BLOCK, self.input(&range, &mut space));
             let whole = bytemuck::cast_slice::<F, f32>(input).first_chunk();
@@ -166,8 +169,8 @@ impl<F: Wide> Job<'_, F> {
                     &narrowed.0
                 });
             let keys = block_key(seed, self.part.first_block + unit as u64);
-            let rows = self.part.rows.map(|rows| rows.after(unit));
-            let size = self.part.unit_bytes();
+            let rows = self.part.rows.after(unit);
+            let (size, columns) = (self.part.unit_bytes(), rows.columns(self.columns));
             // As in decoding, the processor does not fetch the coming packed bytes by itself.
             let soon = self.part.packed_offset + (unit + 2) * size;
             self.packed.lines(soon..soon + size).fetch_all();
@@ -178,27 +181,32 @@ impl<F: Wide> Job<'_, F> {
                 factors,
                 keys,
                 values,
+                columns: columns.map(|[reciprocals, _]| reciprocals),
                 scratch,
                 packed,
                 ahead: self.ahead(&range),
             });
             if let Some(residual) = self.residual(&range) {
+                let [decoded, scratch] = &mut *scratch;
                 self.simd.run(DecodeBlock {
                     width,
                     rows,
                     factors,
                     keys,
                     packed,
-                    values: &mut scratch.0,
+                    columns: None,
+                    scratch,
+                    values: &mut decoded.0,
                     ahead: &mut Ahead::default(),
                 });
                 self.simd.run(
                     #[cfg_attr(optimized, inline(always))]
                     || {
-                        for (new, (&input, &decoded)) in
-                            residual.iter_mut().zip(input.iter().zip(&scratch.0))
-                        {
-                            *new = (input - F::of(decoded.into())).finite_or_zero();
+                        let each = residual.iter_mut().zip(input.iter().zip(&decoded.0));
+                        let factors = columns.map_or(&[1.0; BLOCK], |[_, factors]| factors);
+                        for ((new, (&input, &decoded)), &factor) in each.zip(factors) {
+                            *new = (input - F::of(decoded.into()).saturating_mul(factor))
+                                .finite_or_zero();
                         }
                     },
                 );

@@ -1,7 +1,6 @@
 //! Eight vectors at a time, which is what the passes over a rotated block keep in registers.
 
 use super::lanes::{LANES, Lanes};
-use crate::codec::BLOCK;
 
 /// Eight vectors: 16 columns of every line, or one whole line.
 pub(super) type Group<L> = [<L as Lanes>::Vector; 8];
@@ -19,6 +18,19 @@ macro_rules! each {
     };
 }
 pub(super) use each;
+
+/// For each distance, a stage of butterflies between the vectors that are so far apart in an array
+/// of up to 16.
+macro_rules! butterflies {
+    ($l:ident, $add:ident, $sub:ident, $vectors:ident; $($distance:literal)+) => {$(
+        each!(v => if v & $distance == 0 && v < $vectors.len() {
+            let (low, high) = (v % $vectors.len(), (v | $distance) % $vectors.len());
+            let (a, b) = ($vectors[low], $vectors[high]);
+            ($vectors[low], $vectors[high]) = ($l.$add(a, b), $l.$sub(a, b));
+        }; 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14);
+    )+};
+}
+pub(super) use butterflies;
 
 #[cfg_attr(optimized, inline(always))]
 pub(super) fn load<L: Lanes>(l: L, block: &[f32], start: usize, stride: usize) -> Group<L> {
@@ -49,23 +61,10 @@ pub(super) fn add_pairs<L: Lanes, const DISTANCE: usize>(
     l.add(firsts, seconds)
 }
 
-/// Adds up 128 column sums in the reference's order.
 #[cfg_attr(optimized, inline(always))]
-pub(super) fn total<L: Lanes>(l: L, [a, b, c, d, e, f, g, h]: Group<L>) -> f32 {
-    // Lane `4 * q + v` of each half has the sum of quad `q` of its vector `v`.
-    let low = add_pairs::<L, 2>(l, add_pairs::<L, 1>(l, a, b), add_pairs::<L, 1>(l, c, d));
-    let high = add_pairs::<L, 2>(l, add_pairs::<L, 1>(l, e, f), add_pairs::<L, 1>(l, g, h));
-    let mut sum = l.add(low, high);
-    sum = l.add(sum, l.swap::<2>(sum));
-    sum = l.add(sum, l.swap::<1>(sum));
+pub(super) fn sum_of_lanes<L: Lanes>(l: L, mut sum: L::Vector) -> f32 {
     sum = l.add(sum, l.swap::<8>(sum));
-    bytemuck::cast::<_, [f32; LANES]>(l.add(sum, l.swap::<4>(sum)))[0]
-}
-
-/// A copy of a block that is too small or too large to square, brought into range.
-#[cfg_attr(optimized, inline(always))]
-pub(super) fn prescaled(values: &[f32; BLOCK], prescale: f32) -> [f32; BLOCK] {
-    let mut scaled = *values;
-    scaled.iter_mut().for_each(|value| *value *= prescale);
-    scaled
+    sum = l.add(sum, l.swap::<4>(sum));
+    sum = l.add(sum, l.swap::<2>(sum));
+    bytemuck::cast::<_, [f32; LANES]>(l.add(sum, l.swap::<1>(sum)))[0]
 }

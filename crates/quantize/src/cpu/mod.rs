@@ -26,8 +26,8 @@ use tasks::{TASK, Tasks};
 use crate::operation::{check_len, check_list};
 use crate::{Decode, Element, Encode, Error, HostResidual, Result, Wide};
 
-/// Runs the codecs on this processor. Results do not depend on its instruction set or on the
-/// number of threads. Clones share their threads.
+/// Runs the codecs on this processor. Results do not depend on the number of threads, and decoding
+/// does not depend on the instruction set. Clones share their threads.
 #[derive(Clone, Debug)]
 pub struct Cpu {
     simd: Simd,
@@ -201,6 +201,7 @@ impl Cpu {
         let sum = Sum {
             simd: self.simd,
             how: from,
+            columns: from.extras.on_host()?,
             packed: inputs,
         };
         let source = (Compiled::<F>::get().as_source)(&sum);
@@ -223,8 +224,15 @@ impl Cpu {
         packed: &mut [u8],
     ) -> Result<()> {
         how.check::<T>(residual.lens(), packed.len())?;
+        let columns = how.extras.on_host()?;
         self.run(how.layout.len(), |tasks| {
-            (Compiled::<T>::get().encode)((self.simd, tasks), how, source, residual, packed)
+            (Compiled::<T>::get().encode)(
+                (self.simd, tasks),
+                (how, columns),
+                source,
+                residual,
+                packed,
+            )
         });
         Ok(())
     }
@@ -236,12 +244,14 @@ impl Cpu {
         output: &Tensors<'_, Shared<'_, T>>,
     ) -> Result<()> {
         how.check::<T>(packed.len())?;
+        let columns = how.extras.on_host()?;
         self.run(how.layout.len(), |tasks| {
             (Compiled::<T>::get().decode)(
                 tasks,
                 &Sum {
                     simd: self.simd,
                     how,
+                    columns,
                     packed,
                 },
                 output,

@@ -2,188 +2,252 @@
 
 use std::ops::Range;
 
-use super::group::{Group, add_pairs, each, load, prescaled, total};
+use super::group::{Group, add_pairs, each, load, sum_of_lanes};
 use super::lanes::{LANES, Lanes};
 use crate::codec::BLOCK;
-use crate::reference::rot::{LINE, Norm};
+use crate::reference::rot::LINE;
 use crate::reference::rows;
-use crate::rows::{Rows, SEGMENT, SEGMENTS};
+use crate::rows::Rows;
 
-/// A factor for each value of a block.
+/// Space for a block's rows. Each array has room for a last vector that runs past its end.
 #[repr(C, align(64))]
-pub(super) struct Factors {
-    /// It has room for a last vector that runs past the block's end.
+pub(super) struct RowFactors {
+    /// A factor for each value, or for each vector.
     all: [f32; BLOCK + LANES],
-    /// Whether the values of each segment share one entry.
-    by_segment: bool,
+    /// A number for each row: its sum of squares, and then its multiplier.
+    numbers: [f32; BLOCK + LANES],
+    /// Another: its length, then its level, and then its sum of squares once it is raised.
+    others: [f32; BLOCK + LANES],
+    /// Whether rows are whole vectors, as those of nearly all models are.
+    by_vector: bool,
 }
 
-impl Factors {
+/// A row's level grows by this when its mean square doubles.
+const DOUBLING: i32 = 1 << 23;
+
+/// The reference's level, from the bits of an f32. None is so low that squares which vanish would
+/// matter once the row is raised.
+#[cfg_attr(optimized, inline(always))]
+fn level_of(squares: f32, len: f32) -> i32 {
+    (squares.abs().to_bits() as i32 - len.to_bits() as i32).max(-124 * DOUBLING)
+}
+
+/// The outcome of [`RowFactors::choose`].
+pub(super) enum Chosen {
+    /// The scaled block times this, and times its rows' factors, is the block as it came.
+    Unit(f32),
+    /// The squares may vanish, as those of a block of zeros do.
+    Tiny,
+    /// The squares may overflow, or a value is not finite.
+    Huge,
+}
+
+impl RowFactors {
     pub(super) fn new() -> Self {
         Self {
             all: [0.0; BLOCK + LANES],
-            by_segment: false,
+            numbers: [0.0; BLOCK + LANES],
+            others: [0.0; BLOCK + LANES],
+            by_vector: false,
         }
     }
 
-    /// Overwrites the start of the next row too, so rows must be filled in order.
+    /// The factors of the vector at `at`.
     #[cfg_attr(optimized, inline(always))]
-    fn fill(&mut self, l: impl Lanes, row: Range<usize>, factor: f32) {
-        if self.by_segment {
-            l.store(&mut self.all, row.start / SEGMENT, l.splat(factor));
-            l.store(&mut self.all, row.start / SEGMENT + LANES, l.splat(factor));
-        } else {
-            let mut at = row.start;
-            while at < row.end {
-                l.store(&mut self.all, at, l.splat(factor));
-                at += LANES;
-            }
+    pub(super) fn at<L: Lanes>(&self, l: L, at: usize, by_vector: bool) -> L::Vector {
+        match by_vector {
+            true => l.splat(self.all[at / LANES]),
+            false => l.load(&self.all, at),
         }
+    }
+
+    /// For loops that take a copy for each answer.
+    #[cfg_attr(optimized, inline(always))]
+    pub(super) fn is_by_vector(&self) -> bool {
+        self.by_vector
     }
 
     /// The factors of 16 columns of every line.
     #[cfg_attr(optimized, inline(always))]
     pub(super) fn of_strip<L: Lanes>(&self, l: L, strip: usize) -> Group<L> {
-        if !self.by_segment {
+        if !self.by_vector {
             return load(l, &self.all, strip * LANES, LINE);
         }
         let mut group = [l.splat(0_u32); 8];
-        each!(v => group[v] = l.splat(self.all[(v * LINE + strip * LANES) / SEGMENT]));
+        each!(v => group[v] = self.at(l, v * LINE + strip * LANES, true));
         group
     }
-}
 
-/// The sums of squares of the quads in four vectors. Lane `4 * q + v` has quad `q` of vector `v`.
-#[cfg_attr(optimized, inline(always))]
-fn squares_of_quads<L: Lanes>(l: L, [a, b, c, d]: [L::Vector; 4]) -> L::Vector {
-    let ([ab_even, ab_odd], [cd_even, cd_odd]) = (l.unzip::<1>(a, b), l.unzip::<1>(c, d));
-    let ([x0, x2], [x1, x3]) = (l.unzip::<2>(ab_even, cd_even), l.unzip::<2>(ab_odd, cd_odd));
-    l.mul_add(x3, x3, l.mul_add(x2, x2, l.mul_add(x1, x1, l.mul(x0, x0))))
-}
-
-/// Each segment's sum of squares, and then zeros, so that 32 can be loaded from any segment on.
-#[cfg_attr(optimized, inline(always))]
-fn squares_of_segments<L: Lanes>(l: L, values: &[f32; BLOCK]) -> [f32; 2 * SEGMENTS] {
-    let mut squares = [0.0; 2 * SEGMENTS];
-    for half in 0..2 {
-        let mut lines = [l.splat(0_u32); 4];
-        each!(line => {
-            let [a, b, c, d, e, f, g, h] = load(l, values, (4 * half + line) * LINE, LANES);
-            lines[line] = l.add(squares_of_quads(l, [a, c, e, g]), squares_of_quads(l, [b, d, f, h]));
-        }; 0 1 2 3);
-        let [a, b, c, d] = lines;
-        let sums = add_pairs::<L, 8>(l, add_pairs::<L, 4>(l, a, b), add_pairs::<L, 4>(l, c, d));
-        l.store(&mut squares, half * LANES, sums);
+    /// Gives each value its row's number, times `gain`.
+    #[cfg_attr(optimized, inline(always))]
+    fn spread(&mut self, l: impl Lanes, rows: Rows, gain: f32) {
+        self.by_vector = are_whole_vectors(rows);
+        if is_one_vector(rows) {
+            let pairs = self.all[..BLOCK / LANES].iter_mut().zip(&self.numbers);
+            return pairs.for_each(|(factor, number)| *factor = number * gain);
+        }
+        let shift = if self.by_vector { LANES.ilog2() } else { 0 };
+        // Each row overwrites the start of the next, so they are filled in order.
+        for (row, number) in rows.in_block().zip(&self.numbers) {
+            let mut at = row.start >> shift;
+            while at < row.end >> shift {
+                l.store(&mut self.all, at, l.splat(number * gain));
+                at += LANES;
+            }
+        }
     }
-    squares
+
+    /// Finds each row's sum of squares and its length. Returns the number of rows.
+    #[cfg_attr(optimized, inline(always))]
+    fn measure(&mut self, l: impl Lanes, values: &[f32; BLOCK], rows: Rows) -> usize {
+        if is_one_vector(rows) {
+            self.numbers[..BLOCK / LANES].copy_from_slice(&squares_of_vectors(l, values));
+            self.others[..BLOCK / LANES].fill(LANES as f32);
+            return BLOCK / LANES;
+        }
+        let mut count = 0;
+        for row in rows.in_block() {
+            self.numbers[count] = squares_of(l, values, &row);
+            self.others[count] = row.len() as i32 as f32;
+            count += 1;
+        }
+        count
+    }
+
+    /// Chooses the factors that bring all rows to about one size and the block to this `norm`, and
+    /// writes the rows' codes. A block that was brought into range need not be in the usual one.
+    #[cfg_attr(optimized, inline(always))]
+    pub(super) fn choose(
+        &mut self,
+        l: impl Lanes,
+        (values, is_rescaled): (&[f32; BLOCK], bool),
+        rows: Rows,
+        norm: f32,
+        codes: &mut [u8],
+    ) -> Chosen {
+        let count = self.measure(l, values, rows);
+        let mut strongest = i32::MIN;
+        for (&squares, other) in self.numbers[..count].iter().zip(&mut self.others) {
+            let level = level_of(squares, *other);
+            (strongest, *other) = (strongest.max(level), f32::from_bits(level as u32));
+        }
+        // After a power of two, only a row that is not finite has so high a level.
+        if strongest > if is_rescaled { 116 } else { 100 } * DOUBLING {
+            return Chosen::Huge;
+        } else if strongest < -60 * DOUBLING && !is_rescaled {
+            return Chosen::Tiny;
+        }
+        let unwritten = &mut [0; 4];
+        let codes = if codes.is_empty() { unwritten } else { codes };
+        // Blocks differ by at most one in their number of rows, so only the last word has unused bytes.
+        if let Some(word) = codes.last_chunk_mut() {
+            *word = [0; 4];
+        }
+        let each = self.numbers[..count].iter_mut().zip(&mut self.others);
+        for ((number, other), code) in each.zip(codes) {
+            let below = strongest.wrapping_sub(other.to_bits() as i32) as u32;
+            let (own, squares) = (
+                255 - ((below + DOUBLING as u32 / 4) >> 22).min(254) as u8,
+                *number,
+            );
+            let multiplier = 1.0 / rows::factor(own);
+            *code = if squares > 0.0 { own } else { 0 };
+            *number = if squares > 0.0 { multiplier } else { 0.0 };
+            *other = squares * multiplier * multiplier;
+        }
+        let raised: f32 = if count <= 4 {
+            self.others[..count].iter().sum()
+        } else {
+            l.store(&mut self.others, count, l.splat(0_u32));
+            let mut sums = l.splat(0_u32);
+            for at in (0..count).step_by(LANES) {
+                sums = l.add(sums, l.load(&self.others, at));
+            }
+            sum_of_lanes(l, sums)
+        };
+        if raised == 0.0 {
+            return Chosen::Tiny;
+        }
+        let gain = norm / raised.sqrt();
+        self.spread(l, rows, gain);
+        Chosen::Unit(gain.recip())
+    }
+
+    /// Gives each value the block's scale, times its row's factor if it has one.
+    #[cfg_attr(optimized, inline(always))]
+    pub(super) fn read(&mut self, l: impl Lanes, scale: f32, rows: Rows, codes: &[u8]) {
+        self.numbers[0] = 1.0;
+        for (number, &code) in self.numbers.iter_mut().zip(codes) {
+            *number = rows::factor(code);
+        }
+        self.spread(l, rows, scale);
+    }
 }
 
-/// Adds up 32 numbers in the order that a warp does.
 #[cfg_attr(optimized, inline(always))]
-fn sum_of_lanes<L: Lanes>(l: L, low: L::Vector, high: L::Vector) -> f32 {
-    let mut sum = l.add(low, high);
-    sum = l.add(sum, l.swap::<8>(sum));
-    sum = l.add(sum, l.swap::<4>(sum));
-    sum = l.add(sum, l.swap::<2>(sum));
-    bytemuck::cast::<_, [f32; LANES]>(l.add(sum, l.swap::<1>(sum)))[0]
+fn are_whole_vectors(rows: Rows) -> bool {
+    (rows.first_end() | rows.len.min(BLOCK)).is_multiple_of(LANES) || rows.bytes == 0
 }
 
-/// A mask of 128 words, with ones in the first `count`.
 #[cfg_attr(optimized, inline(always))]
-fn ones_before(count: usize) -> &'static [u32] {
-    static EDGE: [[u32; LINE]; 2] = [[u32::MAX; LINE], [0; LINE]];
-    &EDGE.as_flattened()[LINE - count.min(LINE)..][..LINE]
+fn is_one_vector(rows: Rows) -> bool {
+    rows.len == LANES && rows.bytes > 0
 }
 
-/// A row's sum of squares, from those of the block's segments.
+/// Each vector's sum of squares.
 #[cfg_attr(optimized, inline(always))]
-fn sum_of_segments(l: impl Lanes, segments: &[f32; 2 * SEGMENTS], row: &Range<usize>) -> f32 {
-    let (first, inside) = (row.start / SEGMENT, ones_before(row.len() / SEGMENT));
-    let low = l.and(l.load(segments, first), l.load(inside, 0));
-    let high = l.and(l.load(segments, first + LANES), l.load(inside, LANES));
-    sum_of_lanes(l, low, high)
+fn squares_of_vectors<L: Lanes>(l: L, values: &[f32; BLOCK]) -> [f32; BLOCK / LANES] {
+    let mut sums = [0.0; BLOCK / LANES];
+    for first in (0..BLOCK / LANES).step_by(LANES) {
+        let mut quads = [l.splat(0_u32); 4];
+        each!(quad => {
+            let mut squares = [l.splat(0_u32); 4];
+            each!(v => {
+                let vector = l.load(values, (first + 4 * quad + v) * LANES);
+                squares[v] = l.mul(vector, vector);
+            }; 0 1 2 3);
+            let [a, b, c, d] = squares;
+            quads[quad] = add_pairs::<L, 2>(l, add_pairs::<L, 1>(l, a, b), add_pairs::<L, 1>(l, c, d));
+        }; 0 1 2 3);
+        let [a, b, c, d] = quads;
+        let all = add_pairs::<L, 8>(l, add_pairs::<L, 4>(l, a, b), add_pairs::<L, 4>(l, c, d));
+        l.store(&mut sums, first, all);
+    }
+    sums
 }
 
-/// Any row's sum of squares. Values outside the row count as zeros, which keeps the reference's order.
+/// A vector with ones in its first `count` lanes.
+#[cfg_attr(optimized, inline(always))]
+fn ones_before<L: Lanes>(l: L, count: usize) -> L::Vector {
+    static EDGE: [[u32; LANES]; 2] = [[u32::MAX; LANES], [0; LANES]];
+    l.load(EDGE.as_flattened(), LANES - count.min(LANES))
+}
+
 #[cfg_attr(optimized, inline(always))]
 fn squares_of<L: Lanes>(l: L, values: &[f32; BLOCK], row: &Range<usize>) -> f32 {
-    let mut sums: Group<L> = [l.splat(0_u32); 8];
-    let mut line = row.start / LINE * LINE;
-    while line < row.end {
-        let mut group = load(l, &values[line..][..LINE], 0, LANES);
-        if line < row.start || row.end < line + LINE {
-            let before_start = ones_before(row.start.saturating_sub(line));
-            let before_end = ones_before(row.end - line);
-            each!(v => {
-                let inside = l.xor(l.load(before_start, v * LANES), l.load(before_end, v * LANES));
-                group[v] = l.and(group[v], inside);
-            });
+    let (first, last) = (row.start / LANES * LANES, (row.end - 1) / LANES * LANES);
+    let inside = l.xor(
+        ones_before(l, row.start - first),
+        ones_before(l, row.end - first),
+    );
+    let head = l.and(l.load(values, first), inside);
+    let mut sums = [
+        l.mul(head, head),
+        l.splat(0_u32),
+        l.splat(0_u32),
+        l.splat(0_u32),
+    ];
+    if last > first {
+        let tail = l.and(l.load(values, last), ones_before(l, row.end - last));
+        sums[1] = l.mul(tail, tail);
+        let (fours, rest) = values[first + LANES..last].as_chunks::<{ 4 * LANES }>();
+        for four in fours {
+            each!(v => sums[v] = l.mul_add(l.load(four, v * LANES), l.load(four, v * LANES), sums[v]); 0 1 2 3);
         }
-        each!(v => sums[v] = l.mul_add(group[v], group[v], sums[v]));
-        line += LINE;
-    }
-    total(l, sums)
-}
-
-/// Fills in each row's sum of squares, and returns the strongest row's level.
-#[cfg_attr(optimized, inline(always))]
-fn measure(l: impl Lanes, values: &[f32; BLOCK], rows: Rows, squares: &mut [f32; BLOCK]) -> i32 {
-    let mut strongest = i32::MIN;
-    if rows.are_whole_segments() {
-        let segments = squares_of_segments(l, values);
-        for (row, squares) in rows.in_block().zip(squares) {
-            *squares = sum_of_segments(l, &segments, &row);
-            strongest = strongest.max(rows::level(*squares, row.len()));
+        for one in rest.as_chunks::<LANES>().0 {
+            sums[2] = l.mul_add(l.load(one, 0), l.load(one, 0), sums[2]);
         }
-    } else {
-        for (row, squares) in rows.in_block().zip(squares) {
-            *squares = squares_of(l, values, &row);
-            strongest = strongest.max(rows::level(*squares, row.len()));
-        }
+        sums[0] = l.add(l.add(sums[0], sums[1]), l.add(sums[2], sums[3]));
     }
-    strongest
-}
-
-/// Writes the rows' codes, and the factors that raise every row to the size of the strongest.
-/// They apply to the values after the returned prescale.
-#[cfg_attr(optimized, inline(always))]
-pub(super) fn choose(
-    l: impl Lanes,
-    values: &[f32; BLOCK],
-    rows: Rows,
-    squares: &mut [f32; BLOCK],
-    factors: &mut Factors,
-    codes: &mut [u8],
-) -> Norm {
-    let mut strongest = measure(l, values, rows, squares);
-    let prescale = rows::prescale(strongest);
-    if prescale != 1.0 {
-        strongest = measure(l, &prescaled(values, prescale), rows, squares);
-    }
-    // Blocks differ by at most one in their number of rows, so only the last word has unused bytes.
-    if let Some(word) = codes.last_chunk_mut() {
-        *word = [0; 4];
-    }
-    let mut scaled = [0.0; 2 * LANES];
-    factors.by_segment = rows.are_whole_segments();
-    for (index, row) in rows.in_block().enumerate() {
-        codes[index] = rows::code(squares[index], row.len(), strongest);
-        let multiplier = rows::multiplier(codes[index]);
-        let sum = &mut scaled[index % (2 * LANES)];
-        *sum = (squares[index] * multiplier).mul_add(multiplier, *sum);
-        factors.fill(l, row, multiplier);
-    }
-    Norm {
-        squares: sum_of_lanes(l, l.load(&scaled, 0), l.load(&scaled, LANES)),
-        prescale,
-    }
-}
-
-/// Gives each value the block's scale times its row's factor.
-#[cfg_attr(optimized, inline(always))]
-pub(super) fn scales(l: impl Lanes, scale: f32, rows: Rows, codes: &[u8], scales: &mut Factors) {
-    scales.by_segment = rows.are_whole_segments();
-    for (row, &code) in rows.in_block().zip(codes) {
-        scales.fill(l, row, scale * rows::factor(code));
-    }
+    sum_of_lanes(l, sums[0])
 }

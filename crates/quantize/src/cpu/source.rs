@@ -6,7 +6,7 @@ use super::cntk;
 use super::lanes::Simd;
 use super::memory::{Ahead, Lines, Scratch};
 use super::rot::{Block, DecodeBlock};
-use super::rows::Factors;
+use super::rows::RowFactors;
 use crate::codec::{BLOCK, Family};
 use crate::layout::Part;
 use crate::reference::rot::block_key;
@@ -43,8 +43,8 @@ pub(super) struct Workspace<F> {
 
 /// Space to decode a rotated block in.
 struct Rotation {
-    block: Block,
-    factors: Factors,
+    blocks: [Block; 2],
+    factors: RowFactors,
 }
 
 impl<F: Wide> Workspace<F> {
@@ -53,8 +53,8 @@ impl<F: Wide> Workspace<F> {
             values: Scratch::new(),
             term: Scratch::new(),
             rotation: Rotation {
-                block: Block([0.0; BLOCK]),
-                factors: Factors::new(),
+                blocks: [Block([0.0; BLOCK]), Block([0.0; BLOCK])],
+                factors: RowFactors::new(),
             },
         }
     }
@@ -107,16 +107,23 @@ impl<T: Element> Source<T::Wide> for Values<'_, T> {
 pub(super) struct Sum<'a> {
     pub(super) simd: Simd,
     pub(super) how: Decode<'a>,
+    pub(super) columns: Option<&'a [f32]>,
     pub(super) packed: &'a [u8],
 }
 
 impl Sum<'_> {
-    /// Puts a range of a tensor into `space.values`.
+    /// Whether the columns' factors can be applied as the one input is decoded.
+    fn is_plain<F: Wide>(&self) -> bool {
+        self.how.inputs == 1 && self.how.factor == 1.0 && size_of::<F>() == size_of::<f32>()
+    }
+
+    /// Puts a range of a tensor into `space.values`, or a whole block into `output`.
     pub(super) fn fill<F: Wide>(
         &self,
         part: &Part,
         range: Range<usize>,
         space: &mut Workspace<F>,
+        output: Option<&mut [F]>,
         mut ahead: Ahead,
     ) {
         let Workspace {
@@ -124,7 +131,7 @@ impl Sum<'_> {
             term: Scratch(term),
             rotation,
         } = space;
-        let len = range.len();
+        let (sum, len) = (output.unwrap_or(sum), range.len());
         self.input(0, part, range.clone(), sum, rotation, &mut ahead);
         for input in 1..self.how.inputs {
             self.input(input, part, range.clone(), term, rotation, &mut ahead);
@@ -137,6 +144,18 @@ impl Sum<'_> {
                 || sum[..len].iter_mut().for_each(|sum| *sum = *sum * factor),
             );
         }
+        if self.is_plain::<F>() {
+            return;
+        }
+        if let Some([_, factors]) = part.rows.after(range.start / BLOCK).columns(self.columns) {
+            self.simd.run(
+                #[cfg_attr(optimized, inline(always))]
+                || {
+                    let pairs = sum[..len].iter_mut().zip(factors);
+                    pairs.for_each(|(sum, &factor)| *sum = sum.saturating_mul(factor));
+                },
+            );
+        }
     }
 
     fn input<F: Wide>(
@@ -145,7 +164,10 @@ impl Sum<'_> {
         part: &Part,
         range: Range<usize>,
         values: &mut [F],
-        Rotation { block, factors }: &mut Rotation,
+        Rotation {
+            blocks: [block, scratch],
+            factors,
+        }: &mut Rotation,
         ahead: &mut Ahead,
     ) {
         let packed = &self.packed[input * self.how.layout.packed_len() + part.packed_offset..];
@@ -161,11 +183,14 @@ impl Sum<'_> {
                 let keys = block_key(seed, part.first_block + unit as u64);
                 // The processor does not fetch these by itself, as it reads them in short bursts.
                 Lines::of(packed, 2 * unit_bytes..3 * unit_bytes).fetch_all();
-                let packed = &packed[..unit_bytes];
+                let (packed, rows) = (&packed[..unit_bytes], part.rows.after(unit));
+                let columns = rows.columns(self.columns.filter(|_| self.is_plain::<F>()));
                 let mut decode = |values: &mut [f32; BLOCK]| {
                     self.simd.run(DecodeBlock {
                         width,
-                        rows: part.rows.map(|rows| rows.after(unit)),
+                        rows,
+                        columns: columns.map(|[_, factors]| factors),
+                        scratch,
                         factors,
                         keys,
                         packed,
@@ -213,6 +238,7 @@ impl<F: Wide> Source<F> for Sum<'_> {
             &self.how.layout.parts()[tensor],
             range,
             space,
+            None,
             Ahead::default(),
         );
         None

@@ -4,7 +4,8 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::codec::{Family, Width};
 use crate::layout::Part;
-use crate::reference::rot::{gain_at_unit_norm, mix64};
+use crate::reference::rot::{mix64, top};
+use crate::rows::Rows;
 use crate::{Codec, Decode};
 
 /// Addresses of the old and the new residual, or zeros.
@@ -33,25 +34,45 @@ impl Residuals {
     }
 }
 
+/// What a rotated tensor's bytes depend on, besides its values.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Context {
+    seed: u64,
+    mixed_seed: u64,
+    steps: u64,
+    columns: u64,
+}
+
+impl Context {
+    /// `steps` and `columns` are addresses, or zeros.
+    pub(super) fn new(seed: u64, steps: u64, columns: u64) -> Self {
+        Self {
+            seed,
+            mixed_seed: mix64(seed),
+            steps,
+            columns,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Inputs {
     packed: u64,
     stride: u64,
-    seed: u64,
-    mixed_seed: u64,
+    context: Context,
     factor: f64,
     pub(super) count: u32,
     pub(super) accumulate: u32,
 }
 
 impl Inputs {
-    pub(super) fn new(how: Decode<'_>, packed: u64) -> Self {
+    pub(super) fn new(how: Decode<'_>, context: Context, packed: u64) -> Self {
         Self {
             packed,
             stride: how.layout.packed_len() as u64,
-            seed: how.seed,
-            mixed_seed: mix64(how.seed),
+            context,
             factor: how.factor,
             count: how.inputs as u32,
             accumulate: how.accumulate.into(),
@@ -86,9 +107,12 @@ pub(super) type Format = [u64; 6];
 pub(super) struct Blocks {
     first_block: u64,
     bits: u32,
-    gain_at_unit_norm: f32,
-    /// This field and the following ones are zero unless the tensor has row scales.
-    row_bytes: u64,
+    /// What a block is scaled to, so that its rotation times 4 has the outer levels at -0.5 and 0.5.
+    norm: f32,
+    row_bytes: u32,
+    /// All ones without column scales.
+    first_column: u32,
+    /// Zero if the tensor has no scales.
     row_len: u64,
     /// `u64::MAX / row_len`, which saves every warp a division.
     row_reciprocal: u64,
@@ -97,7 +121,8 @@ pub(super) struct Blocks {
 
 impl Blocks {
     pub(super) fn new(part: &Part) -> Self {
-        let gain = match part.codec.family() {
+        let rows = part.rows;
+        let span = match part.codec.family() {
             // These are the cases of `with_each_width` in rot.cuh, which a new width needs too.
             Family::Rot(
                 width @ (Width::One
@@ -107,17 +132,22 @@ impl Blocks {
                 | Width::Five
                 | Width::Six
                 | Width::Eight),
-            ) => gain_at_unit_norm(width),
+            ) => width.step().map(|step| step * top(width)),
             Family::Cntk { .. } | Family::Exact => None,
         };
         Self {
             first_block: part.first_block,
             bits: part.bits() as u32,
-            gain_at_unit_norm: gain.unwrap_or_default(),
-            row_bytes: part.rows.map_or(0, |rows| rows.bytes as u64),
-            row_len: part.rows.map_or(0, |rows| rows.len as u64),
-            row_reciprocal: part.rows.map_or(0, |rows| u64::MAX / rows.len as u64),
-            skipped: part.rows.map_or(0, |rows| rows.skipped as u64),
+            norm: 8.0 / span.unwrap_or(1.0),
+            row_bytes: rows.bytes as u32,
+            first_column: rows.first_factor.unwrap_or(u32::MAX),
+            row_len: if rows == Rows::NONE {
+                0
+            } else {
+                rows.len as u64
+            },
+            row_reciprocal: u64::MAX / rows.len as u64,
+            skipped: rows.skipped as u64,
         }
     }
 }

@@ -2,12 +2,11 @@
 
 use ptx_jit::{Arg, args};
 
-use super::arguments::{Inputs, Residuals, Table};
+use super::arguments::{Context, Inputs, Residuals, Table};
 use super::call::{Call, Values};
 use super::modules::Source;
-use super::plan::{self, ENCODE_RUN, WARP, Work};
-use crate::reference::rot::mix64;
-use crate::{Encode, Layout, Result};
+use super::plan::{self, LONGEST_RUN, WARP, Work};
+use crate::{Layout, Result};
 
 /// Warps in a thread block of the block kernels.
 const WARPS: usize = 4;
@@ -15,7 +14,7 @@ const WARPS: usize = 4;
 impl Call<'_> {
     pub(super) fn encode_blocks(
         self,
-        how: Encode<'_>,
+        (layout, context): (&Layout, Context),
         values: Values<'_>,
         residuals: Residuals,
         packed: u64,
@@ -25,14 +24,14 @@ impl Call<'_> {
         let (name, run) = if residuals.is_some() {
             ("encode_blocks_residual", 1)
         } else {
-            ("encode_blocks", ENCODE_RUN)
+            ("encode_blocks", LONGEST_RUN)
         };
-        let (table, _entries) = self.table(how.layout, values, Work::blocks(how.layout, run))?;
+        let (table, _entries) = self.table(layout, values, Work::blocks(layout, run))?;
         let args = args![
             Arg::value(&table),
             values.base(),
             Arg::value(&residuals),
-            mix64(how.seed),
+            Arg::value(&context),
             packed
         ];
         self.launch_warps(Source::BlockEncode, name, &table, args)
@@ -63,7 +62,7 @@ impl Call<'_> {
         self,
         from: &Layout,
         inputs: Inputs,
-        to: Encode<'_>,
+        to @ (layout, context): (&Layout, Context),
         residuals: Residuals,
         packed: u64,
     ) -> Result<()> {
@@ -76,7 +75,7 @@ impl Call<'_> {
         }
         let work = Work::blocks(from, plan::decode_run(self.element.size()));
         let (old, _old_entries) = self.table(from, self.flat(0), work)?;
-        let (new, _new_entries) = self.table(to.layout, self.flat(0), work)?;
+        let (new, _new_entries) = self.table(layout, self.flat(0), work)?;
         let name = if residuals.is_some() {
             "recode_blocks_residual"
         } else {
@@ -87,7 +86,7 @@ impl Call<'_> {
             Arg::value(&inputs),
             Arg::value(&new),
             Arg::value(&residuals),
-            mix64(to.seed),
+            Arg::value(&context),
             packed
         ];
         self.launch_warps(Source::BlockRecode, name, &old, args)

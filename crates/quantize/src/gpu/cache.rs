@@ -5,13 +5,14 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use bytemuck::Zeroable;
+use gpu_device::cudarc::driver::sys::CUstreamCaptureStatus;
 use gpu_device::{CudaSlice, CudaStream, DevicePtr, During};
 
 use super::arguments::{Entry, Table};
 use super::call::Values;
 use super::plan::Work;
 use crate::layout::Parts;
-use crate::{Layout, Result};
+use crate::{Error, Layout, Result};
 
 /// Tables kept for one layout, which differ in their kernels, their stream or their tensors'
 /// addresses.
@@ -27,6 +28,17 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 fn is_per_thread(stream: &CudaStream) -> bool {
     stream.cu_stream().addr() == 2
 }
+
+fn is_capturing(stream: &CudaStream) -> Result<bool> {
+    let status = stream
+        .capture_status()
+        .during("ask whether a graph is being captured", stream.context())?;
+    Ok(status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
+}
+
+const NOT_WARMED_UP: Error = Error::InvalidOption {
+    reason: "this call needs device memory of its own; run it once on this stream before capturing it in a CUDA graph",
+};
 
 pub(super) struct Allocation {
     memory: CudaSlice<u8>,
@@ -56,10 +68,19 @@ struct KeptTable {
 #[derive(Default)]
 pub(super) struct Cache {
     tables: Mutex<Vec<KeptTable>>,
-    scratch: Mutex<Vec<Allocation>>,
+    scratch: Mutex<Vec<Arc<Allocation>>>,
+    /// What CUDA graphs use. Nothing tells when those end, so it is never freed.
+    captured: Mutex<Vec<Arc<Allocation>>>,
 }
 
 impl Cache {
+    fn keep_for_graphs(&self, memory: &Arc<Allocation>) {
+        let mut captured = lock(&self.captured);
+        if !captured.iter().any(|kept| Arc::ptr_eq(kept, memory)) {
+            captured.push(memory.clone());
+        }
+    }
+
     /// The table of those tensors of a layout that `work` takes, and the memory of its entries.
     pub(super) fn table(
         &self,
@@ -108,6 +129,9 @@ impl Cache {
                 && (kept.element_size, &kept.addresses[..])
                     == (values.element_size(), values.list())
         });
+        if is_capturing(stream)? {
+            self.keep_for_graphs(&found.ok_or(NOT_WARMED_UP)?.entries);
+        }
         if let Some(kept) = found {
             return Ok((kept.table, Some(kept.entries.clone())));
         }
@@ -156,12 +180,16 @@ impl Cache {
                 .rposition(|scratch| scratch.is_on(stream))
                 .map(|i| free.remove(i))
         };
-        let scratch = match kept.filter(|scratch| scratch.memory.len() >= bytes) {
+        let kept = kept.filter(|scratch| scratch.memory.len() >= bytes);
+        if is_capturing(stream)? {
+            self.keep_for_graphs(kept.as_ref().ok_or(NOT_WARMED_UP)?);
+        }
+        let scratch = match kept {
             Some(scratch) => scratch,
             // SAFETY: scratch is written before it is read, and never reaches the caller.
-            None => Allocation::new(
+            None => Arc::new(Allocation::new(
                 unsafe { stream.alloc(bytes) }.during("allocate scratch", stream.context())?,
-            ),
+            )),
         };
         let result = work(scratch.address);
         if is_per_thread(stream) {

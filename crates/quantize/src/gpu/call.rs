@@ -7,13 +7,14 @@ use gpu_device::cudarc::driver::result::memcpy_dtod_async;
 use gpu_device::{CudaStream, During};
 use ptx_jit::{Arg, LaunchConfig};
 
-use super::Shared;
-use super::arguments::{Inputs, Residuals, Table};
+use super::arguments::{Context, Inputs, Residuals, Table};
 use super::cache::Allocation;
 use super::modules::Source;
 use super::plan::Work;
+use super::{Shared, Uses};
 use crate::layout::Part;
-use crate::{Decode, ElementType, Encode, Layout, Result};
+use crate::operation::{Extras, check_len};
+use crate::{Decode, ElementType, Encode, Error, Factors, Layout, Result};
 
 /// Where a call's tensors are.
 #[derive(Clone, Copy)]
@@ -62,7 +63,7 @@ pub(super) struct Call<'a> {
     pub(super) element: ElementType,
 }
 
-impl Call<'_> {
+impl<'c> Call<'c> {
     pub(super) fn encode(
         self,
         how: Encode<'_>,
@@ -70,16 +71,18 @@ impl Call<'_> {
         residuals: Residuals,
         packed: u64,
     ) -> Result<()> {
+        let (context, _uses) = self.context(how.seed, how.extras)?;
         self.aligned(packed, how.layout.packed_len(), true, |packed| {
-            self.encode_blocks(how, values, residuals, packed)?;
+            self.encode_blocks((how.layout, context), values, residuals, packed)?;
             self.encode_columns(how.layout, values, residuals, packed)
         })
     }
 
     pub(super) fn decode(self, how: Decode<'_>, packed: u64, values: Values<'_>) -> Result<()> {
         let len = how.inputs * how.layout.packed_len();
+        let (context, _uses) = self.context(how.seed, how.extras)?;
         self.aligned(packed, len, false, |packed| {
-            let inputs = Inputs::new(how, packed);
+            let inputs = Inputs::new(how, context, packed);
             self.decode_blocks(how.layout, inputs, values)?;
             self.decode_columns(how.layout, inputs, values)
         })
@@ -94,13 +97,46 @@ impl Call<'_> {
         packed: u64,
     ) -> Result<()> {
         let len = from.inputs * from.layout.packed_len();
+        let (old, _old_uses) = self.context(from.seed, from.extras)?;
+        let (new, _new_uses) = self.context(to.seed, to.extras)?;
         self.aligned(inputs, len, false, |inputs| {
-            let inputs = Inputs::new(from, inputs);
+            let inputs = Inputs::new(from, old, inputs);
             self.aligned(packed, to.layout.packed_len(), true, |packed| {
-                self.recode_blocks(from.layout, inputs, to, residuals, packed)?;
+                self.recode_blocks(from.layout, inputs, (to.layout, new), residuals, packed)?;
                 self.recode_columns(from.layout, inputs, to.layout, residuals, packed)
             })
         })
+    }
+
+    /// Checks a call's further buffers, and orders the stream after their earlier uses.
+    fn context<'a>(self, seed: u64, extras: Extras<'a>) -> Result<(Context, Uses<'a, 2>)>
+    where
+        'c: 'a,
+    {
+        let table = match extras.factors {
+            None => None,
+            Some(Factors::Device(table)) => Some(table),
+            Some(Factors::Host(_)) => {
+                return Err(Error::InvalidOption {
+                    reason: "a GPU cannot read column factors that are on the host",
+                });
+            }
+        };
+        if let Some(table) = table {
+            self.gpu
+                .check_context("the column factors", table.stream())?;
+        }
+        if let Some(steps) = extras.steps {
+            self.gpu.check_context("the steps", steps.stream())?;
+            check_len("the steps", 1, steps.len())?;
+        }
+        let (table, table_use) = table.map(|table| table.device_ptr(self.stream)).unzip();
+        let (steps, steps_use) = extras
+            .steps
+            .map(|steps| steps.device_ptr(self.stream))
+            .unzip();
+        let context = Context::new(seed, steps.unwrap_or(0), table.unwrap_or(0));
+        Ok((context, [table_use, steps_use]))
     }
 
     /// The call's values, back to back from `base`.

@@ -5,6 +5,7 @@ mod arguments;
 mod blocks;
 mod cache;
 mod call;
+mod column_scales;
 mod columns;
 mod modules;
 mod plan;
@@ -29,7 +30,8 @@ pub type DeviceResidual<'a, F> = Residual<'a, dyn DevicePtr<F> + 'a, dyn DeviceP
 /// queued. All rotated and exact tensors of a layout share one launch, and those with CNTK's codecs
 /// another, unless their columns have over 8,192 rows. Kernels are linked on first use, and clones
 /// share them. A little device memory is kept for each stream, so a borrowed stream must outlive
-/// this value.
+/// this value. A call that has run once on a stream can be captured there in a CUDA graph, which this
+/// value must outlive; see [`Encode::steps`].
 ///
 /// ```no_run
 /// use quantize::{Codec, Decode, DeviceResidual, Encode, Gpu, Layout, gpu_device::Device};
@@ -57,6 +59,16 @@ struct Shared {
     cache: cache::Cache,
 }
 
+impl Shared {
+    fn check_context(&self, what: &'static str, stream: &CudaStream) -> Result<()> {
+        if stream.context().cu_ctx() == self.context.cu_ctx() {
+            Ok(())
+        } else {
+            Err(Error::OtherContext { what })
+        }
+    }
+}
+
 impl fmt::Debug for Gpu {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Gpu")
@@ -78,12 +90,19 @@ impl Gpu {
         let (major, _) = context
             .compute_capability()
             .during("query the compute capability", context)?;
-        Self::with_capability(context, major)
+        Self::with(context, major >= 8)
     }
 
-    /// For tests: runs the instructions of an older GPU, of this major compute capability.
-    #[doc(hidden)]
-    pub fn with_capability(context: &Arc<CudaContext>, major: i32) -> Result<Self> {
+    /// Uses only what a GPU of compute capability 7.0 has. That is slower, and shows on a newer GPU
+    /// what an older one would do.
+    ///
+    /// # Errors
+    /// If the driver cannot describe the device.
+    pub fn without_tensor_cores(context: &Arc<CudaContext>) -> Result<Self> {
+        Self::with(context, false)
+    }
+
+    fn with(context: &Arc<CudaContext>, is_ampere: bool) -> Result<Self> {
         let limit = CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN;
         let limit = context
             .attribute(limit)
@@ -91,7 +110,7 @@ impl Gpu {
         Ok(Self(Arc::new(Shared {
             context: context.clone(),
             shared_limit: limit as usize,
-            modules: modules::Modules::new(major),
+            modules: modules::Modules::new(is_ampere),
             cache: cache::Cache::default(),
         })))
     }
@@ -227,7 +246,7 @@ impl Gpu {
     }
 
     fn call<'a, T: Element>(&'a self, stream: &'a Arc<CudaStream>) -> Result<Call<'a>> {
-        self.check_context("the stream", stream)?;
+        self.0.check_context("the stream", stream)?;
         let context = stream.context();
         context
             .bind_to_thread()
@@ -239,18 +258,10 @@ impl Gpu {
         })
     }
 
-    fn check_context(&self, what: &'static str, stream: &CudaStream) -> Result<()> {
-        let same = stream.context().cu_ctx() == self.0.context.cu_ctx();
-        if same {
-            Ok(())
-        } else {
-            Err(Error::OtherContext { what })
-        }
-    }
-
     /// Returns a buffer's length, after checking that the buffer belongs to this GPU's context.
     fn len<T>(&self, what: &'static str, buffer: &(impl DeviceSlice<T> + ?Sized)) -> Result<usize> {
-        self.check_context(what, buffer.stream())
+        self.0
+            .check_context(what, buffer.stream())
             .map(|()| buffer.len())
     }
 
@@ -259,9 +270,10 @@ impl Gpu {
         layout: &crate::Layout,
         tensors: &[impl DeviceSlice<T>],
     ) -> Result<()> {
-        tensors
-            .iter()
-            .try_for_each(|tensor| self.check_context("a tensor of the list", tensor.stream()))?;
+        tensors.iter().try_for_each(|tensor| {
+            self.0
+                .check_context("a tensor of the list", tensor.stream())
+        })?;
         check_list(layout, tensors.iter().map(DeviceSlice::len))
     }
 

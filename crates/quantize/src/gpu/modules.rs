@@ -19,6 +19,7 @@ pub(super) enum Source {
     TileRecode,
     TallEncode,
     TallDecode,
+    ColumnScales,
 }
 
 macro_rules! ptx {
@@ -28,7 +29,7 @@ macro_rules! ptx {
 }
 
 /// In the order of [`Source`]. A recode has only wide types.
-static PTX: [&[&str]; 8] = [
+static PTX: [&[&str]; 9] = [
     ptx!("block_encode": "f32" "f64" "f16" "bf16"),
     ptx!("block_decode": "f32" "f64" "f16" "bf16"),
     ptx!("block_recode": "f32" "f64"),
@@ -37,11 +38,12 @@ static PTX: [&[&str]; 8] = [
     ptx!("tile_recode": "f32" "f64"),
     ptx!("tall_encode": "f32" "f64" "f16" "bf16"),
     ptx!("tall_decode": "f32" "f64" "f16" "bf16"),
+    ptx!("column_scales": "f32" "f64" "f16" "bf16"),
 ];
 
 pub(super) struct Modules {
     is_ampere: bool,
-    linked: [[Slot; 4]; 8],
+    linked: [[Slot; 4]; 9],
 }
 
 #[derive(Default)]
@@ -68,9 +70,9 @@ impl Slot {
 }
 
 impl Modules {
-    pub(super) fn new(capability_major: i32) -> Self {
+    pub(super) fn new(is_ampere: bool) -> Self {
         Self {
-            is_ampere: capability_major >= 8,
+            is_ampere,
             linked: Default::default(),
         }
     }

@@ -28,13 +28,14 @@ pub(super) fn grid(blocks: usize, threads: usize, shared_bytes: usize) -> Result
     })
 }
 
-/// The most blocks that a warp encodes. It is bound by instructions, and gains from sharing its set-up.
-pub(super) const ENCODE_RUN: u64 = 4;
+/// The most blocks that a warp takes. The kernels are bound by their instructions, and gain from
+/// sharing their set-up.
+pub(super) const LONGEST_RUN: u64 = 8;
 
 /// The most blocks that a warp decodes. Its stores are faster when warps stay close together in
 /// memory, so the wider the values, the shorter the run.
 pub(super) fn decode_run(value_bytes: usize) -> u64 {
-    (8 / value_bytes as u64).max(2)
+    LONGEST_RUN * 2 / value_bytes as u64
 }
 
 /// The warps that share each block of a sum of many inputs.

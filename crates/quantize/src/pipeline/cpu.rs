@@ -111,13 +111,10 @@ impl KeptDecode {
     }
 
     fn get(&self) -> Decode<'_> {
-        Decode {
-            layout: &self.layout,
-            seed: self.seed,
-            inputs: self.inputs,
-            factor: self.factor,
-            accumulate: self.accumulate,
-        }
+        let sum = Decode::new(&self.layout)
+            .seed(self.seed)
+            .inputs(self.inputs);
+        sum.factor(self.factor).accumulate(self.accumulate)
     }
 }
 
@@ -139,10 +136,7 @@ impl Engine for Cpu {
     {
         let (layout, seed) = (how.layout.clone(), how.seed);
         queue.start(buffers, move |cpu, (values, residual, packed)| {
-            let how = Encode {
-                layout: &layout,
-                seed,
-            };
+            let how = Encode::new(&layout).seed(seed);
             let packed = &mut packed.lend_mut()[..layout.packed_len()];
             cpu.encode(
                 how,
@@ -180,10 +174,7 @@ impl Engine for Cpu {
         let (len, from) = (input_len(from), KeptDecode::new(from));
         let (layout, seed) = (to.layout.clone(), to.seed);
         queue.start(buffers, move |cpu, (inputs, residual, packed)| {
-            let to = Encode {
-                layout: &layout,
-                seed,
-            };
+            let to = Encode::new(&layout).seed(seed);
             let packed = &mut packed.lend_mut()[..layout.packed_len()];
             let residual = host_residual(residual.lend_both());
             cpu.recode(from.get(), &inputs.lend()[..len], to, residual, packed)

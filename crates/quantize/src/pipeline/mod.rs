@@ -91,12 +91,14 @@ impl<D: Backend> Pipeline<D> {
         R: Feedback<D, T::Wide>,
         P: Output<D, u8>,
     {
-        let checked = check_len("the input", how.layout.len(), values.count()).and_then(|()| {
-            how.check::<T>(
-                residual.counts(),
-                packed.count().min(how.layout.packed_len()),
-            )
-        });
+        let checked = check_len("the input", how.layout.len(), values.count())
+            .and_then(|()| {
+                how.check::<T>(
+                    residual.counts(),
+                    packed.count().min(how.layout.packed_len()),
+                )
+            })
+            .and(how.extras.refuse());
         let buffers = (values, residual, packed);
         match checked {
             Ok(()) => D::start_encode(&self.queue, how, buffers),
@@ -116,7 +118,8 @@ impl<D: Backend> Pipeline<D> {
     {
         let checked = how
             .check::<T>(packed.count().min(input_len(how)))
-            .and_then(|()| check_len("the output", how.layout.len(), values.count()));
+            .and_then(|()| check_len("the output", how.layout.len(), values.count()))
+            .and(how.extras.refuse());
         let buffers = (packed, values);
         match checked {
             Ok(()) => D::start_decode(&self.queue, how, buffers),
@@ -146,6 +149,8 @@ impl<D: Backend> Pipeline<D> {
         let checked = from
             .check::<F>(inputs.count().min(input_len(from)))
             .and_then(|()| from.check_recode(to))
+            .and(from.extras.refuse())
+            .and(to.extras.refuse())
             .and_then(|()| {
                 to.check::<F>(
                     residual.counts(),

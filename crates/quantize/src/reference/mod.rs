@@ -1,10 +1,12 @@
 //! The definition of every codec, in plain scalar code. It is slow: use it to check results.
 //!
 //! Decoding gives the same bits here as on [`Cpu`](crate::Cpu) and on a GPU, but for the payload of
-//! a NaN. So does encoding, except that each device sums a column of CNTK's codecs in an order of
-//! its own, which moves the column's bounds by rounding.
+//! a NaN. Encoders may round in their own ways. Those of the rotated codecs are held to this one's
+//! error. Those of CNTK's codecs give its bytes, except that the order of a column's sums moves its
+//! bounds by rounding.
 
 pub(crate) mod cntk;
+pub(crate) mod columns;
 pub(crate) mod rot;
 pub(crate) mod rows;
 
@@ -26,6 +28,7 @@ pub fn encode<T: Element>(
 ) -> Result<()> {
     how.check::<T>(residual.lens(), packed.len())?;
     check_len("the input", how.layout.len(), values.len())?;
+    let table = how.extras.on_host()?;
     let mut residual = match residual {
         Residual::None => None,
         Residual::InPlace(both) => Some(both),
@@ -46,9 +49,10 @@ pub fn encode<T: Element>(
         {
             *input = *input + old;
         }
-        encode_unit(&unit, how.seed, &input, &mut packed[unit.bytes()]);
+        encode_unit(&unit, how.seed, table, &input, &mut packed[unit.bytes()]);
         if let Some(residual) = residual {
-            let decoded: Vec<T::Wide> = decode_unit(&unit, how.seed, &packed[unit.bytes()]);
+            let mut decoded: Vec<T::Wide> = decode_unit(&unit, how.seed, &packed[unit.bytes()]);
+            restore_columns(&unit, table, &mut decoded);
             for (new, (&input, decoded)) in residual.iter_mut().zip(input.iter().zip(decoded)) {
                 *new = (input - decoded).finite_or_zero();
             }
@@ -64,6 +68,7 @@ pub fn encode<T: Element>(
 pub fn decode<T: Element>(how: Decode<'_>, packed: &[u8], values: &mut [T]) -> Result<()> {
     how.check::<T>(packed.len())?;
     check_len("the output", how.layout.len(), values.len())?;
+    let table = how.extras.on_host()?;
     for unit in units(how.layout) {
         let input = |i: usize| {
             let bytes = &packed[i * how.layout.packed_len()..][unit.bytes()];
@@ -75,8 +80,9 @@ pub fn decode<T: Element>(how: Decode<'_>, packed: &[u8], values: &mut [T]) -> R
                 .map(|(sum, term)| sum + term)
                 .collect()
         });
-        for (value, sum) in values[unit.values()].iter_mut().zip(sum) {
-            let scaled = sum * Float::of(how.factor);
+        let mut scaled = Vec::from_iter(sum.into_iter().map(|sum| sum * Float::of(how.factor)));
+        restore_columns(&unit, table, &mut scaled);
+        for (value, scaled) in values[unit.values()].iter_mut().zip(scaled) {
             *value = T::narrow(if how.accumulate {
                 value.widen() + scaled
             } else {
@@ -112,10 +118,29 @@ fn units(layout: &Layout) -> impl Iterator<Item = Part> {
         .flat_map(|part| (0..part.units()).map(|i| part.select(i..i + 1)))
 }
 
-fn encode_unit<F: Wide>(unit: &Part, seed: u64, values: &[F], packed: &mut [u8]) {
+/// Multiplies a block's values by their columns' factors. What is finite stays finite.
+fn restore_columns<F: Wide>(unit: &Part, table: Option<&[f32]>, values: &mut [F]) {
+    if let Some([_, factors]) = unit.rows.columns(table) {
+        for (value, &factor) in values.iter_mut().zip(factors) {
+            *value = value.saturating_mul(factor);
+        }
+    }
+}
+
+fn encode_unit<F: Wide>(
+    unit: &Part,
+    seed: u64,
+    table: Option<&[f32]>,
+    values: &[F],
+    packed: &mut [u8],
+) {
     match unit.codec.family() {
         Family::Rot(width) => {
-            let block = std::array::from_fn(|i| values.get(i).map_or(0.0, |v| v.as_f64() as f32));
+            let columns = unit.rows.columns(table);
+            let block = std::array::from_fn(|i| {
+                let value = values.get(i).map_or(0.0, |value| value.as_f64() as f32);
+                columns.map_or(value, |[reciprocals, _]| value * reciprocals[i])
+            });
             rot::encode(
                 width,
                 unit.rows,

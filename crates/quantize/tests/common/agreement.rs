@@ -2,9 +2,12 @@
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
-use quantize::{Codec, Decode, Element, Layout};
+use quantize::{Codec, ColumnScales, Decode, Element, Layout};
 
-use super::data::{assert_same, assert_same_bytes, codecs, eighths, gaussian, real, uneven_rows};
+use super::data::{
+    assert_as_good, assert_same, assert_same_bytes, codecs, eighths, gaussian, of, real,
+    uneven_rows,
+};
 use super::each_type;
 use super::path::{Engine, Path};
 
@@ -46,7 +49,7 @@ fn options() -> impl Strategy<Value = Options> {
     )
 }
 
-/// A codec, and whether row scales are asked for.
+/// A codec, and whether row and column scales are asked for.
 type Format = (Codec, bool);
 
 /// A tensor's format, a format of the same family to recode it to, and its shape.
@@ -86,7 +89,22 @@ fn check<T: Element>(path: &Path, tensors: &[Tensor], as_list: bool, options: &O
         .iter()
         .map(|(_, _, [columns, rows])| columns * rows)
         .collect();
+    // Any levels will do, so each matrix is added with enough rows, and none is measured.
+    let mut scales = ColumnScales::default();
+    let columns = Vec::from_iter(
+        tensors
+            .iter()
+            .map(|tensor| scales.add([16, tensor.2[1]], &[0])),
+    );
+    let levels = Vec::from_iter((0..scales.levels_len()).map(|i| (i * i % 67) as u8 & 0x33));
+    let reference = Path::from(Engine::Reference);
+    let factors = (seed % 3 > 0).then(|| reference.merge(&scales, &levels).1);
+    let reference = Path {
+        factors: factors.clone(),
+        ..reference
+    };
     let flat = Path {
+        factors,
         skew: options.skew,
         separate: options.residual == 2,
         ..path.clone()
@@ -95,12 +113,11 @@ fn check<T: Element>(path: &Path, tensors: &[Tensor], as_list: bool, options: &O
         list: as_list.then(|| lens.clone()),
         ..flat.clone()
     };
-    let reference = Path::from(Engine::Reference);
     let [layout, second] = [false, true].map(|second| {
         let mut builder = Layout::builder::<T>();
-        for (a, b, shape) in tensors {
+        for ((a, b, shape), &columns) in tensors.iter().zip(&columns) {
             let added = match if second { *b } else { *a } {
-                (codec, true) => builder.tensor_by_rows(codec, shape),
+                (codec, true) => builder.tensor_by_rows_and_columns(codec, shape, columns),
                 (codec, false) => builder.tensor(codec, shape),
             };
             added.unwrap().pad(options.padding).unwrap();
@@ -128,13 +145,36 @@ fn check<T: Element>(path: &Path, tensors: &[Tensor], as_list: bool, options: &O
         let (seed, mut residuals) = (seed.wrapping_add(input), [old.clone(), old.clone()]);
         let values = draw::<T>(tensors, seed);
         let expected = reference.encode(&layout, seed, &values, residuals[0].as_deref_mut());
-        assert_same_bytes(
-            &path.encode(&layout, seed, &values, residuals[1].as_deref_mut()),
-            &expected,
-            "encode",
-        );
-        let [expected_residual, residual] = residuals.map(Option::unwrap_or_default);
-        assert_same(&residual, &expected_residual, "the residual");
+        let mut actual = path.encode(&layout, seed, &values, residuals[1].as_deref_mut());
+        let decoded =
+            [&actual, &expected].map(|packed| reference.decode::<T::Wide>(&layout, seed, packed));
+        let with_old = |(i, value): (usize, &T)| {
+            of(real(*value) + old.as_ref().map_or(0.0, |old| real(old[i])))
+        };
+        let exact: Vec<T::Wide> = values.iter().enumerate().map(with_old).collect();
+        if let Some(residual) = &residuals[1] {
+            let lost = exact
+                .iter()
+                .zip(&decoded[0])
+                .map(|(&a, &b)| of(real(a) - real(b)));
+            assert_same(residual, &Vec::from_iter(lost), "the residual");
+        }
+        let mut start = 0;
+        for (&((codec, by_rows), _, [_, row_len]), &len) in tensors.iter().zip(&lens) {
+            let range = start..start + len;
+            start = range.end;
+            if codec.is_rotated() {
+                assert_as_good(
+                    codec,
+                    &exact[range.clone()],
+                    if by_rows { row_len } else { len },
+                    decoded.each_ref().map(|all| &all[range.clone()]),
+                );
+                let bytes = layout.packed_range(range).unwrap();
+                actual[bytes.clone()].copy_from_slice(&expected[bytes]);
+            }
+        }
+        assert_same_bytes(&actual, &expected, "encode");
         packed.extend(expected);
     }
 

@@ -101,3 +101,27 @@ pub(crate) fn assert_same_bytes(actual: &[u8], expected: &[u8], what: &str) {
         );
     }
 }
+
+/// An encoder of a rotated codec may round in its own way, but loses about what another does. Each row
+/// counts by its own size. The last term allows for chance in tensors of a few values.
+#[track_caller]
+pub(crate) fn assert_as_good<F: Element>(
+    codec: Codec,
+    exact: &[F],
+    row_len: usize,
+    decoded: [&[F]; 2],
+) {
+    let [lost, expected] = decoded.map(|decoded| {
+        let rows = exact
+            .chunks(row_len.max(1))
+            .zip(decoded.chunks(row_len.max(1)));
+        let rows = rows.filter(|(row, _)| row.iter().any(|&value| real(value) != 0.0));
+        let errors = Vec::from_iter(rows.map(|(row, decoded)| error(row, decoded)));
+        errors.iter().sum::<f64>() / errors.len().max(1) as f64
+    });
+    let usual = 3.0 / 4_f64.powi(codec.bits().unwrap() as i32);
+    assert!(
+        lost < 1.5 * expected + 0.5 * usual,
+        "{codec} lost {lost}, not {expected}"
+    );
+}

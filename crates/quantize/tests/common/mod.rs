@@ -2,8 +2,10 @@
 
 pub(crate) mod agreement;
 pub(crate) mod cases;
+pub(crate) mod column_scales;
 pub(crate) mod data;
 pub(crate) mod path;
+pub(crate) mod quality;
 pub(crate) mod row_scales;
 pub(crate) mod stored;
 
@@ -38,6 +40,12 @@ macro_rules! conformance {
             row_scales::a_row_of_zeros_stays_zero_through_a_sum_and_a_recode
             row_scales::scaled_rows_have_the_same_error_at_any_magnitude
             row_scales::a_non_finite_value_among_scaled_rows_spoils_only_its_block
+            column_scales::levels_and_factors_match_the_reference
+            column_scales::a_strong_column_drowns_no_other
+            column_scales::chance_gives_no_column_a_scale
+            column_scales::a_scaled_column_overflows_only_if_it_did_before
+            quality::the_error_is_within_1_percent_of_the_references
+            quality::the_error_averages_out
         );
     };
     (@each $attributes:tt $paths:path; $($module:ident::$check:ident)+) => {

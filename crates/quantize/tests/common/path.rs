@@ -6,8 +6,8 @@ use bytemuck::Pod;
 use quantize::gpu_device::cudarc::driver::DeviceRepr;
 use quantize::gpu_device::{CudaSlice, CudaStream, CudaView, CudaViewMut};
 use quantize::{
-    Codec, Cpu, Decode, DeviceResidual, Element, Encode, Gpu, HostResidual, Layout, Result, Wide,
-    reference,
+    Codec, ColumnScales, Cpu, Decode, DeviceResidual, Element, Encode, Factors, Gpu, HostResidual,
+    Layout, Result, Wide, reference,
 };
 
 #[derive(Clone, Debug)]
@@ -27,6 +27,8 @@ pub(crate) struct Path {
     pub(crate) separate: bool,
     /// The lengths of the tensors, if each has a buffer of its own.
     pub(crate) list: Option<Vec<usize>>,
+    /// The table of column factors that every call gets.
+    pub(crate) factors: Option<Vec<f32>>,
 }
 
 impl From<Engine> for Path {
@@ -36,6 +38,7 @@ impl From<Engine> for Path {
             skew: [0; 3],
             separate: false,
             list: None,
+            factors: None,
         }
     }
 }
@@ -93,6 +96,30 @@ impl<T: Pod + DeviceRepr> Buffer<T> {
             "a guard was written"
         );
         values
+    }
+}
+
+/// A table of column factors in the engine's memory.
+enum Table<'a> {
+    Host(&'a [f32]),
+    Device(CudaView<'a, f32>),
+}
+
+impl Buffer<f32> {
+    fn table(&self) -> Table<'_> {
+        match self.device {
+            Some(_) => Table::Device(self.view()),
+            None => Table::Host(&self.host[self.range.clone()]),
+        }
+    }
+}
+
+impl Table<'_> {
+    fn factors(&self) -> Factors<'_> {
+        match self {
+            Self::Host(table) => Factors::Host(table),
+            Self::Device(table) => Factors::Device(table),
+        }
     }
 }
 
@@ -164,6 +191,49 @@ impl Path {
         lens.into_iter().map(tensor).collect()
     }
 
+    fn factors(&self) -> Option<Buffer<f32>> {
+        let buffer = |factors: &Vec<f32>| Buffer::new(&self.engine, factors, self.skew[1]);
+        self.factors.as_ref().map(buffer)
+    }
+
+    pub(crate) fn measure<T: Element>(&self, scales: &ColumnScales, values: &[T]) -> Vec<u8> {
+        let mut values = Buffer::new(&self.engine, values, self.skew[0]);
+        let mut levels = Buffer::new(&self.engine, &poison(scales.levels_len()), self.skew[2]);
+        let measured = match &self.engine {
+            Engine::Gpu(gpu, stream) => {
+                gpu.measure_columns(stream, scales, &values.view(), &mut levels.view_mut())
+            }
+            _ => scales.measure(values.host(), levels.host()),
+        };
+        measured.unwrap();
+        levels.finish()
+    }
+
+    /// The merged levels, and the table of factors.
+    pub(crate) fn merge(&self, scales: &ColumnScales, measures: &[u8]) -> (Vec<u8>, Vec<f32>) {
+        let mut inputs = Buffer::new(&self.engine, measures, self.skew[2]);
+        let mut levels = Buffer::new(&self.engine, &poison(scales.levels_len()), self.skew[2]);
+        let mut table = Buffer::new(&self.engine, &poison(scales.factors_len()), self.skew[1]);
+        if let Engine::Gpu(gpu, stream) = &self.engine {
+            gpu.merge_columns(stream, &inputs.view(), &mut levels.view_mut())
+                .unwrap();
+            gpu.column_factors(
+                stream,
+                scales,
+                &inputs.view(),
+                scales.levels_len(),
+                &mut table.view_mut(),
+            )
+            .unwrap();
+        } else {
+            ColumnScales::merge(inputs.host(), levels.host()).unwrap();
+            scales
+                .factors(inputs.host(), scales.levels_len(), table.host())
+                .unwrap();
+        }
+        (levels.finish(), table.finish())
+    }
+
     pub(crate) fn try_encode<T: Element>(
         &self,
         how: Encode<'_>,
@@ -171,6 +241,11 @@ impl Path {
         residual: Option<&mut [T::Wide]>,
         packed_len: usize,
     ) -> Result<Vec<u8>> {
+        let factors = self.factors();
+        let table = factors.as_ref().map(Buffer::table);
+        let how = table
+            .iter()
+            .fold(how, |how, table| how.column_factors(table.factors()));
         let (mut tensors, mut outputs) = (
             self.tensors(values),
             self.outputs(residual.as_deref(), packed_len),
@@ -218,6 +293,11 @@ impl Path {
         packed: &[u8],
         old: &[T],
     ) -> Result<Vec<T>> {
+        let factors = self.factors();
+        let table = factors.as_ref().map(Buffer::table);
+        let how = table
+            .iter()
+            .fold(how, |how, table| how.column_factors(table.factors()));
         let (mut tensors, mut packed) = (
             self.tensors(old),
             Buffer::new(&self.engine, packed, self.skew[2]),
@@ -262,6 +342,14 @@ impl Path {
             Buffer::new(&self.engine, inputs, self.skew[2]),
             Encode::new(layout).seed(seed),
         );
+        let factors = self.factors();
+        let table = factors.as_ref().map(Buffer::table);
+        let from = table
+            .iter()
+            .fold(from, |how, table| how.column_factors(table.factors()));
+        let to = table
+            .iter()
+            .fold(to, |how, table| how.column_factors(table.factors()));
         match &self.engine {
             Engine::Reference => {
                 outputs.on_host(|r, p| reference::recode(from, inputs.host(), to, r, p))

@@ -2,7 +2,9 @@
 
 use quantize::{Codec, Decode, Layout};
 
-use super::data::{ROTATED, assert_same, assert_same_bytes, by_rows, error, gaussian, uneven_rows};
+use super::data::{
+    ROTATED, assert_as_good, assert_same, assert_same_bytes, by_rows, error, gaussian, uneven_rows,
+};
 use super::path::{Engine, Path};
 
 fn round_trip(path: &Path, layout: &Layout, values: &[f32]) -> Vec<f32> {
@@ -13,11 +15,12 @@ fn is_zero(row: &[f32]) -> bool {
     row.iter().all(|&value| value == 0.0)
 }
 
-/// Rows that are whole segments of 32, whole quads or neither, on both sides of a block's length.
+/// Rows that are whole vectors, whole quads or neither, on both sides of a block's length.
 pub(crate) fn rows_of_every_kind_match_the_reference(path: &Path) {
     let reference = Path::from(Engine::Reference);
     let lens = [
-        1, 2, 3, 4, 16, 31, 32, 33, 64, 96, 127, 300, 576, 768, 1023, 1025, 1056, 1100, 2500,
+        1, 2, 3, 4, 5, 6, 7, 16, 31, 32, 33, 64, 96, 127, 300, 576, 768, 1023, 1025, 1056, 1100,
+        2500,
     ];
     let extremes = [1e-12, 1e-38, 1e20, 1e37];
     for (i, len) in lens.into_iter().enumerate() {
@@ -28,15 +31,38 @@ pub(crate) fn rows_of_every_kind_match_the_reference(path: &Path) {
                 uneven_rows::<f32>(1, shape, scale),
                 format!("{shape:?} at {scale:e}"),
             );
-            let [actual, expected] = [path, &reference].map(|path| {
-                let mut residual = uneven_rows::<f32>(2, shape, scale / 100.0);
-                let packed =
-                    [None, Some(&mut residual[..])].map(|r| path.encode(&layout, 7, &values, r));
-                let decoded = path.decode::<f32>(&layout, 7, &packed[0]);
-                (packed.concat(), [decoded, residual].concat())
-            });
-            assert_same_bytes(&actual.0, &expected.0, &what);
-            assert_same(&actual.1, &expected.1, &what);
+            let packed = [path, &reference].map(|path| path.encode(&layout, 7, &values, None));
+            let decoded = packed
+                .each_ref()
+                .map(|packed| reference.decode::<f32>(&layout, 7, packed));
+            assert_same(&path.decode(&layout, 7, &packed[0]), &decoded[0], &what);
+            assert_as_good(codec, &values, len, decoded.each_ref().map(|all| &all[..]));
+            let mut rows = values.chunks(len).zip(decoded[0].chunks(len));
+            assert!(
+                rows.all(|(row, decoded)| !is_zero(row) || is_zero(decoded)),
+                "{what}"
+            );
+
+            // Sums may round to the next level. Rows at the very end of f32 are not raised all the way.
+            let (bytes, codes) = (
+                layout.packed_range(0..1024).unwrap().len(),
+                4 + 128 * codec.bits().unwrap() as usize,
+            );
+            let mut pairs = packed[0].iter().zip(&packed[1]).enumerate();
+            let is_near = pairs.all(|(at, (&a, &b))| at % bytes < codes || a.abs_diff(b) <= 1);
+            assert!(is_near || scale < 1e-30, "{what}");
+
+            let mut residual = vec![0.0; values.len()];
+            assert_same_bytes(
+                &path.encode(&layout, 7, &values, Some(&mut residual)),
+                &packed[0],
+                &what,
+            );
+            let lost = values
+                .iter()
+                .zip(&decoded[0])
+                .map(|(value, decoded)| value + 0.0 - decoded);
+            assert_same(&residual, &Vec::from_iter(lost), &what);
         }
     }
 }
@@ -77,10 +103,16 @@ pub(crate) fn a_row_of_zeros_stays_zero_through_a_sum_and_a_recode(path: &Path) 
         let mean = Decode::new(&layout).inputs(3).factor(1.0 / 3.0);
         let recoded = path.recode(mean, &inputs.concat(), (&layout, 9), Some(&mut residual));
         let decoded = path.decode::<f32>(&layout, 9, &recoded.unwrap());
-        let zero_rows = |all: &[f32]| all.chunks(len).map(is_zero).collect::<Vec<_>>();
-        assert_eq!(
-            zero_rows(&decoded),
-            zero_rows(&values[0]),
+        let pairs = values[0].chunks(len).zip(decoded.chunks(len));
+        let changed =
+            Vec::from_iter(pairs.filter(|(row, decoded)| is_zero(row) != is_zero(decoded)));
+        // The noise on a row of one value can cancel it exactly.
+        assert!(
+            changed.len() <= 2 * usize::from(len == 1),
+            "{codec} on {shape:?}"
+        );
+        assert!(
+            changed.iter().all(|(row, _)| !is_zero(row)),
             "{codec} on {shape:?}"
         );
         assert!(residual.chunks(len).skip(3).step_by(5).all(is_zero));
@@ -117,9 +149,10 @@ pub(crate) fn a_non_finite_value_among_scaled_rows_spoils_only_its_block(path: &
         for bad in [f32::NAN, -f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
             values[1500] = bad;
             let packed = path.encode(&layout, 5, &values, None);
+            let block = layout.packed_range(1024..2048).unwrap();
             assert_same_bytes(
-                &packed,
-                &reference.encode(&layout, 5, &values, None),
+                &packed[block.clone()],
+                &reference.encode(&layout, 5, &values, None)[block],
                 "a bad block",
             );
             assert_same(&path.decode(&layout, 5, &packed), &expected, "a bad block");

@@ -4,7 +4,7 @@ use quantize::{Codec, Layout, Wide};
 use safetensors::SafeTensors;
 
 use super::agreement::assert_close;
-use super::data::{ROTATED, assert_same, assert_same_bytes, by_rows, codecs};
+use super::data::{ROTATED, assert_as_good, assert_same, assert_same_bytes, by_rows, codecs};
 use super::path::Path;
 
 pub(crate) fn read<T: bytemuck::Pod>(file: &SafeTensors<'_>, name: &str) -> Vec<T> {
@@ -65,12 +65,19 @@ pub(crate) fn cntk_2_7_vectors_match(path: &Path) {
     );
 }
 
-fn check_golden(path: &Path, file: &SafeTensors<'_>, name: &str, layout: &Layout, values: &[f32]) {
+fn check_golden(
+    path: &Path,
+    file: &SafeTensors<'_>,
+    name: &str,
+    (layout, row_len): (&Layout, usize),
+    values: &[f32],
+) {
     const SEED: u64 = 0x0123_4567_89ab_cdef;
     let packed = read::<u8>(file, &format!("{name}/packed"));
     let decoded = read::<f32>(file, &format!("{name}/decoded"));
     assert_same(&path.decode(layout, SEED, &packed), &decoded, name);
-    assert_same_bytes(&path.encode(layout, SEED, values, None), &packed, name);
+    let again: Vec<f32> = path.decode(layout, SEED, &path.encode(layout, SEED, values, None));
+    assert_as_good(name.parse().unwrap(), values, row_len, [&again, &decoded]);
 }
 
 /// The rotated format is kept for good, so this file is never regenerated. Its blocks are
@@ -80,7 +87,7 @@ pub(crate) fn golden_rotated_buffers_match(path: &Path) {
     let values = read::<f32>(&file, "values");
     for codec in [Codec::Rot1, Codec::Rot2, Codec::Rot4, Codec::Rot8] {
         let layout = Layout::new::<f32>(codec, &[values.len()]).unwrap();
-        check_golden(path, &file, codec.name(), &layout, &values);
+        check_golden(path, &file, codec.name(), (&layout, 1024), &values);
     }
 }
 
@@ -95,11 +102,18 @@ pub(crate) fn golden_buffers_of_more_widths_and_row_scales_match(path: &Path) {
     let values = read::<f32>(&first, "values");
     for codec in [Codec::Rot3, Codec::Rot5, Codec::Rot6] {
         let layout = Layout::new::<f32>(codec, &[values.len()]).unwrap();
-        check_golden(path, &widths, codec.name(), &layout, &values);
+        check_golden(path, &widths, codec.name(), (&layout, 1024), &values);
     }
     for codec in ROTATED {
         let name = format!("{codec}/values");
-        let layout = by_rows::<f32>(codec, rows.tensor(&name).unwrap().shape());
-        check_golden(path, &rows, codec.name(), &layout, &read(&rows, &name));
+        let shape = rows.tensor(&name).unwrap().shape().to_vec();
+        let layout = by_rows::<f32>(codec, &shape);
+        check_golden(
+            path,
+            &rows,
+            codec.name(),
+            (&layout, shape[1]),
+            &read(&rows, &name),
+        );
     }
 }

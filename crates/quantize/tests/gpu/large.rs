@@ -1,6 +1,8 @@
 //! Sizes at which 32-bit indices and f32 counts give out, and lists that are used again.
 
-use quantize::{Codec, Cpu, Decode, Encode, Layout, Residual};
+use quantize::{
+    Codec, ColumnScales, Cpu, Decode, Encode, Error, Layout, Residual, SEEDS_IN_A_STEP,
+};
 
 use crate::common::data::{ROTATED, assert_same, assert_same_bytes, error, gaussian, uneven_rows};
 use crate::common::path::{Engine, Path};
@@ -96,7 +98,7 @@ fn two_billion_values_are_right_to_the_last_unsanitized() {
 /// From 2^24 values on, a warp takes a run of blocks, which may end early at a tensor's end.
 #[test]
 #[ignore = "needs a GPU"]
-fn runs_of_blocks_match_the_cpu_unsanitized() {
+fn runs_of_blocks_match_single_blocks_and_the_cpu_unsanitized() {
     let mut builder = Layout::builder::<f32>();
     for (i, &codec) in Codec::ALL
         .iter()
@@ -116,37 +118,89 @@ fn runs_of_blocks_match_the_cpu_unsanitized() {
             )
             .unwrap();
     }
+    let mut scales = ColumnScales::default();
     for (codec, len) in ROTATED
         .into_iter()
         .zip([3, 32, 300, 768, 1100, 3200, 50_257])
     {
         builder
-            .tensor_by_rows(codec, &[1_200_000 / len, len])
+            .tensor_by_rows_and_columns(codec, &[1_200_000 / len, len], scales.add([16, len], &[0]))
             .unwrap();
     }
     let layout = builder.build();
     let mut values = uneven_rows::<f32>(1, [layout.len().div_ceil(500), 500], 1.0);
     values.truncate(layout.len());
-    let [gpu, cpu] = [crate::gpu(), Engine::Cpu(Cpu::new())].map(|engine| {
-        let (path, mut residual) = (Path::from(engine), values.clone());
-        let inputs = [
-            path.encode(&layout, 1, &values, None),
-            path.encode(&layout, 2, &values, Some(&mut residual)),
-        ]
-        .concat();
-        let sum = Decode::new(&layout).seed(1).inputs(2);
-        let recoded = path
-            .recode(sum, &inputs, (&layout, 3), Some(&mut residual))
-            .unwrap();
-        let decoded = [
-            path.decode(&layout, 3, &recoded),
-            path.try_decode(sum, &inputs, &values).unwrap(),
-            residual,
-        ];
-        ([inputs, recoded].concat(), decoded.concat())
+    let levels = Vec::from_iter((0..scales.levels_len()).map(|i| (i % 251) as u8 & 0x33));
+    let factors = Some(Path::from(Engine::Reference).merge(&scales, &levels).1);
+    let [gpu, cpu] = [crate::gpu(), Engine::Cpu(Cpu::new())].map(|engine| Path {
+        factors: factors.clone(),
+        ..engine.into()
     });
-    assert_same_bytes(&gpu.0, &cpu.0, "packed");
-    assert_same(&gpu.1, &cpu.1, "decoded");
+    let inputs = [1, 2].map(|seed| gpu.encode(&layout, seed, &values, None));
+    // In a layout of fewer values, each warp takes one block.
+    let cuts = Vec::from_iter((0..=5).map(|i| layout.boundary(i * layout.len() / 5)));
+    for range in cuts.windows(2).map(|ends| ends[0]..ends[1]) {
+        let alone = gpu.encode(
+            &layout.slice(range.clone()).unwrap(),
+            1,
+            &values[range.clone()],
+            None,
+        );
+        assert_same_bytes(
+            &alone,
+            &inputs[0][layout.packed_range(range).unwrap()],
+            "a run",
+        );
+    }
+    let (sum, inputs) = (Decode::new(&layout).seed(1).inputs(2), inputs.concat());
+    let [sum_on_gpu, expected] =
+        [&gpu, &cpu].map(|path| path.try_decode(sum.factor(0.5), &inputs, &values).unwrap());
+    assert_same(&sum_on_gpu, &expected, "a sum");
+    assert!(error(&values, &expected) < 0.3);
+    let recoded = gpu
+        .recode::<f32>(sum.factor(0.5), &inputs, (&layout, 3), None)
+        .unwrap();
+    assert_same_bytes(
+        &recoded,
+        &gpu.encode(&layout, 3, &expected, None),
+        "a recode",
+    );
+    let [decoded, expected] = [&gpu, &cpu].map(|path| path.decode::<f32>(&layout, 3, &recoded));
+    assert_same(&decoded, &expected, "decoded");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn steps_on_the_gpu_advance_the_seed() {
+    let (path, layout) = (
+        Path::from(crate::gpu()),
+        Layout::new::<f32>(Codec::Rot4, &[3000]).unwrap(),
+    );
+    let Engine::Gpu(_, stream) = &path.engine else {
+        unreachable!()
+    };
+    let (steps, values) = (
+        stream.clone_htod(&[5_u64]).unwrap(),
+        gaussian::<f32>(1, 3000, 1.0),
+    );
+    let advanced = 9 + 5 * SEEDS_IN_A_STEP;
+    let how = Encode::new(&layout).seed(9).steps(&steps);
+    let packed = path
+        .try_encode(how, &values, None, layout.packed_len())
+        .unwrap();
+    assert_same_bytes(
+        &packed,
+        &path.encode(&layout, advanced, &values, None),
+        "an encode",
+    );
+    for inputs in [1, 2, 16] {
+        let (sum, packed) = (Decode::new(&layout).inputs(inputs), packed.repeat(inputs));
+        let [actual, expected] = [sum.seed(9).steps(&steps), sum.seed(advanced)]
+            .map(|how| path.try_decode(how, &packed, &values).unwrap());
+        assert_same(&actual, &expected, "a sum");
+    }
+    let refused = Path::from(Engine::Cpu(Cpu::new())).try_encode(how, &values, None, packed.len());
+    assert!(matches!(refused, Err(Error::InvalidOption { .. })));
 }
 
 /// The sanitizers skip this test: memcheck accepts it, but it does not finish under racecheck.
@@ -191,7 +245,7 @@ fn a_long_list_follows_its_tensors_when_they_move() {
         builder.tensor(Codec::Rot2, &[len]).unwrap();
     }
     let layout = builder.build();
-    let cpu = Path::from(Engine::Cpu(Cpu::new()));
+    let flat = Path::from(crate::gpu());
     // More places than tables are kept for, and then the first again.
     for skew in (0..18).chain([0]) {
         let values = gaussian::<f32>(skew as u64, layout.len(), 1.0);
@@ -202,7 +256,7 @@ fn a_long_list_follows_its_tensors_when_they_move() {
         };
         assert_same_bytes(
             &gpu.encode(&layout, 1, &values, None),
-            &cpu.encode(&layout, 1, &values, None),
+            &flat.encode(&layout, 1, &values, None),
             "a list",
         );
     }

@@ -31,7 +31,7 @@ fn paths() -> [Path; 2] {
     let Engine::Gpu(newest, stream) = gpu() else {
         unreachable!()
     };
-    let oldest = OLDEST.get_or_init(|| Gpu::with_capability(newest.context(), 7).unwrap());
+    let oldest = OLDEST.get_or_init(|| Gpu::without_tensor_cores(newest.context()).unwrap());
     [newest, oldest.clone()].map(|gpu| Engine::Gpu(gpu, stream.clone()).into())
 }
 

@@ -1,48 +1,10 @@
-//! The error and the bias of the rotated codecs. Every path gives the same bytes, so one is enough.
+//! Further checks of the error and the bias, which take too many calls to run on every path.
 
 use quantize::{Codec, Cpu, Decode, Element, Encode, Layout, Residual};
-use rand::{Rng, SeedableRng, rngs::SmallRng};
-use rand_distr::StudentT;
-use safetensors::SafeTensors;
 
-use crate::common::data::{ROTATED, by_rows, error, gaussian, uneven_rows};
-use crate::common::stored::read;
+use crate::common::data::{ROTATED, by_rows, error, uneven_rows};
 
 const SEEDS: u64 = 256;
-const LEN: usize = 16 * 1024;
-const ERROR_LIMITS: [f64; ROTATED.len()] = [0.60, 0.14, 0.04, 0.012, 0.003_7, 0.001_1, 0.000_12];
-
-fn inputs() -> Vec<(String, Vec<f32>)> {
-    let heavy = SmallRng::seed_from_u64(1)
-        .sample_iter(StudentT::new(2.0_f32).unwrap())
-        .take(LEN);
-    let every = |gap: usize, floor: f32| -> Vec<f32> {
-        let values = gaussian::<f32>(2, LEN, 1.0).into_iter().enumerate();
-        values
-            .map(|(i, value)| {
-                if i % gap == 0 {
-                    value + value.signum()
-                } else {
-                    value * floor
-                }
-            })
-            .collect()
-    };
-    let made = [
-        ("Gaussian", gaussian(0, LEN, 1.0)),
-        ("heavy-tailed", heavy.collect()),
-        ("1% dense", every(101, 0.0)),
-        ("one spike a block", every(1025, 0.0)),
-        ("a spike over a low floor", every(1025, 1e-3)),
-    ];
-    // Parts of the gradients of distilgpt2, from the sample of `gradwire compare`.
-    let file = SafeTensors::deserialize(include_bytes!("../data/distilgpt2.safetensors")).unwrap();
-    let real = ["dense", "embedding"].map(|name| (name, read(&file, name)));
-    made.into_iter()
-        .chain(real)
-        .map(|(name, values)| (name.to_owned(), values))
-        .collect()
-}
 
 fn flat(codec: Codec, len: usize) -> Layout {
     Layout::new::<f32>(codec, &[len]).unwrap()
@@ -69,20 +31,6 @@ fn over_seeds(layout: &Layout, values: &[f32], seeds: u64) -> (f64, Vec<f64>) {
             .for_each(|(mean, &value)| *mean += f64::from(value) / seeds as f64);
     }
     (single, mean)
-}
-
-#[test]
-fn error_is_bounded_and_averages_out_on_every_kind_of_input() {
-    for (name, values) in inputs() {
-        for (codec, limit) in ROTATED.into_iter().zip(ERROR_LIMITS) {
-            let (single, mean) = over_seeds(&flat(codec, values.len()), &values, SEEDS);
-            let bias = error(&values, &mean) / (single / SEEDS as f64);
-            println!(
-                "{codec} on {name}: error {single:.6}, and {bias:.2} times its share in the mean"
-            );
-            assert!(single <= limit && bias < 2.0, "{codec} on {name}");
-        }
-    }
 }
 
 #[test]

@@ -6,7 +6,7 @@ use crate::common::data::{assert_same, assert_same_bytes, gaussian};
 use crate::common::path::{Engine, Path};
 
 #[test]
-fn every_thread_count_and_instruction_set_gives_the_same_bits() {
+fn every_thread_count_and_set_of_vector_instructions_gives_the_same_bits() {
     let mut builder = Layout::builder::<f32>();
     builder
         .tensor(Codec::Rot4, &[300_000])
@@ -33,7 +33,10 @@ fn every_thread_count_and_instruction_set_gives_the_same_bits() {
         "the reference",
     );
     let threads = [2, 3, 7].map(|threads| Cpu::new().with_threads(threads).unwrap());
-    let sets = InstructionSet::available().map(|set| Cpu::new().with_instruction_set(set).unwrap());
+    // The portable code rotates in floats where the others use integers.
+    let sets = InstructionSet::available()
+        .filter(|&set| set != InstructionSet::Portable)
+        .map(|set| Cpu::new().with_instruction_set(set).unwrap());
     for cpu in sets.chain(threads) {
         let (what, actual) = (format!("{cpu:?}"), run(cpu));
         assert_same(&actual.0, &expected.0, &what);

@@ -116,6 +116,14 @@ impl Integers for Avx2 {
         sub_bits(a, b) = _mm256_sub_epi32;
         add_halves(a, b) = _mm256_add_epi16;
         sub_halves(a, b) = _mm256_sub_epi16;
+        to_integers(a) = _mm256_cvtps_epi32;
+        min_halves(a, b) = _mm256_min_epi16;
+        max_halves(a, b) = _mm256_max_epi16;
+        high_halves(a, b) = _mm256_mulhi_epi16;
+        scale_halves(a, b) = _mm256_mulhrs_epi16;
+        pack_halves(a, b) = _mm256_packs_epi32;
+        zip_low_halves(a, b) = _mm256_unpacklo_epi16;
+        zip_high_halves(a, b) = _mm256_unpackhi_epi16;
         negate_halves(a, signs) = _mm256_sign_epi16;
         weigh_bytes(a, weights) = _mm256_maddubs_epi16;
         weigh_halves(a, weights) = _mm256_madd_epi16;

@@ -107,6 +107,14 @@ impl Integers for Avx512 {
         sub_bits(a, b) = _mm512_sub_epi32;
         add_halves(a, b) = _mm512_add_epi16;
         sub_halves(a, b) = _mm512_sub_epi16;
+        to_integers(a) = _mm512_cvtps_epi32;
+        min_halves(a, b) = _mm512_min_epi16;
+        max_halves(a, b) = _mm512_max_epi16;
+        high_halves(a, b) = _mm512_mulhi_epi16;
+        scale_halves(a, b) = _mm512_mulhrs_epi16;
+        pack_halves(a, b) = _mm512_packs_epi32;
+        zip_low_halves(a, b) = _mm512_unpacklo_epi16;
+        zip_high_halves(a, b) = _mm512_unpackhi_epi16;
         negate_halves(a, signs) = negated_halves;
         weigh_bytes(a, weights) = _mm512_maddubs_epi16;
         weigh_halves(a, weights) = _mm512_madd_epi16;

@@ -74,14 +74,28 @@ pub(super) trait Lanes: Copy {
     }
 }
 
-/// What decoding in narrow integers needs besides. Only vector instructions gain from that, so the
+/// What working in narrow integers needs besides. Only vector instructions gain from that, so the
 /// portable code has none of this.
 pub(super) trait Integers: Lanes {
     fn sub_bits(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// Rounds floats to the nearest integers.
+    fn to_integers(self, a: Self::Vector) -> Self::Vector;
 
     // These take each lane as two signed halves of 16 bits, which wrap around.
     fn add_halves(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn sub_halves(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn min_halves(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn max_halves(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// The products over 2^16, rounded down.
+    fn high_halves(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// The products over 2^15, rounded to nearest.
+    fn scale_halves(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// In each quad, the lanes of `a` and then those of `b`, as halves.
+    fn pack_halves(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// In each quad, the first four halves of `a` and `b` in turns.
+    fn zip_low_halves(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// The same with the last four halves.
+    fn zip_high_halves(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// Negates the halves of `a` whose half in `signs` is negative. No half of `signs` may be zero.
     fn negate_halves(self, a: Self::Vector, signs: Self::Vector) -> Self::Vector;
     /// Gives each half the sum of its two unsigned bytes in `a`, each times its weight of 1 or -1.
@@ -136,7 +150,7 @@ impl<R, F: FnMut() -> R> Kernel for F {
     }
 }
 
-/// The vector instructions that a [`Cpu`](crate::Cpu) uses. All give the same results.
+/// The vector instructions that a [`Cpu`](crate::Cpu) uses. All decode to the same bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum InstructionSet {

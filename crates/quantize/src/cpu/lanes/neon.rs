@@ -39,6 +39,18 @@ fn negated_halves(a: int16x8_t, signs: int16x8_t) -> int16x8_t {
 
 #[inline]
 #[target_feature(enable = "neon")]
+fn high_products(a: int16x8_t, b: int16x8_t) -> int16x8_t {
+    vshrq_n_s16::<1>(vqdmulhq_s16(a, b))
+}
+
+#[inline]
+#[target_feature(enable = "neon")]
+fn packed_halves(a: int32x4_t, b: int32x4_t) -> int16x8_t {
+    vqmovn_high_s32(vqmovn_s32(a), b)
+}
+
+#[inline]
+#[target_feature(enable = "neon")]
 fn weighed_bytes(a: uint16x8_t, weights: int16x8_t) -> int16x8_t {
     let low = vreinterpretq_s16_u16(vandq_u16(a, vdupq_n_u16(0xff)));
     let high = vreinterpretq_s16_u16(vshrq_n_u16::<8>(a));
@@ -128,6 +140,14 @@ impl Integers for Neon {
         sub_bits(a, b) = vsubq_u32;
         add_halves(a, b) = vaddq_s16;
         sub_halves(a, b) = vsubq_s16;
+        to_integers(a) = vcvtnq_s32_f32;
+        min_halves(a, b) = vminq_s16;
+        max_halves(a, b) = vmaxq_s16;
+        high_halves(a, b) = high_products;
+        scale_halves(a, b) = vqrdmulhq_s16;
+        pack_halves(a, b) = packed_halves;
+        zip_low_halves(a, b) = vzip1q_s16;
+        zip_high_halves(a, b) = vzip2q_s16;
         negate_halves(a, signs) = negated_halves;
         weigh_bytes(a, weights) = weighed_bytes;
         weigh_halves(a, weights) = weighed_halves;

@@ -1,24 +1,30 @@
 //! Rotates a block's codes back into values.
 
-use super::narrow;
 use super::passes::{along_lines, down_strips, in_strip};
 use super::planes::{self, Cells};
 use super::signs::{IN_QUAD, QUAD, Rounds, Signs, flip_signs};
+use super::{Block, narrow};
 use crate::codec::{BLOCK, Width};
 use crate::cpu::group::{Group, each, store};
 use crate::cpu::lanes::{Integers, Kernel, LANES, Lanes};
 use crate::cpu::memory::Ahead;
 use crate::cpu::parts::{Part, each_part};
-use crate::cpu::rows::{self, Factors};
-use crate::reference::rot::{self, LINE, SAFE_SCALE};
+use crate::cpu::rows::RowFactors;
+use crate::reference::rot::{self, LINE, power_of_two};
 use crate::rows::Rows;
+
+/// Up to this scale no decoded value can overflow, even with the largest factor of a column.
+const SAFE_SCALE: f32 = power_of_two(90);
 
 pub(in crate::cpu) struct DecodeBlock<'a> {
     pub(in crate::cpu) width: Width,
-    pub(in crate::cpu) rows: Option<Rows>,
+    pub(in crate::cpu) rows: Rows,
     pub(in crate::cpu) keys: [u32; 2],
-    pub(in crate::cpu) factors: &'a mut Factors,
+    pub(in crate::cpu) factors: &'a mut RowFactors,
     pub(in crate::cpu) packed: &'a [u8],
+    /// The factors of the block's columns.
+    pub(in crate::cpu) columns: Option<&'a [f32; BLOCK]>,
+    pub(in crate::cpu) scratch: &'a mut Block,
     pub(in crate::cpu) values: &'a mut [f32; BLOCK],
     pub(in crate::cpu) ahead: &'a mut Ahead,
 }
@@ -30,7 +36,14 @@ impl Kernel for DecodeBlock<'_> {
     fn run(mut self, l: impl Lanes) {
         let (Rounds(signs), codes) = (&Rounds::new(l, self.keys), &self.packed[4..]);
         let mut ahead = *self.ahead;
-        rotate_in_floats(l, self.width, codes, &signs[1], self.values, &mut ahead);
+        rotate_in_floats(
+            l,
+            self.width,
+            codes,
+            &signs[1],
+            &mut self.scratch.0,
+            &mut ahead,
+        );
         self.scale(
             l,
             &signs[0],
@@ -47,7 +60,14 @@ impl Kernel for DecodeBlock<'_> {
         }
         let (Rounds(signs), codes) = (&Rounds::new(l, self.keys), &self.packed[4..]);
         let mut ahead = *self.ahead;
-        narrow::rotate(l, self.width, codes, &signs[1], self.values, &mut ahead);
+        narrow::rotate(
+            l,
+            self.width,
+            codes,
+            &signs[1],
+            &mut self.scratch.0,
+            &mut ahead,
+        );
         self.scale(
             l,
             &signs[0],
@@ -59,7 +79,8 @@ impl Kernel for DecodeBlock<'_> {
 }
 
 impl DecodeBlock<'_> {
-    /// Multiplies each strip by the first round's signs, and by the scale of the block or of its rows.
+    /// Multiplies each strip by the first round's signs, by the scale of the block or of its rows, and by
+    /// its columns' factors.
     #[cfg_attr(optimized, inline(always))]
     fn scale<L: Lanes>(
         &mut self,
@@ -70,25 +91,22 @@ impl DecodeBlock<'_> {
     ) {
         let (block, factors) = (&mut *self.values, &mut *self.factors);
         let scale: f32 = bytemuck::pod_read_unaligned(&self.packed[..4]);
-        if let Some(rows) = self.rows {
-            rows::scales(
-                l,
-                scale,
-                rows,
-                &self.packed[self.width.block_bytes()..],
-                factors,
-            );
-        }
+        factors.read(
+            l,
+            scale,
+            self.rows,
+            &self.packed[self.width.block_bytes()..],
+        );
         for (strip, words) in signs.iter().enumerate() {
             ahead.fetch::<2>();
             each_part!(l, part => {
-                let mut group = rotated_strip(block, strip, part);
+                let mut group = rotated_strip(&self.scratch.0, strip, part);
                 flip_signs(l, &mut group, words, [QUAD, IN_QUAD]);
-                let scales = match self.rows {
-                    Some(_) => factors.of_strip(l, strip),
-                    None => [l.splat(scale); 8],
-                };
+                let scales = factors.of_strip(l, strip);
                 each!(v => group[v] = l.mul_add(group[v], scales[v], l.splat(0_u32)));
+                if let Some(columns) = self.columns {
+                    each!(v => group[v] = l.mul(group[v], part.load(columns, v * LINE + strip * LANES)));
+                }
                 part.store_group(block, strip * LANES, LINE, &group);
             });
         }

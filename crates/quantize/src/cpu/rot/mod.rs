@@ -2,6 +2,7 @@
 
 mod decode;
 mod encode;
+mod fixed_point;
 mod narrow;
 mod passes;
 mod planes;

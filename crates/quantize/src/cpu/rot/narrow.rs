@@ -8,7 +8,7 @@
 use super::planes::{self, Cells};
 use super::signs::Signs;
 use crate::codec::{BLOCK, Width};
-use crate::cpu::group::{Group, each};
+use crate::cpu::group::{Group, butterflies, each};
 use crate::cpu::lanes::{Integers, LANES, Lanes};
 use crate::cpu::memory::Ahead;
 use crate::cpu::parts::{Part, each_part};
@@ -25,15 +25,6 @@ macro_rules! each_of_16 {
     ($i:ident => $body:expr) => {
         each!($i => $body; 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15)
     };
-}
-
-/// For each distance, a stage of butterflies between the vectors that are so far apart in an array.
-macro_rules! butterflies {
-    ($l:ident, $add:ident, $sub:ident, $vectors:ident; $($distance:literal)+) => {$(
-        each_of_16!(v => if let Ok([a, b]) = $vectors.get_disjoint_mut([v, v | $distance]) {
-            (*a, *b) = ($l.$add(*a, *b), $l.$sub(*a, *b));
-        });
-    )+};
 }
 
 /// All of both rounds and the `signs` between them, except for [`last_stages`].

@@ -52,6 +52,8 @@ struct Tensor {
     starts: [usize; 3],
     packed_len: usize,
     packed_unit: usize,
+    /// Where its entries start in a table of column factors, and how many it has.
+    factors: Option<[usize; 2]>,
 }
 
 struct Kernel<'a, 'm> {
@@ -72,6 +74,10 @@ pub(crate) fn run(launch: &Launch, memory: &mut Access<'_>) {
         wide,
     }
     .run();
+}
+
+fn factors_len(row_len: usize) -> usize {
+    2 * (row_len.next_multiple_of(4) + BLOCK)
 }
 
 /// Only the name of a module's file tells the type of its values. Each module is looked up once.
@@ -103,6 +109,7 @@ impl Kernel<'_, '_> {
         match self.launch.kernel.as_str() {
             "encode_blocks" | "encode_blocks_residual" => {
                 for tensor in self.table(0) {
+                    self.read_context((3, 0), tensor);
                     self.encode(vec![self.values(1, tensor)], tensor, 2, 4);
                 }
             }
@@ -112,11 +119,14 @@ impl Kernel<'_, '_> {
             | "decode_tiles"
             | "sum_tiles" => {
                 for tensor in self.table(0) {
+                    self.read_context((1, 16), tensor);
                     self.decode(tensor, 1, 2);
                 }
             }
             "recode_blocks" | "recode_blocks_residual" => {
                 for (from, to) in self.table(0).into_iter().zip(self.table(2)) {
+                    self.read_context((1, 16), from);
+                    self.read_context((4, 0), to);
                     self.encode(self.inputs(1, from).0, to, 3, 5);
                 }
             }
@@ -153,12 +163,58 @@ impl Kernel<'_, '_> {
             "decode_spans" | "accumulate_spans" | "sum_spans" => {
                 self.decode(self.spans(TALL_THREADS * 128 / self.wide, 32), 2, 3);
             }
+            "measure_columns" => {
+                let [values, levels] = [1, 2].map(|index| self.argument(index).take(8));
+                for [start, stride, shard_rows, rows, len, first_level, ..] in self.matrices() {
+                    for shard in 0..rows / shard_rows {
+                        let address = values + (start + shard * stride) * self.element;
+                        self.memory.read(address, shard_rows * len * self.element);
+                    }
+                    self.memory
+                        .write(levels + first_level, &vec![0; len.div_ceil(8) * 4]);
+                }
+            }
+            "merge_levels" => {
+                let [inputs, len, levels] = [0, 1, 3].map(|index| self.argument(index).take(8));
+                self.memory.read(inputs, len * self.argument(2).take(4));
+                self.memory.write(levels, &vec![0; len]);
+            }
+            "column_factors" => {
+                let [inputs, stride, table] = [1, 2, 4].map(|index| self.argument(index).take(8));
+                self.memory.read(inputs, stride * self.argument(3).take(4));
+                for [.., len, _, first_factor, _] in self.matrices() {
+                    self.memory
+                        .write(table + 4 * first_factor, &vec![0; 4 * factors_len(len)]);
+                }
+            }
             other => panic!("the kernel {other} has no stand-in"),
         }
     }
 
     fn argument(&self, index: usize) -> Fields<'_> {
         Fields(&self.launch.arguments[index])
+    }
+
+    /// Uses what the `Context` at this byte of an argument points to.
+    fn read_context(&mut self, (index, at): (usize, usize), tensor: Tensor) {
+        let [_, _, steps, table] = Fields(&self.launch.arguments[index][at..at + 32]).all([8; 4]);
+        if steps != 0 {
+            self.memory.read(steps, 8);
+        }
+        if let Some([first, len]) = tensor.factors.filter(|_| table != 0) {
+            self.memory.read(table + 4 * first, 4 * len);
+        }
+    }
+
+    /// The fields of each matrix whose columns have scales. Every span of 256 columns needs a thread block.
+    fn matrices(&self) -> Vec<[usize; 8]> {
+        let all = self.launch.arguments[0]
+            .chunks(48)
+            .map(|bytes| Fields(bytes).all([8, 8, 8, 8, 4, 4, 4, 4]));
+        let used = Vec::from_iter(all.filter(|matrix| matrix[4] > 0));
+        let spans = self.launch.thread_blocks / used.len();
+        assert!(used.iter().all(|matrix| matrix[4] <= 256 * spans));
+        used
     }
 
     /// The tensors of a `Table`. Every run of blocks, or every tile, needs a worker.
@@ -206,7 +262,8 @@ impl Kernel<'_, '_> {
     }
 
     fn blocks(&self, len: usize, format: &[u8]) -> Tensor {
-        let [_, bits, _, row_bytes, ..] = Fields(format).all([8, 4, 4, 8, 8, 8, 8]);
+        let [_, bits, _, row_bytes, first_factor, row_len, ..] =
+            Fields(format).all([8, 4, 4, 4, 4, 8, 8, 8]);
         let block = row_bytes + 4 + BLOCK / 8 * bits;
         let (packed_len, packed_unit) = match bits == 8 * self.wide {
             true => (len * self.wide, BLOCK * self.wide),
@@ -218,6 +275,8 @@ impl Kernel<'_, '_> {
             starts: [0; 3],
             packed_len,
             packed_unit,
+            factors: (first_factor != u32::MAX as usize)
+                .then_some([first_factor, factors_len(row_len)]),
         }
     }
 
@@ -230,6 +289,7 @@ impl Kernel<'_, '_> {
             starts: [0; 3],
             packed_len: columns * packed_unit,
             packed_unit,
+            factors: None,
         }
     }
 
@@ -299,7 +359,8 @@ impl Kernel<'_, '_> {
 
     /// The packed buffers of an `Inputs`, and whether their sum is added to the output.
     fn inputs(&self, index: usize, tensor: Tensor) -> (Vec<Area>, bool) {
-        let [_, stride, .., count, accumulate] = self.argument(index).all([8, 8, 8, 8, 8, 4, 4]);
+        let [_, stride, .., count, accumulate] =
+            self.argument(index).all([8, 8, 8, 8, 8, 8, 8, 4, 4]);
         let first = self.packed(index, tensor);
         let input = |input| Area {
             address: first.address + input * stride,

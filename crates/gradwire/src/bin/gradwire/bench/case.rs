@@ -4,25 +4,27 @@ use std::ops::Range;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use gradwire::quantize::{Codec, Element, ElementType, Layout};
+use gradwire::quantize::{Codec, ColumnScales, Element, ElementType, Layout};
 use rayon::prelude::*;
 
 use crate::files::allocate;
 
-/// The rotated cases: each width, and then `rot4` with row scales. The number is the length of a
-/// row: a usual one, one that is no multiple of 32, and a narrow one.
+/// The rotated cases: each width with row and column scales, as a collective packs it, and then `rot4`
+/// without scales, on rows that are no whole vectors, and on narrow ones. The number is a row's length.
 pub(super) const ROTATED: [(Codec, Option<usize>); 10] = [
-    (Codec::Rot1, None),
-    (Codec::Rot2, None),
-    (Codec::Rot3, None),
-    (Codec::Rot4, None),
-    (Codec::Rot5, None),
-    (Codec::Rot6, None),
-    (Codec::Rot8, None),
+    (Codec::Rot1, Some(768)),
+    (Codec::Rot2, Some(768)),
+    (Codec::Rot3, Some(768)),
     (Codec::Rot4, Some(768)),
+    (Codec::Rot5, Some(768)),
+    (Codec::Rot6, Some(768)),
+    (Codec::Rot8, Some(768)),
+    (Codec::Rot4, None),
     (Codec::Rot4, Some(1100)),
     (Codec::Rot4, Some(16)),
 ];
+/// Room for the levels, and for the factors, of any of those cases.
+pub(super) const COLUMNS_ROOM: usize = 8192;
 pub(super) const CNTK: [Codec; 5] = [
     Codec::Cntk1,
     Codec::Cntk1Mean,
@@ -47,6 +49,10 @@ impl Operation {
         Self::DecodeAndAdd,
     ];
 
+    pub(super) fn encodes(self) -> bool {
+        matches!(self, Self::Encode | Self::EncodeWithResidual)
+    }
+
     pub(super) fn name(self) -> &'static str {
         match self {
             Self::EncodeWithResidual => "encode with residual",
@@ -57,13 +63,19 @@ impl Operation {
     }
 }
 
+/// One matrix. Each encode measures its columns anew, and a decode uses the last encode's factors.
+pub(super) struct Case {
+    pub(super) layout: Layout,
+    pub(super) scales: ColumnScales,
+}
+
 /// Buffers on a device, which hold [`input`] and have room for any case.
 pub(super) trait Rig {
     type Element: Element<Wide = f32>;
 
     fn clear_residual(&mut self) -> Result<()>;
-    fn run(&mut self, operation: Operation, layout: &Layout) -> Result<()>;
-    fn time(&mut self, operation: Operation, layout: &Layout) -> Result<Time>;
+    fn run(&mut self, operation: Operation, case: &Case) -> Result<()>;
+    fn time(&mut self, operation: Operation, case: &Case) -> Result<Time>;
     /// A range of the decoded values and of the residual.
     fn read(&self, range: Range<usize>) -> Result<(Vec<Self::Element>, Vec<f32>)>;
 }
@@ -123,19 +135,25 @@ pub(super) fn measure<R: Rig>(
     rows: Option<usize>,
 ) -> Result<Measured> {
     let shape = rows.map_or([1, len], |rows| [len / rows, rows]);
+    let mut scales = ColumnScales::default();
+    let columns = codec
+        .is_rotated()
+        .then(|| scales.add(shape, &[0]))
+        .flatten();
     let layout = Layout::builder::<R::Element>()
-        .tensor_by_rows(codec, &shape)?
+        .tensor_by_rows_and_columns(codec, &shape, columns)?
         .build();
-    check(rig, codec, &layout)?;
+    let case = Case { layout, scales };
+    check(rig, codec, &case)?;
     let times = Operation::ALL
         .iter()
-        .map(|&operation| rig.time(operation, &layout))
+        .map(|&operation| rig.time(operation, &case))
         .collect::<Result<_>>()?;
     Ok(Measured {
         codec,
         element: R::Element::TYPE,
         rows,
-        len: layout.len(),
+        len: case.layout.len(),
         times,
     })
 }
@@ -167,7 +185,7 @@ pub(super) fn error<T: Element<Wide = f32>>(
 }
 
 /// Checks all four operations at both ends of the buffers.
-fn check<R: Rig>(rig: &mut R, codec: Codec, layout: &Layout) -> Result<()> {
+fn check<R: Rig>(rig: &mut R, codec: Codec, case: &Case) -> Result<()> {
     const WINDOW: usize = 1 << 14;
     rig.clear_residual()?;
     let steps = [
@@ -177,8 +195,8 @@ fn check<R: Rig>(rig: &mut R, codec: Codec, layout: &Layout) -> Result<()> {
     for (operations, factor) in steps {
         operations
             .iter()
-            .try_for_each(|&operation| rig.run(operation, layout))?;
-        for start in [0, layout.len() - WINDOW] {
+            .try_for_each(|&operation| rig.run(operation, case))?;
+        for start in [0, case.layout.len() - WINDOW] {
             let (decoded, residual) = rig.read(start..start + WINDOW)?;
             let decoded = decoded.iter().map(|value| factor * value.widen());
             let lost = error::<R::Element>(start, decoded.clone());

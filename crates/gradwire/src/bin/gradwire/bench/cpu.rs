@@ -5,11 +5,11 @@ use std::hint::black_box;
 use std::ops::Range;
 
 use anyhow::Result;
-use gradwire::quantize::{Cpu, Decode, Encode, Layout, Residual};
+use gradwire::quantize::{Cpu, Decode, Encode, Factors, Layout, Residual};
 use rayon::prelude::*;
 
 use super::Section;
-use super::case::{self, CNTK, Operation, ROTATED, Rig, Time};
+use super::case::{self, CNTK, COLUMNS_ROOM, Case, Operation, ROTATED, Rig, Time};
 use crate::files::allocate;
 use crate::{terminal, timing};
 
@@ -23,6 +23,8 @@ pub(super) fn measure(cpu: &Cpu, len: usize) -> Result<Vec<Section>> {
         decoded: allocate(len)?,
         residual: allocate(len)?,
         packed: allocate(len + len / 4)?,
+        levels: vec![0; COLUMNS_ROOM],
+        table: vec![0.0; COLUMNS_ROOM],
     };
     let mut counts = vec![1, cpu.threads()];
     counts.dedup();
@@ -54,6 +56,8 @@ struct CpuRig {
     decoded: Vec<f32>,
     residual: Vec<f32>,
     packed: Vec<u8>,
+    levels: Vec<u8>,
+    table: Vec<f32>,
 }
 
 impl CpuRig {
@@ -102,19 +106,28 @@ impl Rig for CpuRig {
         Ok(())
     }
 
-    fn run(&mut self, operation: Operation, layout: &Layout) -> Result<()> {
+    fn run(&mut self, operation: Operation, case: &Case) -> Result<()> {
         let Self {
             cpu,
             values,
             decoded,
             residual,
             packed,
+            levels,
+            table,
         } = self;
-        let (encode, decode, packed) = (
-            Encode::new(layout),
-            Decode::new(layout),
-            &mut packed[..layout.packed_len()],
+        let Case { layout, scales } = case;
+        let (levels, table) = (
+            &mut levels[..scales.levels_len()],
+            &mut table[..scales.factors_len()],
         );
+        if operation.encodes() {
+            scales.measure(values, levels)?;
+            scales.factors(levels, levels.len(), table)?;
+        }
+        let encode = Encode::new(layout).column_factors(Factors::Host(table));
+        let decode = Decode::new(layout).column_factors(Factors::Host(table));
+        let packed = &mut packed[..layout.packed_len()];
         // Whole rows may not fill the buffers.
         let len = layout.len();
         let (values, decoded, residual) =
@@ -129,16 +142,16 @@ impl Rig for CpuRig {
         }?)
     }
 
-    fn time(&mut self, operation: Operation, layout: &Layout) -> Result<Time> {
+    fn time(&mut self, operation: Operation, case: &Case) -> Result<Time> {
         let ceiling = timing::on_cpu(RUNS, || {
-            self.plain_loop(operation, layout);
+            self.plain_loop(operation, &case.layout);
             Ok(())
         })?;
         // The plain loop has overwritten the packed bytes and the residual.
         self.clear_residual()?;
-        self.run(Operation::Encode, layout)?;
+        self.run(Operation::Encode, case)?;
         Ok(Time {
-            taken: timing::on_cpu(RUNS, || self.run(operation, layout))?,
+            taken: timing::on_cpu(RUNS, || self.run(operation, case))?,
             ceiling,
         })
     }

@@ -5,10 +5,10 @@ use std::ops::Range;
 
 use anyhow::Result;
 use gradwire::gpu_device::{CudaSlice, DevicePtr, ForeignSlice};
-use gradwire::quantize::{Decode, DeviceResidual, Element, Encode, Layout, bf16, f16};
+use gradwire::quantize::{Decode, DeviceResidual, Element, Encode, Factors, bf16, f16};
 
 use super::Section;
-use super::case::{self, CNTK, Measured, Operation, ROTATED, Rig, Time};
+use super::case::{self, CNTK, COLUMNS_ROOM, Case, Measured, Operation, ROTATED, Rig, Time};
 use crate::device::OnGpu;
 use crate::timing;
 
@@ -72,6 +72,8 @@ struct GpuRig<'a, T> {
     decoded: CudaSlice<T>,
     residual: CudaSlice<f32>,
     packed: CudaSlice<u8>,
+    levels: CudaSlice<u8>,
+    table: CudaSlice<f32>,
 }
 
 impl<'a, T: Element<Wide = f32>> GpuRig<'a, T> {
@@ -84,6 +86,8 @@ impl<'a, T: Element<Wide = f32>> GpuRig<'a, T> {
             decoded: gpu.stream.alloc_zeros(len)?,
             residual: gpu.stream.alloc_zeros(len)?,
             packed: gpu.stream.alloc_zeros(len + len / 4)?,
+            levels: gpu.stream.alloc_zeros(COLUMNS_ROOM)?,
+            table: gpu.stream.alloc_zeros(COLUMNS_ROOM)?,
         })
     }
 
@@ -95,19 +99,27 @@ impl<'a, T: Element<Wide = f32>> GpuRig<'a, T> {
             .collect()
     }
 
-    fn work(&self, operation: Operation, layout: &Layout) -> impl FnMut() -> Result<()> {
+    fn work(&self, operation: Operation, case: &Case) -> impl FnMut() -> Result<()> {
         let OnGpu { codecs, stream, .. } = self.gpu;
-        let (encode, decode, len) = (Encode::new(layout), Decode::new(layout), layout.len());
+        let (Case { layout, scales }, len) = (case, case.layout.len());
         // SAFETY: the closure borrows the buffers, which only this stream ever uses.
-        let (values, mut decoded, mut residual, mut packed) = unsafe {
+        let (values, mut decoded, mut residual, mut packed, mut levels, mut table) = unsafe {
             (
                 untracked(&self.values, len),
                 untracked(&self.decoded, len),
                 untracked(&self.residual, len),
                 untracked(&self.packed, layout.packed_len()),
+                untracked(&self.levels, scales.levels_len()),
+                untracked(&self.table, scales.factors_len()),
             )
         };
         move || {
+            if operation.encodes() {
+                codecs.measure_columns(stream, scales, &values, &mut levels)?;
+                codecs.column_factors(stream, scales, &levels, scales.levels_len(), &mut table)?;
+            }
+            let encode = Encode::new(layout).column_factors(Factors::Device(&table));
+            let decode = Decode::new(layout).column_factors(Factors::Device(&table));
             Ok(match operation {
                 Operation::EncodeWithResidual => codecs.encode(
                     stream,
@@ -135,19 +147,19 @@ impl<T: Element<Wide = f32>> Rig for GpuRig<'_, T> {
         Ok(self.gpu.stream.memset_zeros(&mut self.residual)?)
     }
 
-    fn run(&mut self, operation: Operation, layout: &Layout) -> Result<()> {
-        self.work(operation, layout)()
+    fn run(&mut self, operation: Operation, case: &Case) -> Result<()> {
+        self.work(operation, case)()
     }
 
-    fn time(&mut self, operation: Operation, layout: &Layout) -> Result<Time> {
+    fn time(&mut self, operation: Operation, case: &Case) -> Result<Time> {
         let bytes_a_value = match operation {
             Operation::EncodeWithResidual => size_of::<T>() + 2 * size_of::<f32>(),
             Operation::Encode | Operation::Decode => size_of::<T>(),
             Operation::DecodeAndAdd => 2 * size_of::<T>(),
         };
-        let bytes = bytes_a_value * layout.len() + layout.packed_len();
+        let bytes = bytes_a_value * case.layout.len() + case.layout.packed_len();
         Ok(Time {
-            taken: timing::on_gpu(&self.gpu.stream, RUNS, self.work(operation, layout))?,
+            taken: timing::on_gpu(&self.gpu.stream, RUNS, self.work(operation, case))?,
             ceiling: std::time::Duration::try_from_secs_f64(bytes as f64 / self.bytes_per_second)?,
         })
     }
