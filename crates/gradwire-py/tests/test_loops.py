@@ -237,16 +237,6 @@ def test_a_loop_over_many_tensors_looks_through_the_parameters_once():
 
 
 @needs_nccl
-def test_a_cuda_graph_is_refused():
-    state, values = State(), noise(9000, 0)
-    all_reduce(values, state)
-    with pytest.raises(RuntimeError, match="CUDA graph"), torch.cuda.graph(torch.cuda.CUDAGraph()):
-        values.add_(1)
-        all_reduce(values, state)
-    assert state.step == 1
-
-
-@needs_nccl
 def test_streams_that_the_caller_destroys_are_not_used_again():
     driver, state = ctypes.CDLL("libcuda.so.1"), State()
     for step in range(20):

@@ -32,7 +32,7 @@ def move(link, dtype, entries, collective, input, output, root=0):
     route = transport.Route(link, recipe, link.poll(recipe, (0, 0), {}).hosts())
 
     def work(place, mover_of):
-        route.run((0, 0), (input, output, None, None), place, mover_of, named_stage)
+        route.run((0, 0), (input, output, None, None, None), place, mover_of, named_stage)
 
     link.run(transport.Job(work, (input, output), output, link.next_turn()))
     return route.traffic[0]

@@ -86,6 +86,7 @@ exports! {
 
     cuStreamCreate(out: *mut usize) { put(out, new_handle()) }
     cuStreamDestroy_v2() { 0 }
+    cuStreamIsCapturing(_: usize, out: *mut i32) { put(out, 0) }
     cuStreamQuery() { panic!("the recorder does not model polls of a stream") }
     cuStreamSynchronize(stream: usize) { wait(|gpu| gpu.end_of_stream(stream)); 0 }
     cuStreamWaitEvent(stream: usize, event: usize) { note(Call::UseEvent); gpu().hold(stream, event); 0 }

@@ -48,7 +48,11 @@ def install(channel: Channel, modules: Sequence[Any], weight_codec: str) -> None
 def _by_rank(entries: Sequence[Entry], ranks: int) -> tuple[Entry, ...]:
     """FSDP's buffer holds every parameter's first shard, then every one's second, and so on.
     Each shard is a tensor of its own here, so that no parameter shares a block with another."""
-    return tuple(each._replace(key=each.key + rank) for rank in range(ranks) for each in entries)
+    return tuple(
+        each._replace(key=each.key + rank, matrix=each.key)
+        for rank in range(ranks)
+        for each in entries
+    )
 
 
 class Allocator:

@@ -40,8 +40,8 @@ class State:
         seed: Picks the random signs of the `rot` codecs.
         levels: With `auto`, the ranks of a host sum their values without loss, and send one packed
             copy to the other hosts. With `flat`, every rank packs and sends its own.
-        row_scales: Whether the `rot` codecs scale each row of a matrix first, so that a weak row
-            does not take the noise of its neighbours, and a row of zeros stays zero.
+        row_scales: Whether the `rot` codecs scale each row and column of a matrix first, so that a
+            strong one drowns no other, and a row of zeros stays zero.
         optimizer: One optimizer or a list. Without it, a parameter's optimizer is known only from
             its first step on.
         feedback_decay: The share of a residual that is kept for the next step. By default it is 1,
@@ -122,12 +122,12 @@ class State:
     @property
     def bytes_sent(self) -> int:
         """The payload that this rank has sent to others."""
-        return self._channel.progress.bytes_sent
+        return self._channel.ended().bytes_sent
 
     @property
     def bytes_between_hosts(self) -> int:
         """The part of `bytes_sent` that went to other hosts."""
-        return self._channel.progress.bytes_between_hosts
+        return self._channel.ended().bytes_between_hosts
 
     @property
     def bytes_inside_host(self) -> int:
@@ -137,20 +137,22 @@ class State:
     @property
     def bytes_saved(self) -> int:
         """How much more a ring would have sent, uncompressed in the tensors' own type."""
-        return self._channel.progress.bytes_saved
+        return self._channel.ended().bytes_saved
 
     def report(self) -> Report:
         """What compression has done on this rank, as a dict of numbers that prints as a table.
 
         Byte counts are totals. The rest is from samples of a few early steps, and then of every
-        256th. This sends nothing and never waits, so one rank may call it alone.
+        256th. This sends nothing and waits only for replays of a CUDA graph, so one rank may call
+        it alone.
 
         - `bytes_between_hosts` and `bytes_inside_host` are this rank's payload so far.
         - `ratio` is how many times more an uncompressed ring would send over the slowest link.
         - `coding_seconds` and `link_seconds` are a step's time in the codecs, and on the link.
         - `error` is the squared error of packing this rank's gradients once, over their squares.
           `error/NAME` is that of each of the five worst tensors, and `weight_error` that of the
-          weights that FSDP gathers.
+          weights that FSDP gathers. `worst_error` is that of the worst row or column of any matrix,
+          which the report's attribute `worst` names.
         """
         channel = self._channel
         names = channel.choices.chosen_for

@@ -20,14 +20,19 @@ from .choices import Choices
 from .feedback import Residuals, Shapes
 from .plan import Plan
 from .progress import Kept, Progress
-from .sample import Gauge
+from .replays import Replays, is_capturing
+from .sample import Gauge, Sample
 from .settings import Settings
-from .transport import Job, MoverOf, Poll, connect, finished
+from .transport import Job, MoverOf, Poll, Route, connect, finished
 
 GRADIENTS, WEIGHTS = "hook", "weights"
 """The labels of a model's gradients and of its gathered weights. Direct calls bring their own."""
 MOST_KEPT = 4096
 """The plans, and the gauges, that a channel remembers."""
+NOT_WARMED_UP = (
+    "before you capture a step in a CUDA graph, run the same step without one, and past "
+    "warmup_steps: the ranks must first agree on it"
+)
 
 
 class Channel:
@@ -51,6 +56,7 @@ class Channel:
         """Where each parameter's gradient was last reduced, by the parameter's key."""
         self._in_pass: set[int] = set()
         """The keys of the parameters that the running backward pass has reduced."""
+        self._replays: Replays | None = None
 
     def change(self, **settings: Any) -> None:
         """Takes other settings, or binds to another group. The step and what is owed stay."""
@@ -60,6 +66,8 @@ class Channel:
 
     def resume(self, progress: Progress, steppers: dict[int, Stepper]) -> None:
         self.progress = progress
+        if self._replays:
+            self._replays.resume(progress.step)
         self.choices.resume(steppers)
         self.notes.pop("residuals", None)
         self._forget({*self._slot_of.values()})
@@ -90,16 +98,15 @@ class Channel:
         self, key: Hashable, describe: Callable[[], Call], group: dist.ProcessGroup, like: Tensor
     ) -> Plan:
         """The plan that is known by `key`, for tensors on the device of `like`."""
-        if like.is_cuda and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError(
-                "gradwire cannot be captured in a CUDA graph: each replay would repeat one seed, "
-                "and the codec's noise would never average out"
-            )
         plan = self._plans.get(key)
         if plan is None or plan.link.group is not group or plan.link.device != like.device:
             link, settings = connect(group, like.device), self.settings
             plan = Plan(key, link, describe(), settings.policy, settings.flat)
             _keep(self._plans, key, plan)
+        if is_capturing(like.device):
+            self._begin_capture(plan)
+        elif like.is_cuda and self._replays is None:
+            self._replays = Replays(like.device)
         return plan
 
     def call(
@@ -117,8 +124,9 @@ class Channel:
         plan = self.plan(call, lambda: call, self.group(), input)
         # One rank cannot know whether another passed a new shape, so a call that may wait does.
         poll = self._vote(plan, label, label, {label: input.shape}, not in_background, memory_order)
-        future = self._send(plan, label, label, input, output, in_background, poll)
-        self.progress.end_step(label, self._is_warming(label))
+        future = self._send(plan, label, label, input, output, in_background, poll, True)
+        if not is_capturing(input.device):
+            self.progress.end_step(label, self._is_warming(label))
         return future
 
     def enter_pass(self, keys: Sequence[int]) -> bool:
@@ -127,7 +135,8 @@ class Channel:
         if not self._in_pass.isdisjoint(keys):
             self.end_pass()
         if begins := not self._in_pass:
-            self.count_votes()
+            if not self._is_capturing():
+                self.count_votes()
             if self.choices.have_changed():
                 self._forget({*self._slot_of.values()})
         self._in_pass.update(keys)
@@ -141,7 +150,7 @@ class Channel:
         poll = None
         if begins or not plan.hosts or self._lacks_residuals(plan, plan.key):
             poll = self._vote(plan, GRADIENTS, plan.key, None, waits=False)
-        return self._send(plan, GRADIENTS, plan.key, input, output, in_background, poll)
+        return self._send(plan, GRADIENTS, plan.key, input, output, in_background, poll, begins)
 
     def gather(
         self, plan: Plan, shard: Tensor, whole: Tensor, in_background: bool
@@ -149,7 +158,7 @@ class Channel:
         """Gathers weights. That is no step, and its result depends on the weights alone."""
         if not plan.hosts:
             self._vote(plan, WEIGHTS, plan.key, None, waits=True)
-        return self._send(plan, WEIGHTS, plan.key, shard, whole, in_background, None)
+        return self._send(plan, WEIGHTS, plan.key, shard, whole, in_background, None, False)
 
     def gather_bytes(self, message: bytes, device: torch.device) -> list[bytes]:
         """Every rank's short message. That is no step either."""
@@ -158,15 +167,18 @@ class Channel:
     def end_pass(self) -> None:
         if self._in_pass:
             self._in_pass.clear()
-            self.progress.end_step(GRADIENTS, self._is_warming(GRADIENTS))
+            if not self._is_capturing():
+                self.progress.end_step(GRADIENTS, self._is_warming(GRADIENTS))
             self.choices.note_round(GRADIENTS)
 
     def ended(self) -> Progress:
-        """The progress as it will be once an open pass has ended."""
-        if not self._in_pass:
-            return self.progress
-        progress = dataclasses.replace(self.progress, warmed={**self.progress.warmed})
-        progress.end_step(GRADIENTS, self._is_warming(GRADIENTS))
+        """The progress once an open pass has ended, with what CUDA graphs have replayed."""
+        progress = self.progress
+        if self._in_pass:
+            progress = dataclasses.replace(progress, warmed={**progress.warmed})
+            progress.end_step(GRADIENTS, self._is_warming(GRADIENTS))
+        if self._replays and self._replays.origin is not None:
+            return self._replays.added_to(progress)
         return progress
 
     def count_votes(self, waits: bool = True) -> None:
@@ -177,6 +189,24 @@ class Channel:
     def _end_backward(self) -> None:
         self.end_pass()
         told.scalers.clear()
+
+    def _is_capturing(self) -> bool:
+        return self._replays is not None and is_capturing(self._replays.device)
+
+    def _begin_capture(self, plan: Plan) -> None:
+        """From now on the GPU counts the steps, so that each replay has seeds of its own."""
+        if plan.link.runs_side_by_side:
+            raise RuntimeError("a CUDA graph cannot capture gloo; use NCCL")
+        if plan.recipe.has_error_feedback:
+            raise RuntimeError(
+                "a CUDA graph cannot capture error feedback, whose guard against spikes runs on "
+                "the host; pass error_feedback=False, with a rot codec"
+            )
+        is_known = self._replays and self._replays.device == plan.link.device
+        if not self._replays or not is_known or not (plan.hosts or plan.link.ranks == 1):
+            raise RuntimeError(NOT_WARMED_UP)
+        if self._replays.origin is None:
+            self._replays.origin = self.progress.step - 1
 
     def _is_warming(self, label: str) -> bool:
         return label != WEIGHTS and self.progress.warmed_for(label) < self.settings.warmup_steps
@@ -209,6 +239,11 @@ class Channel:
         if link.ranks == 1:
             return None
         lacks = self._lacks_residuals(plan, slot)
+        if self._is_capturing():
+            # The ranks agreed on this plan before, and a replay could not act on a vote.
+            if self._is_warming(label):
+                raise RuntimeError(NOT_WARMED_UP)
+            return None
         waits = waits or lacks or not plan.hosts
         self.count_votes(waits)
         facts = {
@@ -256,7 +291,7 @@ class Channel:
         sent = residuals.adopt(views, old, self._loss_scale(plan))
         own_host = plan.hosts[link.rank]
         between = sum(size for size, host in zip(sent, plan.hosts, strict=True) if host != own_host)
-        self._count(between, sum(sent) - between, 0)
+        self.progress.count(between, sum(sent) - between, 0)
         kept.update(views)
         self.progress.residuals, self.progress.residual_ranks = {dist.get_rank(): kept}, link.ranks
         return residuals
@@ -282,11 +317,6 @@ class Channel:
             return None
         return scaler.scale(torch.ones((), dtype=torch.float32, device=plan.link.device))
 
-    def _count(self, between: int, inside: int, plain: int) -> None:
-        self.progress.bytes_between_hosts += between
-        self.progress.bytes_sent += between + inside
-        self.progress.bytes_saved += plain - between - inside
-
     def _send(
         self,
         plan: Plan,
@@ -296,6 +326,7 @@ class Channel:
         output: Tensor,
         in_background: bool,
         poll: Poll | None,
+        begins_step: bool,
     ) -> Future[Tensor] | None:
         link = plan.link
         if link.ranks == 1:
@@ -307,23 +338,32 @@ class Channel:
         residuals = self.residuals[slot] if route.recipe.has_error_feedback else None
         scale = None if residuals is None else self._loss_scale(plan)
 
-        gauge = self.gauges.get(slot)
-        if gauge is None or gauge.is_exact != is_exact:
-            gauge = _keep(self.gauges, slot, Gauge(is_exact, holds_weights=label == WEIGHTS))
-        sample = gauge.sample(self.progress.step, lambda: plan.sample(route, label, is_exact))
+        replays, steps, replayed = self._replays, None, None
+        if replays and replays.origin is not None and replays.device == link.device:
+            if label != WEIGHTS:
+                when, steps = (when[0], replays.origin), replays.steps
+            if is_capturing(link.device):
+                replayed = Progress(0, step=int(begins_step))
+        else:
+            replays = None
+        (replayed or self.progress).count(*route.traffic, plan.plain_bytes)
+
+        sample = None if replayed else self._sample(plan, route, label, slot, is_exact)
         stage = sample.stage if sample else named_stage
 
         def work(place: Place, mover_of: MoverOf) -> None:
+            if replays:
+                replays.count(begins_step, replayed)
             if sample and input.is_floating_point():
                 first = link.rank * input.numel() * (plan.call.collective == "all_gather")
                 with named_stage("sample"):
                     sample.measure_error(route.recipe, input, first, place, when[1])
             if residuals is None:
-                route.run(when, (input, output, None, None), place, mover_of, stage)
+                route.run(when, (input, output, None, None, steps), place, mover_of, stage)
             else:
                 with stage("feedback"):
                     loaded = residuals.load(input, scale)
-                route.run(when, (input, output, *loaded), place, mover_of, stage)
+                route.run(when, (input, output, *loaded, steps), place, mover_of, stage)
                 with stage("feedback"):
                     residuals.store(loaded)
             if sample:
@@ -341,8 +381,15 @@ class Channel:
             job.before.append(poll.hosts)
         elif poll is not None:
             self._uncounted.append(poll)
-        self._count(*route.traffic, plan.plain_bytes)
         return link.start(job) if in_background else link.run(job)
+
+    def _sample(
+        self, plan: Plan, route: Route, label: str, slot: Hashable, is_exact: bool
+    ) -> Sample | None:
+        gauge = self.gauges.get(slot)
+        if gauge is None or gauge.is_exact != is_exact:
+            gauge = _keep(self.gauges, slot, Gauge(is_exact, holds_weights=label == WEIGHTS))
+        return gauge.sample(self.progress.step, lambda: plan.sample(route, label, is_exact))
 
 
 def _keep(kept: dict[Hashable, Any], key: Hashable, value: Any) -> Any:

@@ -33,6 +33,7 @@ class Entry(NamedTuple):
     optimizer: str = "adam"
     shard_of: int | None = None
     is_table: bool = False
+    matrix: int | None = None
 
 
 class Call(NamedTuple):

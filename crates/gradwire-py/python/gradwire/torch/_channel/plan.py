@@ -59,7 +59,7 @@ class Plan:
         is_list = call.collective == "all_reduce" and len(call.entries) > 1
         names = call.names or [label + f" [{entry.key}]" * is_list for entry in call.entries]
         tensors = [
-            Sent(name, "exact" if is_exact else self._setting(entry), math.prod(entry.shape))
+            Sent(name, "exact" if is_exact else self._setting(entry), entry.shape)
             for name, entry in zip(names, call.entries, strict=True)
         ]
         # A ring crosses the link once for each host, and all of a host's ranks share that here.

@@ -56,6 +56,12 @@ class Progress:
     def warmed_for(self, label: str) -> int:
         return self.warmed.get(label, self.warmed.get(ANY_LABEL, 0))
 
+    def count(self, between: int, inside: int, plain: int) -> None:
+        """Adds bytes sent between hosts and inside one, in place of so many plain ones."""
+        self.bytes_between_hosts += between
+        self.bytes_sent += between + inside
+        self.bytes_saved += plain - between - inside
+
     def end_step(self, label: str, was_warming: bool) -> None:
         self.step += 1
         if was_warming:

@@ -19,6 +19,8 @@ class Report(dict[str, float]):
 
     settings: dict[str, str]
     """How each tensor travels, such as `rot5 with error feedback`."""
+    worst: str
+    """The row or column that has the `worst_error`, such as `column 7 of head.weight`."""
     _notes: list[tuple[str, str]]
 
     def __str__(self) -> str:
@@ -30,6 +32,7 @@ class Report(dict[str, float]):
             ("coding", f"{self['coding_seconds'] * 1e3:,.1f} ms a step"),
             ("on the link", f"{self['link_seconds'] * 1e3:,.1f} ms a step"),
             *((key, f"{value:.2g}") for key, value in self.items() if "error" in key),
+            *[("worst row or column", self.worst)] * bool(self.worst),
             *self._notes,
         ]
         width = max(len(name) for name, _ in rows)
@@ -42,6 +45,7 @@ def report(progress: Progress, gauges: Sequence[Gauge], notes: Mapping[str, str]
     samples = gradients + weights
     coding, link = _seconds(samples)
     error, errors = _errors(gradients)
+    worst_error, worst = max((each.lines.worst() for each in gradients), default=(math.nan, ""))
     result = Report(
         step=progress.step,
         bytes_between_hosts=progress.bytes_between_hosts,
@@ -50,7 +54,9 @@ def report(progress: Progress, gauges: Sequence[Gauge], notes: Mapping[str, str]
         coding_seconds=coding,
         link_seconds=link,
         error=error,
+        worst_error=worst_error,
     )
+    result.worst = worst
     for name in sorted(errors, key=errors.__getitem__, reverse=True)[:WORST_SHOWN]:
         result[f"error/{name}"] = errors[name]
     if weights:

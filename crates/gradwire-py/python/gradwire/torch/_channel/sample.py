@@ -17,6 +17,7 @@ import torch
 from ..._arrays import Place, extent
 from ..._gradwire import Recipe
 from .._private_torch import named_stage, norms
+from .lines import Lines
 
 PERIOD = 256
 """Measuring a job's error costs about twice its coding, which is thus under 1% on average."""
@@ -31,7 +32,11 @@ class Sent(NamedTuple):
 
     name: str
     setting: str
-    length: int
+    shape: tuple[int, ...]
+
+    @property
+    def length(self) -> int:
+        return math.prod(self.shape)
 
 
 class Sample:
@@ -45,6 +50,7 @@ class Sample:
         self.owners: list[int] = []
         self.norms = torch.empty(0, device="cpu")
         """For each of the `owners`, the norms of a piece of that tensor and of its error."""
+        self.lines = Lines([(tensor.name, tensor.shape) for tensor in tensors])
         self.end: Any = None
 
     def _now(self) -> Any:
@@ -71,8 +77,12 @@ class Sample:
             first + len(values),
         )
         found: list[torch.Tensor] = []
+        levels, table = (values.new_empty(size, dtype=torch.uint8) for size in recipe.column_bytes)
+        recipe.scale_columns(place, extent(values), extent(levels), extent(table))
         while start < last:
-            layout, end = recipe.stretch(start, min(start + STRETCH, last))
+            layout, end = recipe.stretch(
+                start, min(start + STRETCH, last), extent(table) if len(table) else None
+            )
             own = values[start - first : end - first]
             packed, lost = (
                 own.new_empty(layout.packed_bytes, dtype=torch.uint8),
@@ -85,9 +95,14 @@ class Sample:
             pairs = zip(own.tensor_split(cuts), lost.sub_(own).tensor_split(cuts), strict=True)
             found += norms([*itertools.chain(*pairs)], 2, dtype=wide)
             self.owners += owners
+            squares = torch.stack([own, lost]).to(wide).square_().tensor_split(cuts, dim=1)
+            for owner, piece in zip(owners, squares, strict=True):
+                if (tensor := self.tensors[owner]).setting != "exact":
+                    self.lines.add(owner, max(start - ends[owner] + tensor.length, 0), piece)
             start = end
         if found:
             self.norms = torch.stack(found).to("cpu", non_blocking=True)
+            self.lines.find_worst()
 
     def finish(self) -> None:
         self.end = self._now()

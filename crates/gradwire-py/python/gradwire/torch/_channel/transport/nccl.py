@@ -120,6 +120,9 @@ class NcclLink(Link):
         return dist.batch_isend_irecv(batch) if batch else []
 
     def scratch(self, size: int) -> Scratch:
+        if self.on_gpu and torch.cuda.is_current_stream_capturing():
+            # A graph's memory must be its own: the kept scratch may be replaced, and so freed.
+            return Scratch(size, self.device)
         scratch = self.kept_scratch.get(self.device)
         if scratch is None or scratch.size < size:
             scratch = Scratch(size, self.device)

@@ -25,7 +25,8 @@ class Route:
         mover_of: MoverOf,
         stage: Callable[[str], AbstractContextManager[object]],
     ) -> None:
-        """`tensors` are the input, the output, the sender's residual and the owner's."""
+        """`tensors` are the input, the output, the sender's residual, the owner's, and a count on
+        the GPU that is added to the step."""
         mover = mover_of(self.schedule)
         memory = [(0, 0) if each is None else extent(each) for each in (*tensors, mover.scratch)]
         for step in self.steps:
