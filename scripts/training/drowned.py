@@ -56,10 +56,9 @@ def gradients(name: str) -> dict[str, list[Tensor]]:
 def drowned(steps: list[list[Tensor]], sharded: bool, scales: bool) -> Iterator[float]:
     """The share of each matrix's weights whose noise exceeds their gradient, over the steps."""
     given = Given(steps[0])
+    model: nn.Module = given
     if sharded:
-        model: nn.Module = fully_shard(
-            given, mesh=init_device_mesh("cpu", (dist.get_world_size(),))
-        )
+        fully_shard(given, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
     else:
         model = DistributedDataParallel(given)
     gradwire.torch.compress(model, row_scales=scales)

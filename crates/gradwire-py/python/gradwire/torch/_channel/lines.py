@@ -28,7 +28,7 @@ class Lines:
         self._starts: dict[int, tuple[str, int]] = {}
         """For each tensor that is a matrix or a shard of one, its name and its first row."""
         for index, (name, shape) in enumerate(tensors):
-            if len(shape) > 1 and math.prod(shape):
+            if len(shape) > 1 and 0 not in shape:
                 self._starts[index] = name, rows.get(name, 0)
                 rows[name] = rows.get(name, 0) + shape[0]
         shapes, self._size = dict(tensors), 0
