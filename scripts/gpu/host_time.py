@@ -146,7 +146,7 @@ def fsdp2(ranks: int, optimizer: str) -> Iterator[Call]:
         weights = Entry((2 * sum(map(math.prod, shards)),), 0, "exact")
         yield Call("all_gather", torch.uint8, [weights] * ranks, times_in_a_step=2)
         gradients = [
-            Entry(shard, number * ranks + rank, None, optimizer, math.prod(whole))
+            Entry(shard, number * ranks + rank, None, optimizer, math.prod(whole), False, number)
             for rank in range(ranks)
             for number, (shard, whole) in enumerate(zip(shards, shapes, strict=True))
         ]
@@ -192,7 +192,10 @@ def measure(name: str, layout: Any, hosts: int, has_groups: bool, optimizer: str
             assert torch.equal(whole.view(link.ranks, -1), own.expand(link.ranks, -1))
         return seconds
 
-    steps = [sum(seconds_of(*each) for each in routes) for _ in range(4 if has_groups else 2)]
+    steps = [
+        sum(seconds_of(*each) for each in routes)
+        for _ in range(4 if has_groups and optimizer == "adam" else 2)
+    ]
     host = statistics.median(steps[1:])
     on_the_link = SEATS * sum(route.traffic[0] for _, route in routes) * 8 / GBIT / 1e9
     scratch = max(route.schedule.scratch_bytes for _, route in routes) / 2**20

@@ -12,7 +12,7 @@ use crate::memory::Extent;
 use crate::place::Place;
 use crate::schedule::{Ends, When, all_ends, ends};
 
-/// One step. Codings of one stage that follow each other are one step, to save calls.
+/// One step. Codings of one kind that follow each other are one step, to save calls.
 #[derive(IntoPyObject)]
 pub(crate) enum PyStep {
     Codings(Codings),
@@ -25,12 +25,12 @@ pub(crate) fn steps(schedule: &Arc<schedule::Schedule>) -> Vec<PyStep> {
     for (index, step) in schedule.steps().iter().enumerate() {
         match (step, steps.last_mut()) {
             (Step::Code(coding), Some(PyStep::Codings(last)))
-                if last.stage == coding.stage().name() =>
+                if last.kind == coding.kind().name() =>
             {
                 last.steps.end += 1;
             }
             (Step::Code(coding), _) => steps.push(PyStep::Codings(Codings {
-                stage: coding.stage().name(),
+                kind: coding.kind().name(),
                 schedule: schedule.clone(),
                 steps: index..index + 1,
             })),
@@ -44,9 +44,9 @@ pub(crate) fn steps(schedule: &Arc<schedule::Schedule>) -> Vec<PyStep> {
 /// Some [`schedule::Coding`]s in a row.
 #[pyclass(frozen, module = "gradwire._gradwire")]
 pub(crate) struct Codings {
-    /// The name of their [`schedule::Stage`].
+    /// The name of their [`schedule::CodingKind`].
     #[pyo3(get)]
-    stage: &'static str,
+    kind: &'static str,
     schedule: Arc<schedule::Schedule>,
     steps: Range<usize>,
 }

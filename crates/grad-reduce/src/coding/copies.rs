@@ -16,26 +16,29 @@ pub(crate) struct Rows {
 
 /// `len` bytes to copy, with their start where they are read and their start where they are written.
 #[derive(Clone, Copy)]
-pub(crate) struct Span {
+pub(crate) struct Copied {
     pub(crate) starts: [usize; 2],
     pub(crate) len: usize,
 }
 
-/// Joins spans that touch in both buffers, and then makes one copy of each series of like spans.
+/// Joins ranges that touch in both buffers, and then makes one copy of each series of like ranges.
 /// A chunk's pieces of equal shards thus take one call, however many ranks there are.
-pub(crate) fn copies(buffers: [Buffer; 2], spans: impl IntoIterator<Item = Span>) -> Vec<Coding> {
-    let mut spans: Vec<_> = spans.into_iter().filter(|span| span.len > 0).collect();
-    spans.dedup_by(|next, kept| {
+pub(crate) fn copies(
+    buffers: [Buffer; 2],
+    ranges: impl IntoIterator<Item = Copied>,
+) -> Vec<Coding> {
+    let mut ranges: Vec<_> = ranges.into_iter().filter(|range| range.len > 0).collect();
+    ranges.dedup_by(|next, kept| {
         let touches = next.starts == kept.starts.map(|start| start + kept.len);
         if touches {
             kept.len += next.len;
         }
         touches
     });
-    let (mut codings, mut rest) = (Vec::new(), &spans[..]);
-    while let Some(&Span { starts, len }) = rest.first() {
+    let (mut codings, mut rest) = (Vec::new(), &ranges[..]);
+    while let Some(&Copied { starts, len }) = rest.first() {
         let series = rest.get(1).and_then(|second| pitches(rest[0], *second));
-        let continues = |pair: &&[Span]| series.is_some() && pitches(pair[0], pair[1]) == series;
+        let continues = |pair: &&[Copied]| series.is_some() && pitches(pair[0], pair[1]) == series;
         let count = 1 + rest.windows(2).take_while(continues).count();
         let pitches = series.unwrap_or([len; 2]);
         let [from, to] =
@@ -51,8 +54,8 @@ pub(crate) fn copies(buffers: [Buffer; 2], spans: impl IntoIterator<Item = Span>
     codings
 }
 
-/// The distances between two spans, if they can be rows of one copy.
-fn pitches(first: Span, second: Span) -> Option<[usize; 2]> {
+/// The distances between two ranges, if they can be rows of one copy.
+fn pitches(first: Copied, second: Copied) -> Option<[usize; 2]> {
     let pitch = |side: usize| {
         let pitch = second.starts[side].checked_sub(first.starts[side])?;
         (first.len == second.len && (first.len..=MOST_PITCH).contains(&pitch)).then_some(pitch)

@@ -8,7 +8,7 @@ mod runs;
 
 use std::sync::Arc;
 
-pub(crate) use copies::{Rows, Span, copies};
+pub(crate) use copies::{Copied, Rows, copies};
 pub use memory::{Buffers, RawBytes};
 pub use processor::Processor;
 pub(crate) use processor::Scalars;
@@ -34,7 +34,7 @@ pub struct Coding {
 /// What a [`Coding`] does, for an engine that times its steps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Stage {
+pub enum CodingKind {
     /// Copies bytes.
     Copy,
     /// Packs values.
@@ -47,7 +47,7 @@ pub enum Stage {
     Scale,
 }
 
-impl Stage {
+impl CodingKind {
     /// Its name in lower case.
     pub fn name(self) -> &'static str {
         match self {
@@ -123,13 +123,13 @@ impl Terms {
 
 impl Coding {
     /// What it does.
-    pub fn stage(&self) -> Stage {
+    pub fn kind(&self) -> CodingKind {
         match &self.action {
-            Action::Copy(_) => Stage::Copy,
-            Action::Encode(..) => Stage::Encode,
-            Action::Decode(_, _, terms) if terms.count == 1 => Stage::Decode,
-            Action::Decode(..) | Action::Recode(..) => Stage::Sum,
-            Action::Measure(..) | Action::Merge | Action::Factors(..) => Stage::Scale,
+            Action::Copy(_) => CodingKind::Copy,
+            Action::Encode(..) => CodingKind::Encode,
+            Action::Decode(_, _, terms) if terms.count == 1 => CodingKind::Decode,
+            Action::Decode(..) | Action::Recode(..) => CodingKind::Sum,
+            Action::Measure(..) | Action::Merge | Action::Factors(..) => CodingKind::Scale,
         }
     }
 

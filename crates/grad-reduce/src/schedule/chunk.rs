@@ -8,7 +8,7 @@ use super::exchange::{Among, Pattern, Transfer};
 use super::topology::Teams;
 use crate::Result;
 use crate::bucket::Bucket;
-use crate::coding::{self, Action, Buffer, Coding, Region, Seed, Slots, Span, Terms, Values};
+use crate::coding::{self, Action, Buffer, Coding, Copied, Region, Seed, Slots, Terms, Values};
 
 /// Arithmetic, and then the transfers that the next phase waits for. The last phase has none.
 pub(super) struct Phase {
@@ -235,7 +235,7 @@ impl<'a> Chunk<'a> {
     }
 
     /// Takes consecutive slots from the members that hold them to the whole team.
-    fn hand_round(
+    pub(super) fn hand_round(
         &self,
         slots: Shelf<'_>,
         held: &[(usize, Range<usize>)],
@@ -276,17 +276,17 @@ impl<'a> Chunk<'a> {
         start: usize,
     ) -> Region {
         let mut len = 0;
-        let span = |values| {
+        let range = |values| {
             let bytes = from.region(&values).bytes;
             let starts = [bytes.start, start + len];
             len += bytes.len();
-            Span {
+            Copied {
                 starts,
                 len: bytes.len(),
             }
         };
-        let spans = values.into_iter().map(span);
-        self.code(coding::copies([from.buffer, to], spans));
+        let ranges = values.into_iter().map(range);
+        self.code(coding::copies([from.buffer, to], ranges));
         to.at(start, len)
     }
 

@@ -11,10 +11,14 @@ use quantize::ColumnScales;
 use super::chunk::{Chunk, Phase, Shelf};
 use super::exchange::{Among, Pattern, Transfer};
 use super::topology::Teams;
-use crate::coding::{Action, Coding, Region, Values};
+use crate::coding::{Action, Buffer, Coding, Region, Values};
 
 /// Up to so many ranks on one level send each other their whole measures, which saves an exchange.
 const MOST_DIRECT_RANKS: usize = 4;
+
+/// The hosts of a grid gather each other's measures while those come to at most one part in so many of
+/// the packed bucket. That is one all-gather, where slices also take a message for each host.
+const MOST_GATHERED_SHARE: usize = 8;
 
 /// Returns the phases, and where they leave the table of factors.
 pub(super) fn agree(
@@ -22,6 +26,7 @@ pub(super) fn agree(
     rank: usize,
     scales: &Arc<ColumnScales>,
     input: &Values,
+    packed_len: usize,
 ) -> (Vec<Phase>, Region) {
     let (mut chunk, team, count) = (Chunk::new(teams, rank, 0), teams.of(rank), teams.count());
     let (members, seats) = (&teams.members[team], teams.common_seats());
@@ -32,14 +37,19 @@ pub(super) fn agree(
         } else {
             MOST_DIRECT_RANKS
         };
-    // Each seat merges a share of its team's measures. Unless the teams then swap their shares, each
-    // merges one slice of every share.
-    let slices = if is_direct { 1 } else { count };
+    let gathers = !is_direct
+        && teams.is_grid
+        && teams.have_two_levels()
+        && count * scales.levels_len() <= packed_len / MOST_GATHERED_SHARE;
+    // Each seat merges a share of its team's measures. Unless the teams then swap or gather their
+    // shares, each merges one slice of every share.
+    let slices = if is_direct || gathers { 1 } else { count };
     let slice = scales.levels_len().div_ceil(seats * slices);
     let (share, stride) = (slices * slice, seats * slices * slice);
     let agreed = chunk.scratch("levels");
     let own = seat.map(|seat| match is_direct {
         true => agreed.at(team * stride + seat * share, share),
+        false if gathers => chunk.scratch("teams' levels").at(team * share, share),
         false => chunk.scratch("team's levels").at(0, share),
     });
 
@@ -66,6 +76,16 @@ pub(super) fn agree(
         chunk.end_phase(vec![Transfer::new(Among::ThisHost)]);
     }
 
+    let finish = |mut chunk: Chunk<'_>, all| {
+        let table = (chunk.scratch("factors")).at(0, scales.factors_len() * size_of::<f32>());
+        let factors = Action::Factors(scales.clone(), stride);
+        chunk.code([Coding::new(factors, all, table.clone())]);
+        (chunk.finish(), table)
+    };
+    if let (true, Some(seat), Some(own)) = (gathers, seat, &own) {
+        gather_and_merge(&mut chunk, teams, seat, own, agreed);
+        return finish(chunk, agreed.at(0, stride));
+    }
     let holders = if is_direct {
         Vec::from_iter(
             teams
@@ -95,10 +115,30 @@ pub(super) fn agree(
     };
     let bounds = Vec::from_iter((0..=holders.len()).map(|slot| slot * slice));
     let all = chunk.spread(Shelf(agreed, &bounds), &holders, None);
-    let table = (chunk.scratch("factors")).at(0, scales.factors_len() * size_of::<f32>());
-    let factors = Action::Factors(scales.clone(), stride);
-    chunk.code([Coding::new(factors, all, table.clone())]);
-    (chunk.finish(), table)
+    finish(chunk, all)
+}
+
+/// Gathers the share of this rank's seat from all teams, merges those, and hands the result round
+/// the team. `own` is this team's share, in its place among the others.
+fn gather_and_merge(chunk: &mut Chunk<'_>, teams: &Teams, seat: usize, own: &Region, to: Buffer) {
+    let (share, mut between) = (own.bytes.len(), chunk.between_teams());
+    let members = &teams.members[own.bytes.start / share];
+    let (rank, all) = (members[seat], own.buffer.at(0, teams.count() * share));
+    for (team, others) in teams.members.iter().enumerate() {
+        between.pass(rank, rank, others[seat], own.clone());
+        between.pass(rank, others[seat], rank, own.buffer.at(team * share, share));
+    }
+    between.whole = Some((Pattern::AllGather, own.clone(), all.clone()));
+    chunk.end_phase(vec![between]);
+    chunk.code([Coding::new(Action::Merge, all, to.at(seat * share, share))]);
+
+    let bounds = Vec::from_iter((0..=members.len()).map(|seat| seat * share));
+    let held = members
+        .iter()
+        .zip(0..)
+        .map(|(&rank, at)| (rank, at..at + 1));
+    let inside = chunk.hand_round(Shelf(to, &bounds), &Vec::from_iter(held), true);
+    chunk.end_phase(vec![inside]);
 }
 
 /// Sends an equal part of `from` to each receiver. A rank that is one of those merges its part from

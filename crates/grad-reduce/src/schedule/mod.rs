@@ -67,7 +67,7 @@ pub use recipe::{Collective, Recipe};
 pub use topology::{Host, Topology};
 pub use vote::Vote;
 
-pub use crate::coding::{Buffers, Coding, Processor, RawBytes, Stage};
+pub use crate::coding::{Buffers, Coding, CodingKind, Processor, RawBytes};
 use crate::coding::{Scalars, Values};
 use crate::error::check_len;
 use crate::{Op, Result, Round};
@@ -133,7 +133,13 @@ impl Schedule {
         let mut steps = order::interleave(chunks, recipe.pace.depth, recipe.call());
         let scales = &recipe.bucket.columns;
         if recipe.reduces() && scales.levels_len() > 0 {
-            let (phases, table) = columns::agree(&division.teams, rank, scales, &division.input);
+            let (phases, table) = columns::agree(
+                &division.teams,
+                rank,
+                scales,
+                &division.input,
+                recipe.layout().packed_len(),
+            );
             for step in &mut steps {
                 if let Step::Code(coding) = step {
                     coding.columns = Some(table.clone());

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use super::{Collective, Recipe};
 use crate::Result;
-use crate::coding::{self, Buffer, Coding, Region, Run, Runs, Seed, Span, Terms, Values};
+use crate::coding::{self, Buffer, Coding, Copied, Region, Run, Runs, Seed, Terms, Values};
 
 /// The codecs read and write packed bytes as 4-byte words.
 const WORD: usize = 4;
@@ -56,49 +56,49 @@ impl<'a> Parcels<'a> {
         from: &Values,
         to: Buffer,
     ) -> Result<Vec<Coding>> {
-        let (runs, spans, packed) = self.calls(slots, from, to)?;
+        let (runs, ranges, packed) = self.calls(slots, from, to)?;
         let mut codings = coding::encode(&runs, Seed::Gather, from, None, &packed);
-        codings.extend(coding::copies([from.buffer, to], spans));
+        codings.extend(coding::copies([from.buffer, to], ranges));
         Ok(codings)
     }
 
     /// Empties all slots of `from`.
     pub(super) fn unpack(&self, from: Buffer, to: &Values) -> Result<Vec<Coding>> {
-        let (runs, mut spans, packed) = self.calls(0..self.slots.len(), to, from)?;
+        let (runs, mut ranges, packed) = self.calls(0..self.slots.len(), to, from)?;
         let mut codings = coding::decode(&runs, Terms::GATHERED, &packed, to);
-        spans.iter_mut().for_each(|span| span.starts.reverse());
-        codings.extend(coding::copies([from, to.buffer], spans));
+        ranges.iter_mut().for_each(|range| range.starts.reverse());
+        codings.extend(coding::copies([from, to.buffer], ranges));
         Ok(codings)
     }
 
-    /// What goes between `values` and some slots of `buffer`: the codec's runs, the spans to copy
+    /// What goes between `values` and some slots of `buffer`: the codec's runs, the ranges to copy
     /// when the slots are filled, and the region of those slots.
     fn calls(
         &self,
         slots: Range<usize>,
         values: &Values,
         buffer: Buffer,
-    ) -> Result<(Vec<Run>, Vec<Span>, Region)> {
+    ) -> Result<(Vec<Run>, Vec<Copied>, Region)> {
         let (bucket, first) = (&*self.recipe.bucket, self.bounds[slots.start]);
         let region = buffer.at(first, self.bounds[slots.end] - first);
-        let (mut runs, mut spans) = (Runs::new(bucket, &bucket.gather, values), Vec::new());
+        let (mut runs, mut ranges) = (Runs::new(bucket, &bucket.gather, values), Vec::new());
         for slot in slots {
             for stretch in &self.slots[slot] {
                 let at = self.bounds[slot] + stretch.at;
                 if stretch.is_copied {
                     let bytes = values.region(&stretch.values).bytes;
                     let (starts, len) = ([bytes.start, at], bytes.len());
-                    spans.push((stretch.at, Span { starts, len }));
+                    ranges.push((stretch.at, Copied { starts, len }));
                 } else {
                     runs.add(stretch.values.clone(), at - first, false)?;
                 }
             }
         }
-        // Spans at the same place in their slots are the same tensor of each shard. Side by side,
+        // Ranges at the same place in their slots are the same tensor of each shard. Side by side,
         // they become the rows of one copy.
-        spans.sort_by_key(|&(at, _)| at);
-        let spans = spans.into_iter().map(|(_, span)| span).collect();
-        Ok((runs.finish(region.bytes.len())?, spans, region))
+        ranges.sort_by_key(|&(at, _)| at);
+        let ranges = ranges.into_iter().map(|(_, range)| range).collect();
+        Ok((runs.finish(region.bytes.len())?, ranges, region))
     }
 }
 

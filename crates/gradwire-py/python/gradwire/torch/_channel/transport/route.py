@@ -31,7 +31,7 @@ class Route:
         memory = [(0, 0) if each is None else extent(each) for each in (*tensors, mover.scratch)]
         for step in self.steps:
             if isinstance(step, Codings):
-                with stage(step.stage):
+                with stage(step.kind):
                     step.run(place, when, memory)
             elif isinstance(step, Exchange):
                 with stage(SEND):
