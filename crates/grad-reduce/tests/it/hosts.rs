@@ -173,7 +173,8 @@ fn a_chunk_has_as_few_steps_on_128_hosts_as_on_8() {
         Collective::AllGather,
     ] {
         let [few, many] = [64, 1024].map(|ranks| {
-            let shard = [&[(1 << 14) / ranks, 4096][..], &[4]].map(Tensor::new);
+            let rows = Tensor::new(&[(1 << 14) / ranks, 4096]).matrix(0);
+            let shard = [rows, Tensor::new(&[4])];
             let recipe = match collective {
                 Collective::AllGather => Recipe::bytes(&vec![(1 << 27) / ranks; ranks]),
                 _ => Recipe::new::<bf16>(&Policy::default(), &vec![shard; ranks].concat()),
