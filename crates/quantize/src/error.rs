@@ -81,6 +81,18 @@ pub enum Error {
         tensor: usize,
     },
 
+    /// Bytes of the lossless codec cannot be decoded. The output may have been changed.
+    #[error("the packed bytes are damaged, or belong to another tensor or base: {reason}")]
+    #[non_exhaustive]
+    Damaged {
+        /// What is wrong with them.
+        reason: &'static str,
+    },
+
+    /// Bytes of the lossless codec are changes, and no base was given.
+    #[error("the packed bytes hold changes, so they need the base that they were packed with")]
+    NeedsBase,
+
     /// An option has a value that makes no sense for this call.
     #[error("{reason}")]
     #[non_exhaustive]

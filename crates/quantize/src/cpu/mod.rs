@@ -7,6 +7,7 @@ mod encode;
 mod group;
 mod lanes;
 mod largest;
+mod lossless;
 mod memory;
 mod parts;
 mod rot;

@@ -7,8 +7,11 @@
 
 pub(crate) mod cntk;
 pub(crate) mod columns;
+mod lossless;
 pub(crate) mod rot;
 pub(crate) mod rows;
+
+pub use lossless::apply_lossless;
 
 use crate::codec::Family;
 use crate::element::Float;

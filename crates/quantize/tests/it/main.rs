@@ -3,6 +3,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod layout;
+mod lossless;
 mod pipeline;
 mod quality;
 mod recorded;
