@@ -6,6 +6,7 @@
 mod error;
 mod gpu_select;
 mod layout;
+mod lossless;
 mod memory;
 mod place;
 mod policy;
@@ -32,6 +33,9 @@ mod _gradwire {
 
     #[pymodule_export]
     use crate::policy::{bundle, travel};
+
+    #[pymodule_export]
+    use crate::lossless::{checksum, decode_lossless, encode_lossless};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -171,3 +171,26 @@ def test_the_stubs_match_the_native_module(tmp_path):
     os.symlink(stub, tmp_path / "gradwire/_gradwire.pyi")
     command = [sys.executable, "-m", "mypy.stubtest", "gradwire._gradwire"]
     subprocess.run(command, check=True, env={**os.environ, "MYPYPATH": str(tmp_path)})
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e5m2, torch.int32], ids=str)
+def test_lossless_keeps_every_bit_with_or_without_a_base(dtype):
+    old = (torch.randn(300, 400, generator=torch.Generator().manual_seed(0)) * 9).to(DEVICE, dtype)
+    new = old.clone()
+    new.view(torch.uint8)[5, :8] = 255
+    alone, changes = (gradwire.encode(new, "Lossless", base=base) for base in (None, old))
+    assert len(changes.data) < 100 and len(alone.data) < new.nbytes
+    assert changes.data.device == new.device and changes.codec == "lossless"
+    with pytest.raises(ValueError, match="need the base"):
+        gradwire.decode(changes)
+    with pytest.raises(ValueError, match="only the lossless codec takes a base"):
+        gradwire.encode(new, base=old)
+    results = [gradwire.decode(alone), gradwire.decode(changes, base=old)]
+    for result in [*results, gradwire.decode(changes, base=old, out=old), old]:
+        assert torch.equal(result.view(torch.uint8), new.view(torch.uint8))
+
+
+def test_lossless_packs_numpy_arrays_of_any_type():
+    for values in np.arange(5000.0).reshape(50, 100), np.array(True), np.zeros((0, 3), "int16"):
+        result = gradwire.decode(gradwire.encode(values, "lossless"))
+        assert result.dtype == values.dtype and np.array_equal(result, values)

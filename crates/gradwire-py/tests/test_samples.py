@@ -1,5 +1,6 @@
 """The Python samples of the manual, run as they are written."""
 
+import copy
 import re
 from pathlib import Path
 
@@ -27,6 +28,7 @@ def test_a_sample_does_what_it_says(code):
     model.embedding, model.head = torch.nn.Embedding(100, 64), torch.nn.Linear(64, 100)
     names = {
         "gradwire": gradwire,
+        "torch": torch,
         "model": model,
         "ddp_model": DistributedDataParallel(model.to(DEVICE)),
         "optimizer": torch.optim.AdamW(model.parameters()),
@@ -36,9 +38,11 @@ def test_a_sample_does_what_it_says(code):
         "shard": torch.zeros(8192, device=DEVICE),
         "values": noise(8192, 0),
         "step": 3,
+        "other_model": copy.deepcopy(model).requires_grad_(False).bfloat16(),
         "batches": [torch.tensor([dist.get_rank(), step], device=DEVICE) for step in range(40)],
         "loss_of": lambda batch: model(batch).square().mean(),
     }
+    names["other_model"].head.weight.zero_()
     exec(code, names)
     if "register_comm_hook" in code or "compress(" in code:
         names["ddp_model"](torch.tensor([dist.get_rank()], device=DEVICE)).sum().backward()
@@ -47,6 +51,8 @@ def test_a_sample_does_what_it_says(code):
     elif "DiLoCo(" in code:
         assert names["sites"].step == 40 and names["sites"].bytes_sent > 0
         assert_same_on_all_ranks(model.head.weight.detach())
+    elif "WeightSender(" in code:
+        assert torch.equal(names["other_model"].head.weight, model.head.weight.bfloat16())
     elif "reduce_scatter" in code:
         assert_same_on_all_ranks(names["change"])
         assert_error(names["shard"], torch.ones_like(names["shard"]), below=0.013)

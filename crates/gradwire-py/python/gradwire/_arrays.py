@@ -27,7 +27,7 @@ class CheckedArray(NamedTuple):
 
 
 def inspect(
-    array: Any, role: str, dtypes: Sequence[str] = FLOATS, *, write: bool = False
+    array: Any, role: str, dtypes: Sequence[str] | None = FLOATS, *, write: bool = False
 ) -> CheckedArray:
     """Describes `array`, or raises an error that calls it `role`."""
     torch = sys.modules.get("torch")
@@ -37,7 +37,7 @@ def inspect(
         memory = _inspect_array(array, role, write)
     else:
         raise TypeError(f"{role} must be a tensor or a NumPy array, not {type(array).__name__}")
-    if memory.dtype not in dtypes:
+    if dtypes is not None and memory.dtype not in dtypes:
         raise TypeError(f"{role} must hold {' or '.join(dtypes)}, not {memory.dtype}")
     return memory
 
@@ -45,6 +45,8 @@ def inspect(
 def _inspect_array(array: Any, role: str, write: bool) -> CheckedArray:
     if not array.flags.c_contiguous:
         raise ValueError(f"{role} must be C-contiguous; pass numpy.ascontiguousarray of it")
+    if array.dtype.hasobject:
+        raise TypeError(f"{role} must hold numbers, not objects")
     if write and not array.flags.writeable:
         raise ValueError(f"{role} is read-only")
     return CheckedArray((array.ctypes.data, array.nbytes), str(array.dtype), array.shape, "cpu")

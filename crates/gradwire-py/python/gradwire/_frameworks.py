@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from ._arrays import FLOATS, dtype_name
 from .torch import State, compress
@@ -30,9 +31,8 @@ def wrapped(model: torch.nn.Module) -> torch.nn.Module:
 def state_of(model: torch.nn.Module) -> State | None:
     """The state that serves a model already. A trainer that starts again keeps its wrapper."""
     model = wrapped(model)
-    is_ddp = isinstance(model, torch.nn.parallel.DistributedDataParallel)
-    hooked = [each for each in hooked_states(model) if isinstance(each, State)] if is_ddp else []
-    return hooked[0] if hooked else _states.get(model)
+    hooked = hooked_states(model) if isinstance(model, DistributedDataParallel) else []
+    return next((each for each in hooked if isinstance(each, State)), _states.get(model))
 
 
 def compressed(model: torch.nn.Module, optimizer: Any, settings: dict[str, Any]) -> State:

@@ -18,7 +18,10 @@ __all__ = [
     "Vote",
     "bundle",
     "cancel_waiter",
+    "checksum",
     "codec_name",
+    "decode_lossless",
+    "encode_lossless",
     "started_gpus",
     "survey_gpus",
     "travel",
@@ -35,6 +38,11 @@ _Ends: TypeAlias = tuple[int, int]
 VERSION: str
 
 def codec_name(name: str) -> str: ...
+def checksum(bytes: _Extent) -> int: ...
+def encode_lossless(place: _Place, dtype: str, values: _Extent, base: _Extent | None) -> bytes: ...
+def decode_lossless(
+    place: _Place, dtype: str, packed: _Extent, values: _Extent, has_base: bool
+) -> None: ...
 def travel(policy: _Policy, entry: _Entry) -> tuple[str, str, bool]: ...
 def bundle(
     policy: _Policy, entries: Sequence[_Entry]

@@ -18,11 +18,14 @@ from ._saved import older
 from ._sites import DiLoCo
 from ._state import State, channel_of
 from ._training import Optimizers
+from ._weights import WeightReceiver, WeightSender
 
 __all__ = [
     "DiLoCo",
     "Packed",
     "State",
+    "WeightReceiver",
+    "WeightSender",
     "all_gather",
     "all_reduce",
     "compress",
