@@ -1,7 +1,9 @@
 """The frameworks' adapters with several models, several trials, and checkpoints of every kind."""
 
+import gc
 import os
 import pickle
+import weakref
 from unittest import mock
 
 import pytest
@@ -12,6 +14,9 @@ from gradwire.torch import State, all_reduce, compress
 from ranks import DEVICE, Ranks
 from support import flat, noise
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 
@@ -142,12 +147,11 @@ def test_a_second_fit_of_one_module_goes_on_and_that_of_another_starts_anew(pair
 
 
 @pytest.mark.ranks
-def test_only_the_first_rank_gets_all_residuals_in_pieces_and_nothing_is_unpickled():
+def test_only_the_first_rank_gets_all_residuals_and_nothing_is_unpickled():
     state = State("cntk1", residual_dtype=torch.bfloat16)
     all_reduce(noise(9001, dist.get_rank()), state, name="x")
     own = state.state_dict()
     with (
-        mock.patch.object(_frameworks, "PIECE", 3000),
         mock.patch.object(pickle, "Unpickler", None),
         mock.patch.object(dist.distributed_c10d, "_unpickler", None),
     ):
@@ -171,3 +175,26 @@ def test_one_process_runs_as_if_gradwire_were_absent(tmp_path):
     _frameworks.save_into(tmp_path, state)
     _frameworks.load_from(tmp_path, _frameworks.compressed(twin, None, {}))
     assert _frameworks.with_all_residuals(state.state_dict()) == state.state_dict()
+
+
+@pytest.mark.ranks
+def test_two_models_that_share_a_backbone_each_get_their_own_settings():
+    backbone = Regression().to(DEVICE).requires_grad_(False)
+    models = [nn.Sequential(backbone, nn.Linear(2, 2).to(DEVICE)) for _ in range(2)]
+    ddps = [DistributedDataParallel(model) for model in models]
+    for given, ddp, codec in zip([models[0], ddps[1]], ddps, ["rot2", "rot8"], strict=True):
+        assert _frameworks.compressed(given, None, {"codec": codec}).codec == codec
+        assert _frameworks.state_of(ddp).codec == codec
+
+
+@pytest.mark.ranks
+def test_the_sharded_model_of_a_past_trial_is_freed():
+    torch.zeros(1, device=DEVICE)
+    model = fully_shard(Regression().to(DEVICE), mesh=init_device_mesh(DEVICE, (3,)))
+    state = _frameworks.compressed(model, None, {})
+    model(noise((4, 128), 0))["loss"].backward()
+    assert _frameworks.compressed(model, None, {}) is state and state.step == 1
+    left = weakref.ref(model)
+    del model, state
+    gc.collect()
+    assert left() is None

@@ -235,6 +235,15 @@ def test_buffers_are_averaged_exactly_and_constants_stay():
 
 
 @on_ranks
+def test_weights_that_only_one_site_loads_before_the_first_step_stand():
+    model, _, sites = job(Net())
+    if dist.get_rank() == 1:
+        model.load_state_dict(Net(seed=7).state_dict())
+    sites.synchronize()
+    assert torch.equal(weights(model), weights(Net(seed=7)))
+
+
+@on_ranks
 def test_all_start_from_the_first_sites_weights_also_if_those_come_late():
     model = Net(seed=dist.get_rank())
     model.layers[3].requires_grad_(False)

@@ -1,6 +1,8 @@
 """What hand-written loops rely on: ops, lists, names, rules and calls in flight."""
 
 import ctypes
+import gc
+import weakref
 from unittest import mock
 
 import pytest
@@ -8,7 +10,7 @@ import ranks
 import torch
 import torch.distributed as dist
 from gradwire.torch import State, all_gather, all_reduce, decode, encode, reduce_scatter
-from gradwire.torch._channel import choices
+from gradwire.torch._channel import owners
 from ranks import DEVICE
 from support import (
     SHAPES,
@@ -211,29 +213,49 @@ def test_one_huge_value_leaves_no_echo():
     assert own.norm() < mean.norm()
 
 
-def test_weights_are_averaged_exactly_unless_a_codec_is_named():
-    for codec, bounds in (None, (1e-13,)), ("rot4", (0.03, 0.015)):
-        weight = torch.nn.Parameter(torch.empty(9000, device=DEVICE))
-        state, optimizer = State(codec), torch.optim.SGD([weight])
-        optimizer.step()
-        for given in weight, weight.data, [weight.detach()]:
+@pytest.mark.parametrize(("codec", "bounds"), [(None, (1e-13,)), ("rot4", (0.03, 0.015))])
+def test_weights_and_buffers_are_averaged_exactly_unless_a_codec_is_named(codec, bounds):
+    norm, state = torch.nn.BatchNorm1d(9000).to(DEVICE), State(codec)
+    norm.bias.requires_grad_(False)
+    loose = torch.empty(9000, device=DEVICE, requires_grad=True)
+    torch.optim.SGD([loose]).step()
+    for given in norm.weight, norm.weight.data, norm.bias.data, norm.running_var, loose.detach():
+        for wrapped in given, [given]:
             own, mean = own_and_mean(9000)
-            weight.data.copy_(own)
-            all_reduce(given, state)
-            assert_error(weight.detach(), mean, *bounds)
+            given.data.copy_(own)
+            all_reduce(wrapped, state)
+            assert_error(given.detach(), mean, *bounds)
 
 
 def test_a_loop_over_many_tensors_looks_through_the_parameters_once():
-    probe = Probe([(64,)] * 200).to(DEVICE)
+    probe = Probe([(67,)] * 200).to(DEVICE)
     state = State(optimizer=torch.optim.Adagrad(probe.parameters()), exact_below=0)
-    for _ in range(2):
-        backward(probe, gradients(0, shapes=[(64,)] * 200))
-        with mock.patch.object(choices, "_places", wraps=choices._places) as looks:
-            for parameter in list(probe.parameters())[:10]:
-                all_reduce(parameter.grad, state)
-                all_reduce(parameter.grad.clone(), state)
-        assert looks.call_count < 3 * 200
-        assert "for Adagrad" in str(state.report())
+    for step in range(2):
+        # Gradients that are assigned, after a tensor of their size that is none of them.
+        all_reduce(noise(67, 0), state)
+        for index, parameter in enumerate(probe.parameters()):
+            parameter.grad = noise(67, dist.get_rank(), step, index)
+        with mock.patch.object(owners, "_addresses", wraps=owners._addresses) as looks:
+            for index, parameter in enumerate(list(probe.parameters())[:10]):
+                all_reduce(parameter.detach() - 1, state)
+                all_reduce(parameter.grad if index % 2 else parameter.grad.data, state, name="x")
+                mean = sum(noise(67, rank, step, index) for rank in range(3)) / 3
+                assert_error(parameter.grad, mean, below=1e-3)
+        assert 200 <= looks.call_count < 2 * 200
+
+
+def test_a_state_keeps_no_model_alive_whose_gradients_it_has_met():
+    state, left = State(), []
+    for step in range(3):
+        probe = Probe(SHAPES).to(DEVICE)
+        optimizer = torch.optim.AdamW(probe.parameters())
+        backward(probe, gradients(step))
+        optimizer.step()
+        all_reduce([each.grad for each in probe.parameters()], state)
+        left.append(weakref.ref(probe.weights[0]))
+    del probe, optimizer
+    gc.collect()
+    assert [each() for each in left] == [None] * 3
 
 
 @needs_nccl

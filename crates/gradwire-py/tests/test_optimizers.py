@@ -235,3 +235,33 @@ def test_the_gradients_of_a_hand_written_loop_follow_the_loss_scale():
             all_reduce(own := [each.grad for each in probe.parameters()], state)
         results.append(flat(own) / scale)
     assert torch.equal(*results)
+
+
+@pytest.mark.ranks
+def test_ranks_that_each_step_their_own_parameters_agree_on_the_codecs():
+    probe, state = Probe([*MATRICES, (64, 64)]).to(DEVICE), State()
+    model, own = wrap(probe, state), [probe.weights[torch.distributed.get_rank()]]
+    optimizer = [optim.Muon, optim.Adagrad, optim.AdamW][torch.distributed.get_rank()](own)
+    # Another library's optimizer may use this name for anything.
+    optimizer.optim = "adam"
+    for step in range(2):
+        backward(model, gradients(step, shapes=[*MATRICES, (64, 64)]))
+        optimizer.step()
+    chosen = [state.report().settings[f"weights.{index}"] for index in range(3)]
+    assert chosen == ["rot5 with error feedback", "rot8", "rot4"]
+
+
+@pytest.mark.ranks
+def test_two_losses_that_are_scaled_before_either_backward_pass_both_follow_the_scale():
+    results = []
+    for scales in [1.0] * 3, [1.0, 1024.0, 4.0]:
+        models = [wrap(Probe(MATRICES), State("cntk1")) for _ in range(2)]
+        scaler = torch.amp.GradScaler(DEVICE)
+        scaler.scale(torch.ones((), device=DEVICE))
+        for step, scale in enumerate(scales):
+            scaler.update(scale)
+            models[1].zero_grad()
+            for loss in [scaler.scale(each(gradients(step, shapes=MATRICES))) for each in models]:
+                loss.backward()
+        results.append(flat(each.grad for each in models[1].parameters()) / scale)
+    assert torch.equal(*results)

@@ -78,12 +78,13 @@ def test_messages_of_any_lengths_are_gathered_up_to_a_limit():
 
 def test_ranks_swap_bytes_with_some_ranks_and_with_themselves():
     def letter(sender, receiver):
-        return None if sender == 3 else bytes_of(4 * sender + receiver, 1000 * receiver)
+        return None if sender == 3 else bytes_of(4 * sender + receiver, 50_000 * receiver)
 
     link = connect()
     expected = [letter(peer, link.rank) for peer in range(4)]
     incoming = [None if each is None else torch.zeros_like(each) for each in expected]
-    link.swap([letter(link.rank, peer) for peer in range(4)], incoming)
+    with mock.patch.object(transport.link, "MOST_STAGED", 0):
+        link.swap([letter(link.rank, peer) for peer in range(4)], incoming)
     assert all(map(torch.equal, incoming[:3], expected[:3]))
 
 

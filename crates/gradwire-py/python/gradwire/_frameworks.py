@@ -4,7 +4,6 @@ import json
 import warnings
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -12,32 +11,32 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ._arrays import FLOATS, dtype_name
 from .torch import State, compress
-from .torch._channel.transport import Link, connect
+from .torch._channel.transport import connect
 from .torch._private_torch import hooked_states
 from .torch._training import told
 
-PIECE = 2**25
-"""The bytes that the first rank takes from all others at a time, which may cross its GPU."""
-
-_states: WeakKeyDictionary[torch.nn.Module, State] = WeakKeyDictionary()
+ATTRIBUTE = "_gradwire_state"
 
 
 def wrapped(model: torch.nn.Module) -> torch.nn.Module:
     """A framework may hand out the bare model. This gives the newest DDP around it, if any."""
-    parameter = next(model.parameters(), None)
-    return [model, *([] if parameter is None else told.ddps_of(parameter))][-1]
+    around = [ddp for ddp in told.ddps if ddp is not model and model in ddp.modules()]
+    return around[-1] if around else model
 
 
 def state_of(model: torch.nn.Module) -> State | None:
     """The state that serves a model already. A trainer that starts again keeps its wrapper."""
     model = wrapped(model)
-    hooked = hooked_states(model) if isinstance(model, DistributedDataParallel) else []
-    return next((each for each in hooked if isinstance(each, State)), _states.get(model))
+    own = hooked_states(model) if isinstance(model, DistributedDataParallel) else []
+    return next((each for each in own if isinstance(each, State)), getattr(model, ATTRIBUTE, None))
 
 
 def compressed(model: torch.nn.Module, optimizer: Any, settings: dict[str, Any]) -> State:
-    state = state_of(model) or compress(wrapped(model), optimizer, **settings)
-    _states[wrapped(model)] = state
+    model = wrapped(model)
+    state = state_of(model) or compress(model, optimizer, **settings)
+    # A model of one process stays as it is, and a DDP holds its hook's state.
+    if dist.is_initialized() and not isinstance(model, DistributedDataParallel):
+        setattr(model, ATTRIBUTE, state)
     return state
 
 
@@ -49,32 +48,26 @@ def save_into(folder: str | Path, state: State, number: int = 0) -> None:
 
 def load_from(folder: str | Path, state: State, number: int = 0) -> None:
     """A rank that has no file, as in a job that has grown, takes another rank's progress."""
-    file, text = _file(folder, number), b""
+    file, own = _file(folder, number), None
     if file.exists():
         state.load_state_dict(torch.load(file, weights_only=True))
-        text = json.dumps({**state.state_dict(), "residuals": {}}).encode()
-    texts = _world().gather_bytes(text) if dist.is_initialized() else [text]
-    if not any(texts):
+        own = {**state.state_dict(), "residuals": {}}
+    found = [*filter(None, connect().gather_json(own) if dist.is_initialized() else [own])]
+    if not found:
         warnings.warn(f"{folder} holds no state of gradwire's, so that starts anew", stacklevel=1)
-    elif not text:
-        state.load_state_dict(json.loads(max(texts)))
+    elif own is None:
+        state.load_state_dict(found[0])
 
 
 def with_all_residuals(saved: dict[str, Any]) -> dict[str, Any]:
     """Gives the first rank's saved state the residuals of all ranks, in host memory."""
     if not dist.is_initialized():
         return saved
-    link, (outline, values) = _world(), _taken_apart(saved["residuals"])
-    sizes = [
-        json.loads(each) for each in link.gather_bytes(b"[%d, %d]" % (len(outline), len(values)))
-    ]
+    link, (outline, values) = connect(), _taken_apart(saved["residuals"])
+    sizes = link.gather_json([len(outline), len(values)])
     own = torch.cat([torch.frombuffer(bytearray(outline), dtype=torch.uint8), values])
     theirs = [own.new_empty(sum(size) * (link.rank == 0 < i)) for i, size in enumerate(sizes)]
-    step, others = PIECE // link.ranks, [None] * (link.ranks - 1)
-    for start in range(0, max(map(sum, sizes)), step):
-        sent, *received = (each[start : start + step] for each in [own, *theirs])
-        outgoing = [sent if link.rank and len(sent) else None, *others]
-        link.swap(outgoing, [each if len(each) else None for each in received])
+    link.swap([own if link.rank else None], theirs)
     residuals = dict(saved["residuals"])
     for blob, (length, _) in zip(theirs, sizes, strict=True):
         if len(blob):
@@ -104,11 +97,6 @@ def _put_together(outline: bytes, values: torch.Tensor) -> dict[str, Any]:
         return tensor
 
     return {rank: tuple(kept) for rank, kept in json.loads(outline, object_hook=take).items()}
-
-
-def _world() -> Link:
-    assert dist.group.WORLD is not None
-    return connect(dist.group.WORLD)
 
 
 def _file(folder: str | Path, number: int) -> Path:

@@ -32,7 +32,7 @@ def all_reduce(
     one flat copy, in which many small matrices are packed together. `op` may also be "sum", or
     torch's `ReduceOp.SUM` or `ReduceOp.AVG`.
 
-    Unless the state names a codec, a parameter that an optimizer steps travels exactly.
+    Unless the state names a codec, a model's parameters and buffers travel exactly.
     `name` says whose residual and warm-up to use; unnamed tensors of one shape share theirs.
     With `async_op`, leave the tensors alone until you have waited for the future that is returned.
     """

@@ -34,7 +34,7 @@ def install(state: State, modules: Sequence[Any]) -> None:
     if any(map(private.has_python_reducer, ddps)):
         raise TypeError(PYTHON_REDUCER)
     for module in modules:
-        told.of_submodule(module)
+        told.of_member(module)
         channel_of(state).choices.meet(module.module if module in ddps else module)
         module.register_comm_hook(state, hook)
 
@@ -110,7 +110,7 @@ class Replica:
         if (ids := tuple(map(id, parameters))) not in self.buckets:
             self.buckets[ids] = parameters, tuple(map(channel.choices.key_of, parameters))
         keys = self.buckets[ids][1]
-        self.begins |= channel.enter_pass(keys)
+        self.begins |= channel.enter_pass(keys, group, buffer)
         if buffer.is_sparse:
             # A sparse gradient is small already, so it goes as DDP would send it.
             work = dist.all_reduce(buffer.div_(group.size()), group=group, async_op=True)

@@ -92,7 +92,7 @@ class Gradients(Allocator):
             entries_by_rank = _by_rank(entries, self.cuts)
             return Call(collective, input.dtype, entries_by_rank, sums, True, keys, names)
 
-        begins = channel.enter_pass(keys)
+        begins = channel.enter_pass(keys, group, input)
         plan = channel.plan((keys, input.dtype, sums), describe, group, input)
         channel.reduce(plan, input, output, begins, in_background=False)
         if divides:

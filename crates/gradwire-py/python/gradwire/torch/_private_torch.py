@@ -84,6 +84,12 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return "_optimizer_step_pre_hooks" in vars(optimizer)
 
 
+def is_shared(tensor: torch.Tensor) -> bool:
+    """Whether PyTorch holds this tensor elsewhere, as it does a gradient, or has a view of it."""
+    storage = tensor.untyped_storage()
+    return tensor._use_count() > 1 or torch._C._storage_Use_Count(storage._cdata) > 2
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() >= 0
 

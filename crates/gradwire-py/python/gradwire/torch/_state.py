@@ -182,7 +182,7 @@ class State:
         if channel.settings.may_have_residuals() and dist.is_initialized():
             residuals = {dist.get_rank(): {}, **progress.residuals}
             progress = dataclasses.replace(progress, residuals=residuals)
-        return _saved.write(progress, channel.choices.demanding())
+        return _saved.write(progress, channel.choices.agreed)
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Continues from `state_dict`; call it on every rank. If it raises, nothing changes."""

@@ -8,12 +8,15 @@ import functools
 import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
 
 import torch
 import torch.distributed as dist
 from torch import nn, optim
-from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakTensorKeyDictionary
@@ -46,26 +49,30 @@ class Told:
         """Those made since the package was imported, oldest first."""
         self.groups_at_import = dist.get_pg_count()
         """An earlier one has one of these process groups."""
-        self.tables: WeakSet[nn.Embedding | nn.EmbeddingBag] = WeakSet()
+        self.modules: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
         self.steppers: Any = WeakTensorKeyDictionary()
         """For each parameter that was stepped, the `Stepper` that needs the most bits."""
         self.group_sizes: WeakKeyDictionary[optim.Optimizer, list[int]] = WeakKeyDictionary()
         self.news = 0
         """Counts the changes of the above."""
-        self.ticks = 0
-        """Goes up whenever parameters may have new gradients."""
+        self.tables: tuple[int, set[int]] = -1, set()
+        """The news at which the identities of the embeddings' tables were listed, and those."""
         self.scalers: WeakSet[torch.amp.GradScaler] = WeakSet()
-        """The one that has scaled the loss of the coming or running backward pass, if any."""
+        """The one that scaled the loss of the running or last backward pass, if any."""
 
-    def of_submodule(self, parent: nn.Module, _name: str = "", child: object = None) -> None:
-        if isinstance(parent, DistributedDataParallel):
-            self.ddps[parent], self.news = None, self.news + 1
-        if isinstance(child, TABLES):
-            self.tables.add(child)
-            self.news += 1
+    def of_member(self, owner: nn.Module, _name: str = "", member: object = None) -> None:
+        """A module has been given a submodule or a parameter."""
+        if isinstance(owner, DistributedDataParallel):
+            self.ddps[owner] = None
+        self.modules.update({id(m): m for m in (owner, member) if isinstance(m, nn.Module)})
+        self.news += 1
+
+    def of_model(self, model: nn.Module) -> None:
+        """For a model that was copied, or made before the package was imported."""
+        for module in model.modules():
+            self.of_member(module)
 
     def of_step(self, optimizer: optim.Optimizer) -> None:
-        self.tick()
         sizes = [len(group["params"]) for group in optimizer.param_groups]
         if self.group_sizes.get(optimizer) != sizes:
             self.group_sizes[optimizer], self.news = sizes, self.news + 1
@@ -73,8 +80,17 @@ class Told:
                 known = self.steppers.get(parameter, stepper)
                 self.steppers[parameter] = max(stepper, known, key=Stepper.need)
 
-    def tick(self, *_: Any) -> None:
-        self.ticks += 1
+    def tensors(self) -> Iterator[torch.Tensor]:
+        """The parameters and buffers of all models, and whatever else an optimizer has stepped."""
+        yield from self.steppers.keys()
+        for module in list(self.modules.values()):
+            yield from (*module.parameters(recurse=False), *module.buffers(recurse=False))
+
+    def is_table(self, parameter: torch.Tensor) -> bool:
+        if self.tables[0] != self.news:
+            tables = [each for each in self.modules.values() if isinstance(each, TABLES)]
+            self.tables = self.news, {id(each) for table in tables for each in table.parameters()}
+        return id(parameter) in self.tables[1]
 
     def ddps_of(self, parameter: torch.Tensor) -> list[DistributedDataParallel]:
         # One whose constructor has failed has no reducer.
@@ -83,7 +99,8 @@ class Told:
 
 
 told = Told()
-register_module_module_registration_hook(told.of_submodule)
+register_module_module_registration_hook(told.of_member)
+register_module_parameter_registration_hook(told.of_member)
 
 
 @functools.cache
@@ -95,9 +112,11 @@ def listen() -> None:
 
     @functools.wraps(scale)
     def noting(scaler: torch.amp.GradScaler, outputs: Any) -> Any:
-        if scaler.is_enabled() and getattr(outputs, "requires_grad", True):
-            told.scalers = WeakSet([scaler])
-        return scale(scaler, outputs)
+        scaled, own = scale(scaler, outputs), WeakSet([scaler])
+        for loss in scaled if isinstance(scaled, list | tuple) else [scaled]:
+            if scaler.is_enabled() and getattr(loss, "requires_grad", False):
+                loss.register_hook(lambda _: setattr(told, "scalers", own.copy()))
+        return scaled
 
     torch.amp.GradScaler.scale = noting  # type: ignore[assignment, method-assign]
 
@@ -120,7 +139,8 @@ def listed(given: Any) -> list[optim.Optimizer]:
 
 def steppers(optimizer: optim.Optimizer) -> Iterator[tuple[torch.Tensor, Stepper]]:
     # ZeroRedundancyOptimizer keeps the optimizer that it shards under this name.
-    kind = type(getattr(optimizer, "optim", optimizer))
+    inner = getattr(optimizer, "optim", None)
+    kind = type(inner if isinstance(inner, optim.Optimizer) else optimizer)
     # A subclass with a step of its own may do anything, whatever it derives from.
     step = inspect.unwrap(kind.step)
     is_adam = any(step is inspect.unwrap(c.step) for c in (optim.Adam, optim.AdamW, optim.SGD))

@@ -57,6 +57,7 @@ class Channel:
         self._in_pass: set[int] = set()
         """The keys of the parameters that the running backward pass has reduced."""
         self._replays: Replays | None = None
+        self._agreed_at = 0
 
     def change(self, **settings: Any) -> None:
         """Takes other settings, or binds to another group. The step and what is owed stay."""
@@ -68,7 +69,9 @@ class Channel:
         self.progress = progress
         if self._replays:
             self._replays.resume(progress.step)
-        self.choices.resume(steppers)
+        self.choices.agreed, self._agreed_at = {}, max(progress.step - 1, 0)
+        for key, stepper in steppers.items():
+            self.choices.agree(key, stepper)
         self.notes.pop("residuals", None)
         self._forget({*self._slot_of.values()})
         for stale in self._in_pass, self.residuals, self._uncounted:
@@ -129,7 +132,7 @@ class Channel:
             self.progress.end_step(label, self._is_warming(label))
         return future
 
-    def enter_pass(self, keys: Sequence[int]) -> bool:
+    def enter_pass(self, keys: Sequence[int], group: dist.ProcessGroup, like: Tensor) -> bool:
         """Announces the gradients of some parameters, and tells whether they begin a step."""
         # A pass is still open if an error ended it, or if all its gradients came in inner passes.
         if not self._in_pass.isdisjoint(keys):
@@ -137,8 +140,7 @@ class Channel:
         if begins := not self._in_pass:
             if not self._is_capturing():
                 self.count_votes()
-            if self.choices.have_changed():
-                self._forget({*self._slot_of.values()})
+                self._agree_on_optimizers(group, like)
         self._in_pass.update(keys)
         after_backward(self._end_backward)
         return begins
@@ -160,9 +162,9 @@ class Channel:
             self._vote(plan, WEIGHTS, plan.key, None, waits=True)
         return self._send(plan, WEIGHTS, plan.key, shard, whole, in_background, None, False)
 
-    def gather_bytes(self, message: bytes, device: torch.device) -> list[bytes]:
+    def gather_json(self, own: Any, device: torch.device) -> list[Any]:
         """Every rank's short message. That is no step either."""
-        return connect(self.group(), device).gather_bytes(message)
+        return connect(self.group(), device).gather_json(own)
 
     def end_pass(self) -> None:
         if self._in_pass:
@@ -185,6 +187,19 @@ class Channel:
         """Raises if the ranks disagreed on an earlier step that did not wait for its votes."""
         while self._uncounted and (waits or self._uncounted[0].is_ready()):
             self._uncounted.popleft().hosts()
+
+    def _agree_on_optimizers(self, group: dist.ProcessGroup, like: Tensor) -> None:
+        """Ranks may step different parameters, so each tells the others what it has heard. That
+        waits for them, so it happens at steps 1, 2, 4 and so on, and then at every 256th."""
+        before, step = self._agreed_at, self.progress.step
+        is_due = step.bit_length() > before.bit_length() or step // 256 > before // 256
+        if not is_due or self.settings.policy.codec or group.size() == 1:
+            return
+        self._agreed_at = step
+        for heard in connect(group, like.device).gather_json(self.choices.heard()):
+            for key, stepper in heard:
+                self.choices.agree(key, Stepper(*stepper))
+                self._forget([self._slot_of.get(key)])
 
     def _end_backward(self) -> None:
         self.end_pass()
@@ -253,7 +268,6 @@ class Channel:
             "whether this tensor is warming up; name it alike on all ranks": self._is_warming(
                 label
             ),
-            "which optimizers step the parameters; name a codec": self.choices.changes,
             "which residuals they have; load or reset the state on every rank": (
                 2 * len(self.residuals) + lacks
             ),

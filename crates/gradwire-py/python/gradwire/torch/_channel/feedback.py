@@ -2,7 +2,6 @@
 
 import bisect
 import itertools
-import json
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -117,13 +116,13 @@ class Residuals:
         sent to each rank.
         """
         link, team, like = self.link, self.schedule.team, self.tensors[0]
-        olds = self._gathered(_outline(old))
+        olds = link.gather_json(_outline(old))
         if not any(olds):
             return [0] * link.ranks
         for name, (shape, _) in (item for rank in olds for item in rank.items()):
             if shape != new[name].shape:
                 raise ValueError(f"the residual of {name} has shape {shape}, not {new[name].shape}")
-        news, factors = self._gathered([team, _outline(new)]), self._take_sizes(old, scale)
+        news, factors = link.gather_json([team, _outline(new)]), self._take_sizes(old, scale)
 
         outgoing, places = [], []
         for their_old, (their_team, their_new) in zip(olds, news, strict=True):
@@ -139,9 +138,6 @@ class Residuals:
             for place, piece in zip(each, values.split([*map(len, each)] or [0]), strict=False):
                 place.add_(piece)
         return [each.nbytes for each in outgoing]
-
-    def _gathered(self, own: Any) -> list[Any]:
-        return [json.loads(text) for text in self.link.gather_bytes(json.dumps(own).encode())]
 
     def _take_sizes(self, old: Mapping[str, Kept], scale: torch.Tensor | None) -> dict[str, Any]:
         """Returns the factor that brings each old residual to the one loss scale of these."""

@@ -170,15 +170,24 @@ class DiLoCo:
         site, peers, turns = self._site, self._peers, self._turns
         outer, averaging = turns.outer, turns.averaging
         if is_loaded := self._loaded_from is not None:
+            has_weights = True
             site.weights.look()
             site.others.look()
         else:
             # The user may have loaded weights into the model since this object was made.
+            has_weights = bool(site.anywhere(site.weights.peek()[0].any()))
             outer.anchor_at_the_weights()
         site.copies.search()
         outer.wait_for_copies()
         places = [(each.part.start, each.due) for each in turns.under_way]
-        age = [turns.outer_steps, turns.step, is_loaded, turns.skipped, places, averaging.wanted()]
+        age = [
+            turns.outer_steps,
+            turns.step,
+            is_loaded + has_weights,
+            turns.skipped,
+            places,
+            averaging.wanted(),
+        ]
         own = age, numbers_in(averaging.changed | site.edited), self._loaded_from == peers.rank
         ages, changed, have_their_own = zip(*peers.gather(own), strict=True)
         leader = ages.index(max(ages))

@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import json
 import sys
 import zlib
 from collections.abc import Mapping, Sequence
@@ -69,8 +68,7 @@ class Peers:
         return arrival
 
     def gather(self, own: Any) -> list[Any]:
-        texts = self.channel.gather_bytes(json.dumps(own).encode(), self.device)
-        return [json.loads(text) for text in texts]
+        return self.channel.gather_json(own, self.device)
 
     def check_alike(self, facts: Mapping[str, Any]) -> None:
         """Raises the same error on all ranks if they differ in one of the facts."""

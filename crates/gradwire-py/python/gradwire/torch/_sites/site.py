@@ -163,7 +163,7 @@ class Site:
 
     def _find_ddp_group(self, between: set[int]) -> None:
         # An earlier DDP of the same model may be garbage that is not collected yet.
-        told.of_submodule(self.model)
+        told.of_model(self.model)
         for ddp in told.ddps_of(self.parameters[0])[-1:]:
             group, named = ddp.process_group, ddp.module.named_parameters()
             reduced = {each for name, each in named if name not in ddp.parameters_to_ignore}

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from ... import _lossless
 from ..._arrays import whole_number
 from ..._lossless import bytes_of, checksum
+from .._channel.transport import connect
 from . import folder as files
 from . import tensors
-from .group import link_of, roll_call
 from .update import DTYPES, Piece, read
 
 Update = bytes | bytearray | memoryview
@@ -103,9 +103,9 @@ class WeightReceiver:
 
     def receive(self, group: dist.ProcessGroup | None = None) -> list[tuple[str, Tensor]]:
         """Waits for the update of the ranks in `group` that call `WeightSender.send`."""
-        link, number, self.number = link_of(group), self.number, 0
-        roll_call(link, number)
-        sizes = [int(size) for size in link.gather_bytes(b"0")]
+        link, number, self.number = connect(group), self.number, 0
+        link.gather_json(number)
+        sizes = [whole_number(size, "a size") for size in link.gather_json(0)]
         # An update is hardly larger than its tensors, and each part has a header.
         if sum(sizes) > 1.01 * self._limit + 2**24 * len(sizes):
             raise ValueError(f"the update has {sum(sizes)} bytes, over the limit of {self._limit}")

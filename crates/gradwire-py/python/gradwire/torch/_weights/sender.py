@@ -12,9 +12,9 @@ from torch import nn
 from ... import _lossless
 from ..._arrays import dtype_name, whole_number
 from ..._lossless import Bytes, bytes_of, checksum
+from .._channel.transport import connect
 from . import folder as files
 from . import tensors
-from .group import link_of, roll_call
 from .update import DTYPES, Part, Piece, write
 
 
@@ -46,7 +46,7 @@ class WeightSender:
             raise TypeError(f"dtype must be a floating-point torch.dtype, not {dtype!r}")
         self._model, self._dtype, self._trainers = model, dtype, None
         if any(map(tensors.is_sharded, tensors.named(model).values())):
-            self._trainers = link_of(process_group)
+            self._trainers = connect(process_group)
         self._place = (self._trainers.rank, self._trainers.ranks) if self._trainers else (0, 1)
         self._sent: dict[str, tuple[Piece, Bytes]] = {}
         self._number = 0
@@ -79,10 +79,8 @@ class WeightSender:
             files.write(path, self._number + 1, files.CHANGES, *self._place, self.update())
         else:
             # A trainer that was started again goes on from the folder's last number.
-            own = b"%d" % max(self._number, files.last_number(path))
-            self._number = max(
-                map(int, self._trainers.gather_bytes(own) if self._trainers else [own])
-            )
+            own = max(self._number, files.last_number(path))
+            self._number = max(self._trainers.gather_json(own)) if self._trainers else own
             self._sent, last_whole = {p.names[0]: (p, values) for p, values in self._pieces()}, None
             self._number += 1
         if last_whole is None or self._number - last_whole >= every:
@@ -101,10 +99,11 @@ class WeightSender:
         Every rank of the group must make one of the two calls. If a worker lacks the last update,
         as after an error, this one has the whole model.
         """
-        link = link_of(group)
-        workers = roll_call(link, None)
+        link = connect(group)
+        # Each worker tells the number of its last update.
+        workers = {rank: n for rank, n in enumerate(link.gather_json(None)) if n is not None}
         update = self.update(whole=any(number != self._number for number in workers.values()))
-        link.gather_bytes(b"%d" % len(update))
+        link.gather_json(len(update))
         data = torch.frombuffer(update, dtype=torch.uint8)
         link.swap([data if peer in workers else None for peer in range(link.ranks)], [])
 

@@ -13,9 +13,11 @@ __all__ = ["ON_THE_LINK", "Job", "Link", "MoverOf", "Poll", "Route"]
 __all__ += ["connect", "finished", "plain_all_gather"]
 
 
-def connect(group: dist.ProcessGroup, device: torch.device | None = None) -> Link:
-    """The link that suits the group's backend for this device. By default that is the CPU, or the
-    current GPU if the group cannot send from the CPU."""
+def connect(group: dist.ProcessGroup | None = None, device: torch.device | None = None) -> Link:
+    """The link that suits the group's backend for this device. By default the group is all ranks,
+    and the device the CPU, or the current GPU if the group cannot send from the CPU."""
+    if (group := group or dist.group.WORLD) is None:
+        raise RuntimeError("call torch.distributed.init_process_group first")
     config = backend_config(group)
     backends = dict(pair.split(":") for pair in config.split(","))
     device = device or torch.device("cpu" if "cpu" in backends else torch.cuda.current_device())

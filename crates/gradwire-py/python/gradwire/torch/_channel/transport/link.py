@@ -1,10 +1,11 @@
 """What the links for NCCL and for gloo have in common."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from threading import Event
-from typing import NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 import torch.distributed as dist
@@ -15,6 +16,7 @@ from ...._gradwire import Exchange, Pace, Recipe, Schedule, Vote
 
 Letters = list[tuple[int, torch.Tensor]]
 """Bytes to send or to fill, each with the other rank."""
+MOST_STAGED = 2**26
 
 # PyTorch 2.13 renamed this collective, and warns of the old name.
 plain_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -109,18 +111,28 @@ class Link(ABC):
         padded = self._gather(message.ljust(most))[1]() if most else b""
         return [padded[rank * most : rank * most + size] for rank, size in enumerate(sizes)]
 
+    def gather_json(self, own: Any) -> list[Any]:
+        return [json.loads(text) for text in self.gather_bytes(json.dumps(own).encode())]
+
     def swap(
         self, outgoing: Sequence[torch.Tensor | None], incoming: Sequence[torch.Tensor | None]
     ) -> None:
         """Sends each rank its outgoing bytes, and fills the incoming ones. All are contiguous."""
-        sent, arrived = (
-            [(p, t.to(self.sends_from)) for p, t in enumerate(side) if t is not None and len(t)]
-            for side in (outgoing, incoming)
+        own = [
+            [(p, t) for p, t in enumerate(side) if t is not None] for side in (outgoing, incoming)
+        ]
+        most = max((len(t) for side in own for _, t in side), default=0)
+        # A GPU holds only a piece of each tensor at a time. Gloo sends from where they are.
+        step = (
+            max(most, 1) if self.sends_from.type == "cpu" else max(MOST_STAGED // self.ranks, 2**16)
         )
-        for work in self.post(sent, arrived):
-            work.wait()
-        for peer, values in arrived:
-            cast(torch.Tensor, incoming[peer]).copy_(values)
+        for start in range(0, max(most, 1), step):
+            pieces = [[(p, t[start:][:step]) for p, t in side if len(t) > start] for side in own]
+            sent, arrived = ([(p, t.to(self.sends_from)) for p, t in side] for side in pieces)
+            for work in self.post(sent, arrived):
+                work.wait()
+            for (_, place), (_, values) in zip(pieces[1], arrived, strict=True):
+                place.copy_(values)
 
     def _gather(self, message: bytes) -> tuple[Callable[[], bool], Callable[[], bytes]]:
         """Starts to gather messages of one size. Gives whether they are there, and their wait."""
