@@ -6,6 +6,7 @@ It needs transformers and zstandard.
 """
 
 import importlib
+import math
 import os
 import time
 from collections.abc import Callable
@@ -89,36 +90,30 @@ def compare(name: str, old: torch.Tensor, new: torch.Tensor) -> None:
     print(f"{name:10}{len(places) / len(old):8.1%}{cells}")
 
 
-def rate_of(work: Callable[[], object], size: int) -> float:
-    def once() -> float:
-        start = time.thread_time()
-        work()
-        return time.thread_time() - start
-
-    return size / min(once() for _ in range(30)) / 1e9
-
-
 def speeds(old: torch.Tensor, new: torch.Tensor) -> None:
+    """On one thread. Both ways apply an update in place."""
     torch.set_num_threads(1)
-    old, new, out = old.bfloat16(), new.bfloat16(), old.bfloat16()
-    before, after, spare = patterns(old), patterns(new), patterns(old).copy()
-    packed, squeezed = (
-        gradwire.encode(new, "lossless", base=old),
-        zstd.compress((before ^ after).data, 1),
-    )
-    ways = {
+    old, new, own = old.bfloat16(), new.bfloat16(), old.bfloat16()
+    before, after, updated = patterns(old), patterns(new), patterns(own)
+    packed = gradwire.encode(new, "lossless", base=old)
+    squeezed = zstd.compress((before ^ after).data, 1)
+    ways: dict[str, Callable[[], object]] = {
         "gradwire, encode": lambda: gradwire.encode(new, "lossless", base=old),
-        "XOR and zstd -1, encode": lambda: zstd.compress(
-            np.bitwise_xor(before, after, spare).data, 1
-        ),
-        "gradwire, apply": lambda: gradwire.decode(packed, base=old, out=out),
-        "XOR and zstd -1, apply": lambda: np.bitwise_xor(
-            before, np.frombuffer(zstd.decompress(squeezed), np.uint16), spare
+        "zstd -1, encode": lambda: zstd.compress(np.bitwise_xor(before, after, updated).data, 1),
+        "gradwire, apply": lambda: gradwire.decode(packed, base=own, out=own),
+        "zstd -1, apply": lambda: np.bitwise_xor(
+            updated, np.frombuffer(zstd.decompress(squeezed), np.uint16), updated
         ),
     }
-    for name, work in ways.items():
-        print(f"{name:24}{rate_of(work, old.nbytes):6.2f} GB of weights a second")
-    assert np.array_equal(patterns(out), after) and np.array_equal(spare, after)
+    best = dict.fromkeys(ways, math.inf)
+    for name, work in [*ways.items()] * 30:
+        own.copy_(old)
+        start = time.thread_time()
+        work()
+        best[name] = min(best[name], time.thread_time() - start)
+        assert "encode" in name or np.array_equal(updated, after)
+    for name, seconds in best.items():
+        print(f"{name:18}{old.nbytes / seconds / 1e9:6.2f} GB of weights a second")
 
 
 def main() -> None:

@@ -32,6 +32,7 @@ pub(super) fn encode<W: Word>(
     usual.sort_by_key(|&each| Reverse(counts[usize::from(each)]));
     usual.truncate(MOST_USUAL);
     let exponents = &mut scratch.exponents;
+    exponents.resize(values.len().div_ceil(SPAN), [0; SPAN]);
     for (byte, &value) in exponents.as_flattened_mut().iter_mut().zip(values) {
         *byte = exponent.of(value);
     }
@@ -92,6 +93,7 @@ pub(super) fn decode<W: Word>(
         &mut scratch.chosen[..words],
     );
     let (exponents, mut left_len) = (&mut scratch.exponents, values.len());
+    exponents.resize(words, [0; SPAN]);
     for _ in 0..input.fields.take(4) {
         let each = input.fields.take(exponent.width) as u8;
         chosen.fill(0);

@@ -121,9 +121,14 @@ pub(super) fn apply<W: Word>(
     )
 }
 
-/// The index of each value that the masks have. `out` needs room for all, and four more.
+/// The index of each value that the masks have.
 #[cfg_attr(optimized, inline(always))]
-fn list<'a>(changed: &[u64], out: &'a mut [u64]) -> &'a mut [u64] {
+fn list<'a>(changed: &[u64], out: &'a mut Vec<u64>) -> &'a mut [u64] {
+    let room = 4 + changed
+        .iter()
+        .map(|mask| mask.count_ones() as usize)
+        .sum::<usize>();
+    out.resize(room.max(out.len()), 0);
     let mut len = 0;
     for (index, mut mask) in changed.iter().copied().enumerate() {
         // Four are written whether the mask has them or not, so a sparse one costs no wrong guess.

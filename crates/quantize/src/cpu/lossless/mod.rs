@@ -152,8 +152,8 @@ impl Scratch {
                 .try_into()
                 .expect("the length is right"),
             chosen: vec![0; words],
-            exponents: vec![[0; SPAN]; words],
-            places: vec![0; words * SPAN + 4],
+            exponents: Vec::new(),
+            places: Vec::new(),
         }
     }
 }

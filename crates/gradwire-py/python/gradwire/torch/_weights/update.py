@@ -41,7 +41,7 @@ class Piece(NamedTuple):
     """The codec's bytes, or in the header their number."""
 
     def slices(self) -> tuple[slice, ...]:
-        return tuple(slice(*ends) for ends in self.box or [(0, size) for size in self.shape])
+        return tuple(slice(*ends) for ends in self.box or [[0, size] for size in self.shape])
 
     def size(self) -> int:
         return math.prod(each.stop - each.start for each in self.slices())
@@ -71,7 +71,7 @@ def read(update: Any) -> Part:
     data: Bytes = np.frombuffer(update, np.uint8)
     if len(data) < FRAME.size or data[: len(MAGIC)].tobytes() != MAGIC:
         raise ValueError("these bytes are not an update of gradwire's, or are cut short")
-    _, expected, version, length = FRAME.unpack_from(data)
+    _, expected, version, length = FRAME.unpack_from(data.data)
     if checksum(data[CHECKED_FROM:]) != expected:
         raise ValueError("the update is damaged or cut short: its checksum does not fit")
     if version != VERSION:
@@ -98,7 +98,7 @@ def _checked(piece: Piece) -> Piece:
         raise ValueError("a tensor has no name, or an unknown type")
     if not isinstance(shape, list) or len(shape) > 64 or any(type(n) is not int for n in shape):
         raise ValueError(f"{names[0]!r} has no shape")
-    for size, (start, end) in zip(shape, box or [(0, size) for size in shape], strict=True):
+    for size, (start, end) in zip(shape, box or [[0, size] for size in shape], strict=True):
         if not whole_number(start, "a start") <= whole_number(end, "an end") <= size < 2**48:
             raise ValueError(f"a box of {names[0]!r} does not fit its shape {shape}")
     return piece._replace(packed=whole_number(piece.packed, "a size"))
