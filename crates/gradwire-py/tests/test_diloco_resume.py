@@ -201,7 +201,7 @@ def test_a_new_site_that_loses_the_link_while_it_catches_up_never_takes_the_lead
 
         return call
 
-    both = {name: failing(getattr(Channel, name)) for name in ("call", "gather_bytes")}
+    both = {name: failing(getattr(Channel, name)) for name in ("call", "gather_json")}
     with mock.patch.multiple(Channel, **both), pytest.raises(RuntimeError, match="link is down"):
         sites.synchronize()
     model, _, sites = restarted(through_a_file(sites.state_dict()))
