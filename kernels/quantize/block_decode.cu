@@ -5,7 +5,7 @@
 // variant f64: ELEMENT=double
 #include "blocks.cuh"
 
-template <bool SEVERAL> INLINE void run(const Table& table, const Inputs& inputs, Element* values) {
+template <bool SEVERAL, bool OWN_TABLES = false> INLINE void run(const Table& table, const Inputs& inputs, Element* values) {
     const Warp warp = this_warp();
     if (warp.index >= table.workers) return;
     Block block = block_of(table, table.find(warp.index), warp.index, inputs.context);
@@ -13,7 +13,7 @@ template <bool SEVERAL> INLINE void run(const Table& table, const Inputs& inputs
         const u8* next = inputs.packed + block.packed_offset + block.bytes();
         if (block.left > int(BLOCK)) prefetch_packed(next, block);
         Wide v[HELD];
-        float bound = sum_inputs<SEVERAL>(inputs, block, warp.tile, v);
+        float bound = sum_inputs<SEVERAL, OWN_TABLES>(inputs, block, warp.tile, v);
         if (SEVERAL && inputs.accumulate) add_block(block.in(values), block.len(), v), bound = UNBOUNDED;
         store_block(block.in(values), block.len(), v, bound);
     } while (block.next());
@@ -23,6 +23,8 @@ template <bool SEVERAL> INLINE void run(const Table& table, const Inputs& inputs
 BLOCK_KERNEL(6) decode_blocks(Table table, Inputs inputs, Element* values) { run<false>(table, inputs, values); }
 
 BLOCK_KERNEL(4) sum_blocks(Table table, Inputs inputs, Element* values) { run<true>(table, inputs, values); }
+
+BLOCK_KERNEL(3) sum_blocks_with_own_tables(Table table, Inputs inputs, Element* values) { run<true, true>(table, inputs, values); }
 
 // Must match `Team` in src/gpu/plan.rs. A team has at least the threads to give each a quad of the sum.
 constexpr u32 LARGEST_TEAM = 64 / sizeof(Wide);
@@ -44,7 +46,8 @@ extern "C" __global__ void __launch_bounds__(LARGEST_TEAM * WARP, 1) sum_blocks_
             const u8* packed = inputs.packed + input * inputs.stride;
             if (input + team < inputs.count) prefetch_packed(packed + team * inputs.stride + block.packed_offset, block);
             Wide term[HELD];
-            decode_input(packed, __shfl_sync(ALL_LANES, keys, round), block, slots[member].tile, term);
+            const float bound = decode_input(packed, __shfl_sync(ALL_LANES, keys, round), block, slots[member].tile, term);
+            if (inputs.table_stride > 0) restore_columns(term, bound, table_of(inputs, input), block);
             UNROLL for (int i = 0; i < HELD; i += 4) store_quad(slots[member].term + lane_start() + held(i), term + i);
         }
         __syncthreads();
@@ -57,7 +60,7 @@ extern "C" __global__ void __launch_bounds__(LARGEST_TEAM * WARP, 1) sum_blocks_
         __syncthreads();
     }
     values = block.in(values) + start;
-    const u32 first_factor = block.first_factor();
+    const u32 first_factor = inputs.table_stride > 0 ? NO_COLUMNS : block.first_factor();
     UNROLL for (int k = 0; k < 4; k++) {
         if (inputs.factor != 1) sum[k] *= Wide(inputs.factor);
         if (first_factor != NO_COLUMNS && start < BLOCK && finite(sum[k])) {

@@ -174,15 +174,15 @@ INLINE void divide_by_columns(float (&v)[HELD], const Context& context, const Bl
 }
 
 // Undoes that for values of up to `bound`, and returns their new bound. What is finite stays finite.
-template <class Float> INLINE float restore_columns(Float (&v)[HELD], float bound, const Context& context, const Block& block) {
+template <class Float> INLINE float restore_columns(Float (&v)[HELD], float bound, const float* table, const Block& block) {
     const u32 first = block.first_factor();
     if (in_all_lanes(first == NO_COLUMNS)) return bound;
-    const float* factors = context.columns + (first + lane_start());
+    const float* factors = table + (first + lane_start());
     bound *= LARGEST_COLUMN_FACTOR;
     if constexpr (sizeof(Float) == 8) {
         UNROLL for (int i = 0; i < HELD; i++) v[i] *= __ldg(factors + held(i));
     } else if (in_all_lanes(bound < UNBOUNDED)) {
-        multiply_by_columns(v, context.columns, first);
+        multiply_by_columns(v, table, first);
     } else {
         UNROLL for (int i = 0; i < HELD; i++) {
             if (finite(v[i])) v[i] = clamped(v[i] * __ldg(factors + held(i)));
@@ -223,9 +223,11 @@ INLINE u64 key_of_input(const Inputs& inputs, u32 input, const Block& block) {
     return key_of(mix64(seed_of(inputs.context) + input), block.index);
 }
 
+INLINE const float* table_of(const Inputs& inputs, u32 input) { return inputs.context.columns + input * inputs.table_stride; }
+
 // Without SEVERAL there is only one input, and no registers are spent on a sum.
-// Returns a bound on the sum's size.
-template <bool SEVERAL>
+// With OWN_TABLES each input has its column factors. Returns a bound on the sum's size.
+template <bool SEVERAL, bool OWN_TABLES = false>
 INLINE float sum_inputs(const Inputs& inputs, const Block& block, Tile& tile, Wide (&sum)[HELD]) {
     u64 key = block.key();
     float bound = 0;
@@ -235,7 +237,9 @@ INLINE float sum_inputs(const Inputs& inputs, const Block& block, Tile& tile, Wi
         _Pragma("unroll 1") for (u32 input = 0; input < inputs.count; input++) {
             Wide term[HELD];
             if (input > 0) key = key_of_input(inputs, input, block);
-            bound += decode_input(inputs.packed + input * inputs.stride, key, block, tile, term);
+            float own = decode_input(inputs.packed + input * inputs.stride, key, block, tile, term);
+            if constexpr (OWN_TABLES) own = restore_columns(term, own, table_of(inputs, input), block);
+            bound += own;
             UNROLL for (int i = 0; i < HELD; i++) sum[i] += term[i];
         }
     } else {
@@ -245,7 +249,7 @@ INLINE float sum_inputs(const Inputs& inputs, const Block& block, Tile& tile, Wi
         UNROLL for (int i = 0; i < HELD; i++) sum[i] *= Wide(inputs.factor);
         bound *= fabsf(float(inputs.factor));
     }
-    return restore_columns(sum, bound, inputs.context, block);
+    return OWN_TABLES ? bound : restore_columns(sum, bound, inputs.context.columns, block);
 }
 
 // Packs `v`, plus the old residual, and leaves the new one.
@@ -286,7 +290,7 @@ INLINE void encode_block(Wide (&v)[HELD], const Block& block, Residuals residual
             apply_scale(work, codes.scale, unit, rows, row_codes, first_code, tile);
             Wide decoded[HELD];
             UNROLL for (int i = 0; i < HELD; i++) decoded[i] = work[i];
-            restore_columns(decoded, 32 * 256 * fabsf(codes.scale), context, block);
+            restore_columns(decoded, 32 * 256 * fabsf(codes.scale), context.columns, block);
             UNROLL for (int i = 0; i < HELD; i++) v[i] = finite_or_zero(v[i] - decoded[i]);
         }
     }

@@ -65,6 +65,8 @@ struct Inputs {
     double factor;
     u32 count;
     u32 accumulate;
+    // The column factors between two inputs' tables, or 0 if they share one.
+    u64 table_stride;
 };
 
 INLINE bool finite(float x) { return fabsf(x) < __uint_as_float(0x7f800000); }

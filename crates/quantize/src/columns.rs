@@ -17,8 +17,9 @@ const MOST_INPUTS: usize = 1 << 16;
 /// A rotation spreads a block's error evenly, so one strong column drowns the rest of its row. With
 /// these scales, each column is divided by a power of two before it is packed, and multiplied by it
 /// afterwards. They are no part of the packed bytes. Like the seed, they must be the same for the
-/// encoder and the decoder, and for all inputs of a sum. So the senders of a sum each measure their
-/// own values, exchange the *levels* that they find, and make the same *factors* from those.
+/// encoder and the decoder. So the senders of a sum each measure their own values, exchange the
+/// *levels* that they find, and make the same *factors* from those. Or each sends its own levels
+/// along, for [`Decode::table_for_each`](crate::Decode::table_for_each).
 ///
 /// ```
 /// use quantize::{Codec, ColumnScales, Cpu, Decode, Encode, Factors, Layout, Residual};

@@ -46,11 +46,17 @@ impl fmt::Debug for Extras<'_> {
 }
 
 impl<'a> Extras<'a> {
-    fn check(self, layout: &Layout) -> Result<()> {
-        let given = match self.factors {
-            None => return Ok(()),
-            Some(Factors::Host(table)) => table.len(),
-            Some(Factors::Device(table)) => table.len(),
+    fn factors_len(self) -> Option<usize> {
+        self.factors.map(|factors| match factors {
+            Factors::Host(table) => table.len(),
+            Factors::Device(table) => table.len(),
+        })
+    }
+
+    /// The factors must be so many tables that each fit the layout.
+    fn check(self, layout: &Layout, tables: usize) -> Result<()> {
+        let Some(given) = self.factors_len().map(|len| len / tables) else {
+            return Ok(());
         };
         let ends = layout.parts().iter().map(|part| part.rows.factors_end());
         let needed = ends.max().unwrap_or(0);
@@ -123,7 +129,7 @@ impl<'a> Encode<'a> {
         packed: usize,
     ) -> Result<()> {
         self.layout.check_type::<T>()?;
-        self.extras.check(self.layout)?;
+        self.extras.check(self.layout, 1)?;
         for len in residual.into_iter().flatten() {
             check_len("the residual", self.layout.len(), len)?;
         }
@@ -149,6 +155,7 @@ pub struct Decode<'a> {
     pub(crate) inputs: usize,
     pub(crate) factor: f64,
     pub(crate) accumulate: bool,
+    table_for_each: bool,
 }
 
 impl<'a> Decode<'a> {
@@ -161,6 +168,7 @@ impl<'a> Decode<'a> {
             inputs: 1,
             factor: 1.0,
             accumulate: false,
+            table_for_each: false,
         }
     }
 
@@ -181,6 +189,22 @@ impl<'a> Decode<'a> {
         self
     }
 
+    /// With this, the column factors are one table for each input. Those have one length, and
+    /// follow each other.
+    pub fn table_for_each(self, table_for_each: bool) -> Self {
+        Self {
+            table_for_each,
+            ..self
+        }
+    }
+
+    /// How many factors lie between two inputs' tables. It is 0 if they share one.
+    pub(crate) fn table_stride(&self) -> usize {
+        let are_several = self.table_for_each && self.inputs > 1;
+        let len = self.extras.factors_len().filter(|_| are_several);
+        len.map_or(0, |len| len / self.inputs)
+    }
+
     /// Sums this many packed buffers, which follow each other in one slice. Input `i` must have
     /// been encoded with the seed plus `i`, wrapping.
     pub fn inputs(self, inputs: usize) -> Self {
@@ -199,12 +223,13 @@ impl<'a> Decode<'a> {
 
     pub(crate) fn check<T: Element>(&self, packed: usize) -> Result<()> {
         self.layout.check_type::<T>()?;
-        self.extras.check(self.layout)?;
         if self.inputs == 0 || u32::try_from(self.inputs).is_err() {
             return Err(Error::InvalidOption {
                 reason: "a decode takes 1 to 2^32 - 1 inputs",
             });
         }
+        let tables = if self.table_for_each { self.inputs } else { 1 };
+        self.extras.check(self.layout, tables)?;
         let expected = self.layout.packed_len().checked_mul(self.inputs);
         let too_large = || Error::TooLarge {
             what: format!("a sum of {} inputs", self.inputs),

@@ -101,6 +101,8 @@ pub(crate) struct Terms {
     pub(crate) seed: Seed,
     /// Whether the sum is multiplied by the collective's factor, as for a mean.
     pub(crate) scaled: bool,
+    /// Whether each input has its own table of column factors.
+    pub(crate) table_for_each: bool,
 }
 
 impl Terms {
@@ -109,6 +111,7 @@ impl Terms {
         count: 1,
         seed: Seed::Gather,
         scaled: false,
+        table_for_each: false,
     };
 
     /// One input from each sender, whose scaled sum is the result.
@@ -117,6 +120,7 @@ impl Terms {
             count,
             seed: Seed::Sender(0),
             scaled: true,
+            table_for_each: false,
         }
     }
 }

@@ -49,6 +49,7 @@ impl<'a> Options<'a> {
         let Scalars { round, factor } = self.scalars;
         let sum = Decode::new(layout)
             .inputs(terms.count)
+            .table_for_each(terms.table_for_each)
             .seed(terms.seed.of(round));
         let how = sum.factor(if terms.scaled { factor } else { 1.0 });
         let how = self.factors.map_or(how, |table| how.column_factors(table));

@@ -34,6 +34,11 @@ impl Buffer {
             bytes: start..start + len,
         }
     }
+
+    /// One of its stretches of `stride` bytes.
+    pub(crate) fn slot(self, index: usize, stride: usize) -> Region {
+        self.at(index * stride, stride)
+    }
 }
 
 /// A buffer that holds some ranges of a bucket's values, back to back.

@@ -6,6 +6,7 @@
 use std::ops::Range;
 
 use super::chunk::{Chunk, Phase, Pieces, Shelf};
+use super::columns::Own;
 use super::parcels::Parcels;
 use super::topology::Teams;
 use super::{Collective, Recipe, Topology};
@@ -127,9 +128,17 @@ impl<'a> Division<'a> {
         ]
     }
 
+    /// Set if the ranks need not agree on column scales.
+    pub(super) fn own_columns(&self) -> Option<Own<'a>> {
+        let is_a_pair = self.teams.count() == 2 && !self.teams.have_two_levels();
+        let has_one_stage = matches!(self.algorithm, Algorithm::Swap | Algorithm::ReduceScatter);
+        let own = Own(&self.bucket.columns);
+        (is_a_pair && has_one_stage && own.levels_len() > 0).then_some(own)
+    }
+
     /// Lists the phases of one chunk. Every rank gets the same number of phases, and none for a
-    /// chunk without values.
-    pub(super) fn phases(&self, index: usize) -> Result<Vec<Phase>> {
+    /// chunk without values. `is_first` tells that all earlier chunks had none.
+    pub(super) fn phases(&self, index: usize, is_first: bool) -> Result<Vec<Phase>> {
         let (recipe, stripes, chunks) = (self.recipe, self.owners.len(), self.chunks);
         let of_stripe = |stripe| recipe.piece_of_stripe((stripe, stripes), (index, chunks));
         // A reduce-scatter and an all-gather show their stripes to the caller, and residuals are
@@ -149,10 +158,11 @@ impl<'a> Division<'a> {
             return Ok(Vec::new());
         }
         let mut chunk = Chunk::new(&self.teams, self.rank, index);
+        let carried = self.own_columns().filter(|_| is_first);
         match self.algorithm {
             Algorithm::AllReduce => self.all_reduce(&mut chunk, &pieces),
-            Algorithm::Swap => self.swap(&mut chunk, &pieces),
-            Algorithm::ReduceScatter => self.reduce_scatter(&mut chunk, &pieces),
+            Algorithm::Swap => self.swap(&mut chunk, &pieces, carried),
+            Algorithm::ReduceScatter => self.reduce_scatter(&mut chunk, &pieces, carried),
             Algorithm::AllGather => self.all_gather(&mut chunk, &pieces),
             Algorithm::Broadcast { root } => self.broadcast(&mut chunk, &pieces, root),
         }?;
@@ -175,7 +185,7 @@ impl<'a> Division<'a> {
                 Terms::of_senders(self.teams.count()),
                 &received,
                 &self.residuals[1],
-                &gathered.at(slot * means.stride, means.stride),
+                &gathered.slot(slot, means.stride),
             ));
         }
         let bounds = means.bounds(pieces.owners.len());
@@ -185,8 +195,28 @@ impl<'a> Division<'a> {
         Ok(())
     }
 
-    fn swap(&self, chunk: &mut Chunk<'_>, pieces: &Pieces<'_>) -> Result<()> {
-        let slots = Slots::new(self.bucket, &self.bucket.scatter, &pieces.values)?;
+    /// Slots for the first stage, with room for the levels that they carry.
+    fn slots(&self, pieces: &Pieces<'_>, carried: Option<Own<'_>>) -> Result<Slots<'a>> {
+        let mut slots = Slots::new(self.bucket, &self.bucket.scatter, &pieces.values)?;
+        slots.stride += carried.map_or(0, Own::levels_len);
+        Ok(slots)
+    }
+
+    /// One input from each team.
+    fn terms(&self) -> Terms {
+        Terms {
+            table_for_each: self.own_columns().is_some(),
+            ..Terms::of_senders(self.teams.count())
+        }
+    }
+
+    fn swap(
+        &self,
+        chunk: &mut Chunk<'_>,
+        pieces: &Pieces<'_>,
+        carried: Option<Own<'_>>,
+    ) -> Result<()> {
+        let (slots, team) = (self.slots(pieces, carried)?, self.teams.of(self.rank));
         let sum = chunk.sum_inside_team(self.bucket, pieces, &self.input)?;
         // The buffer `both` holds the first team's pieces and then the second team's. Those two
         // halves are the inputs that the decode sums.
@@ -194,32 +224,43 @@ impl<'a> Division<'a> {
         let senders = self.teams.members.iter().flat_map(|team| &team[..seats]);
         let (senders, both): (Vec<_>, _) = (senders.copied().collect(), chunk.scratch("both"));
         if let Some(slot) = senders.iter().position(|&sender| sender == self.rank) {
+            let sent = both.slot(slot, slots.stride);
+            chunk.code(
+                carried
+                    .into_iter()
+                    .flat_map(|own| own.measure(&self.input, team, &sent)),
+            );
             chunk.code(coding::encode(
                 &slots.runs(&pieces.values[slot % seats..][..1], &sum)?,
-                Seed::Sender(self.teams.of(self.rank)),
+                Seed::Sender(team),
                 &sum,
                 Some(&self.residuals[0]),
-                &both.at(slot * slots.stride, slots.stride),
+                &sent,
             ));
         }
         let all = chunk.spread(Shelf(both, &slots.bounds(senders.len())), &senders, None);
+        chunk.code(carried.map(|own| own.expand(1 - team, &both.slot(1 - team, slots.stride))));
         let runs = slots.runs(&pieces.values, &self.output)?;
-        chunk.code(coding::decode(
-            &runs,
-            Terms::of_senders(2),
-            &all,
-            &self.output,
-        ));
+        chunk.code(coding::decode(&runs, self.terms(), &all, &self.output));
         Ok(())
     }
 
-    fn reduce_scatter(&self, chunk: &mut Chunk<'_>, pieces: &Pieces<'_>) -> Result<()> {
-        let slots = Slots::new(self.bucket, &self.bucket.scatter, &pieces.values)?;
+    fn reduce_scatter(
+        &self,
+        chunk: &mut Chunk<'_>,
+        pieces: &Pieces<'_>,
+        carried: Option<Own<'_>>,
+    ) -> Result<()> {
+        let (slots, team) = (self.slots(pieces, carried)?, self.teams.of(self.rank));
         let sum = chunk.sum_inside_team(self.bucket, pieces, &self.input)?;
+        let of_other = |buffer: Buffer| buffer.slot(1 - team, slots.stride);
+        if let Some(own) = carried {
+            chunk.code(own.measure(&self.input, team, &of_other(chunk.sent())));
+        }
         let received = chunk.send_to_owners(slots, pieces, &sum, &self.residuals[0])?;
-        let own = slots.runs(&pieces.values[self.rank..=self.rank], &self.output)?;
-        let terms = Terms::of_senders(self.teams.count());
-        chunk.code(coding::decode(&own, terms, &received, &self.output));
+        chunk.code(carried.map(|own| own.expand(1 - team, &of_other(received.buffer))));
+        let runs = slots.runs(&pieces.values[self.rank..=self.rank], &self.output)?;
+        chunk.code(coding::decode(&runs, self.terms(), &received, &self.output));
         Ok(())
     }
 

@@ -72,6 +72,11 @@ impl<'a> Chunk<'a> {
         Buffer::Scratch { name, chunk }
     }
 
+    /// The buffer whose slots [`send_to_owners`](Self::send_to_owners) sends.
+    pub(super) fn sent(&self) -> Buffer {
+        self.scratch("sent")
+    }
+
     pub(super) fn code(&mut self, codings: impl IntoIterator<Item = Coding>) {
         self.codings.extend(codings);
     }
@@ -144,7 +149,7 @@ impl<'a> Chunk<'a> {
         residual: &Values,
     ) -> Result<Region> {
         let ((values, owners), stride) = (self.relayed(pieces, self.rank), slots.stride);
-        let sent = self.scratch("sent").at(0, values.len() * stride);
+        let sent = self.sent().at(0, values.len() * stride);
         let received = self.scratch("received").at(0, self.teams.count() * stride);
         let seed = Seed::Sender(self.team);
         self.code(coding::encode(
@@ -160,12 +165,12 @@ impl<'a> Chunk<'a> {
             transfer.whole = Some((Pattern::AllToAll, sent.clone(), received.clone()));
         }
         for (slot, owner) in owners.into_iter().enumerate() {
-            transfer.send(owner, sent.buffer.at(slot * stride, stride));
+            transfer.send(owner, sent.buffer.slot(slot, stride));
         }
         if pieces.slot_of(self.rank).is_some() {
             for team in 0..self.teams.count() {
                 let relay = self.teams.relay(team, self.rank);
-                transfer.receive(relay, received.buffer.at(team * stride, stride));
+                transfer.receive(relay, received.buffer.slot(team, stride));
             }
         }
         self.end_phase(vec![transfer]);
@@ -306,24 +311,18 @@ impl<'a> Chunk<'a> {
                 .tensor(Codec::Exact, &[len])
                 .map(|all| all.build())
         };
-        let seed = Seed::Gather;
         if bucket.element != bucket.wide {
             let widened = self.scratch("wide terms").at(0, count * sum.bytes());
-            let widen = Action::Encode(bucket.element, exact(count * sum.len())?, seed);
+            let widen = Action::Encode(bucket.element, exact(count * sum.len())?, Seed::Gather);
             self.codings
                 .push(Coding::new(widen, terms, widened.clone()));
             terms = widened;
         }
-        let scaled = false;
-        let add = Action::Decode(
-            bucket.wide,
-            exact(sum.len())?,
-            Terms {
-                count,
-                seed,
-                scaled,
-            },
-        );
+        let unscaled = Terms {
+            count,
+            ..Terms::GATHERED
+        };
+        let add = Action::Decode(bucket.wide, exact(sum.len())?, unscaled);
         self.codings
             .push(Coding::new(add, terms, sum.buffer.at(0, sum.bytes())));
         Ok(())

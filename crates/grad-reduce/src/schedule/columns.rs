@@ -1,13 +1,15 @@
-//! The ranks' agreement on column scales, which comes before the chunks of a reduction.
+//! How the ranks of a reduction learn each other's column scales.
 //!
-//! Each rank measures the columns of its own values, and the measures are merged by the moves of an
-//! all-reduce. All ranks thus divide by the same factors, which need no place in a packed piece, and
-//! do not depend on how a bucket is cut.
+//! Usually they agree on them before the first chunk. Each rank measures the columns of its own
+//! values, and the measures are merged by the moves of an all-reduce. All ranks thus divide by the same
+//! factors, which need no place in a packed piece, and do not depend on how a bucket is cut.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use quantize::ColumnScales;
 
+use super::Step;
 use super::chunk::{Chunk, Phase, Shelf};
 use super::exchange::{Among, Pattern, Transfer};
 use super::topology::Teams;
@@ -19,6 +21,55 @@ const MOST_DIRECT_RANKS: usize = 4;
 /// The hosts of a grid gather each other's measures while those come to at most one part in so many of
 /// the packed bucket. That is one all-gather, where slices also take a message for each host.
 const MOST_GATHERED_SHARE: usize = 8;
+
+/// The scales of two ranks that send only one message each. An agreement would double their
+/// exchanges, so each keeps its own scales, and sends its levels at the end of its first slot.
+#[derive(Clone, Copy)]
+pub(super) struct Own<'a>(pub(super) &'a Arc<ColumnScales>);
+
+impl Own<'_> {
+    pub(super) fn levels_len(self) -> usize {
+        self.0.levels_len()
+    }
+
+    /// Where the tables of these senders lie.
+    pub(super) fn tables(self, senders: Range<usize>) -> Region {
+        let (name, chunk, len) = ("factors", 0, self.0.factors_len() * size_of::<f32>());
+        Buffer::Scratch { name, chunk }.at(senders.start * len, senders.len() * len)
+    }
+
+    /// Writes this rank's levels into a slot that it will send, and makes its table.
+    pub(super) fn measure(self, input: &Values, sender: usize, slot: &Region) -> [Coding; 2] {
+        let measure = Action::Measure(input.element, self.0.clone());
+        let values = input.buffer.at(0, input.bytes());
+        let levels = Coding::new(measure, values, self.levels_in(slot));
+        [levels, self.expand(sender, slot)]
+    }
+
+    /// Makes a sender's table from the levels in its slot.
+    pub(super) fn expand(self, sender: usize, slot: &Region) -> Coding {
+        let factors = Action::Factors(self.0.clone(), self.levels_len());
+        let table = self.tables(sender..sender + 1);
+        Coding::new(factors, self.levels_in(slot), table)
+    }
+
+    fn levels_in(self, slot: &Region) -> Region {
+        let len = self.levels_len();
+        slot.buffer.at(slot.bytes.end - len, len)
+    }
+}
+
+/// Tells the codings where to find their column factors.
+pub(super) fn give_tables(steps: &mut [Step], to_encode: &Region, to_decode: &Region) {
+    for step in steps {
+        let Step::Code(coding) = step else { continue };
+        coding.columns = match coding.action {
+            Action::Encode(..) | Action::Recode(..) => Some(to_encode.clone()),
+            Action::Decode(..) => Some(to_decode.clone()),
+            _ => None,
+        };
+    }
+}
 
 /// Returns the phases, and where they leave the table of factors.
 pub(super) fn agree(

@@ -127,12 +127,16 @@ impl Schedule {
     /// If the topology has no such rank or root, a size overflows, or plain bytes are to be reduced.
     pub fn new(recipe: &Recipe, topology: &Topology, rank: usize) -> Result<Self> {
         let division = Division::new(recipe, topology, rank)?;
-        let chunks = (0..division.chunks).map(|index| division.phases(index));
-        let mut chunks = chunks.collect::<Result<Vec<_>>>()?;
-        chunks.retain(|phases| !phases.is_empty());
+        let mut chunks = Vec::new();
+        for index in 0..division.chunks {
+            let phases = division.phases(index, chunks.is_empty())?;
+            chunks.extend((!phases.is_empty()).then_some(phases));
+        }
         let mut steps = order::interleave(chunks, recipe.pace.depth, recipe.call());
-        let scales = &recipe.bucket.columns;
-        if recipe.reduces() && scales.levels_len() > 0 {
+        let (scales, team) = (&recipe.bucket.columns, division.teams.of(rank));
+        if let Some(own) = division.own_columns() {
+            columns::give_tables(&mut steps, &own.tables(team..team + 1), &own.tables(0..2));
+        } else if recipe.reduces() && scales.levels_len() > 0 {
             let (phases, table) = columns::agree(
                 &division.teams,
                 rank,
@@ -140,11 +144,7 @@ impl Schedule {
                 &division.input,
                 recipe.layout().packed_len(),
             );
-            for step in &mut steps {
-                if let Step::Code(coding) = step {
-                    coding.columns = Some(table.clone());
-                }
-            }
+            columns::give_tables(&mut steps, &table, &table);
             steps.splice(..0, order::interleave(vec![phases], 1, recipe.call()));
         }
         Ok(Self {
@@ -154,7 +154,7 @@ impl Schedule {
                 Op::Mean => 1.0 / topology.ranks() as f64,
                 Op::Sum => 1.0,
             },
-            team: division.teams.of(rank),
+            team,
             stripe: division.stripe,
             input: division.input,
             output: division.output,

@@ -78,6 +78,22 @@ impl Topology {
         is_grid(&hosts).then_some(hosts)
     }
 
+    /// For each rank, its relay on the host of `rank`: the one there that gets its values from the
+    /// link, and hands them round. On its own host, a rank is its own relay.
+    pub fn relays_beside(&self, rank: usize) -> Vec<usize> {
+        let teams = Teams::by_host(self, true);
+        let relay = |owner| teams.relay(teams.of(rank), owner);
+        (0..self.ranks()).map(relay).collect()
+    }
+
+    /// The [relay](Self::relays_beside) of `rank` on each host.
+    pub fn relays_of(&self, rank: usize) -> Vec<usize> {
+        let teams = Teams::by_host(self, true);
+        (0..self.hosts)
+            .map(|host| teams.relay(host, rank))
+            .collect()
+    }
+
     /// The number of teams, each of which sends one packed copy of its sum.
     pub(crate) fn teams(&self, levels: Levels) -> usize {
         Teams::new(self, levels).count()
@@ -112,6 +128,10 @@ impl Teams {
             Levels::Auto => topology.hosts > 1,
             Levels::Flat => false,
         };
+        Self::by_host(topology, by_host)
+    }
+
+    fn by_host(topology: &Topology, by_host: bool) -> Self {
         let count = if by_host {
             topology.hosts
         } else {

@@ -112,9 +112,10 @@ pub(super) struct Sum<'a> {
 }
 
 impl Sum<'_> {
-    /// Whether the columns' factors can be applied as the one input is decoded.
-    fn is_plain<F: Wide>(&self) -> bool {
-        self.how.inputs == 1 && self.how.factor == 1.0 && size_of::<F>() == size_of::<f32>()
+    /// Whether the columns' factors are applied to each input, and not to the sum. For one input
+    /// alone that gives the same, and saves a pass.
+    fn scales_each_input(&self) -> bool {
+        self.how.table_stride() > 0 || (self.how.inputs == 1 && self.how.factor == 1.0)
     }
 
     /// Puts a range of a tensor into `space.values`, or a whole block into `output`.
@@ -144,17 +145,11 @@ impl Sum<'_> {
                 || sum[..len].iter_mut().for_each(|sum| *sum = *sum * factor),
             );
         }
-        if self.is_plain::<F>() {
+        if self.scales_each_input() {
             return;
         }
         if let Some([_, factors]) = part.rows.after(range.start / BLOCK).columns(self.columns) {
-            self.simd.run(
-                #[cfg_attr(optimized, inline(always))]
-                || {
-                    let pairs = sum[..len].iter_mut().zip(factors);
-                    pairs.for_each(|(sum, &factor)| *sum = sum.saturating_mul(factor));
-                },
-            );
+            multiply(self.simd, &mut sum[..len], factors);
         }
     }
 
@@ -184,12 +179,15 @@ impl Sum<'_> {
                 // The processor does not fetch these by itself, as it reads them in short bursts.
                 Lines::of(packed, 2 * unit_bytes..3 * unit_bytes).fetch_all();
                 let (packed, rows) = (&packed[..unit_bytes], part.rows.after(unit));
-                let columns = rows.columns(self.columns.filter(|_| self.is_plain::<F>()));
+                let tables = self.columns.filter(|_| self.scales_each_input());
+                let table = tables.map(|all| &all[input * self.how.table_stride()..]);
+                let columns = rows.columns(table).map(|[_, factors]| factors);
+                let is_f32 = size_of::<F>() == size_of::<f32>();
                 let mut decode = |values: &mut [f32; BLOCK]| {
                     self.simd.run(DecodeBlock {
                         width,
                         rows,
-                        columns: columns.map(|[_, factors]| factors),
+                        columns: columns.filter(|_| is_f32),
                         scratch,
                         factors,
                         keys,
@@ -199,7 +197,7 @@ impl Sum<'_> {
                     })
                 };
                 let direct = bytemuck::cast_slice_mut(values).first_chunk_mut();
-                if let Some(values) = direct.filter(|_| size_of::<F>() == size_of::<f32>()) {
+                if let Some(values) = direct.filter(|_| is_f32) {
                     return decode(values);
                 }
                 decode(&mut block.0);
@@ -210,6 +208,9 @@ impl Sum<'_> {
                         pairs.for_each(|(to, &from)| *to = F::of(from.into()));
                     },
                 );
+                if let Some(factors) = columns.filter(|_| !is_f32) {
+                    multiply(self.simd, values, factors);
+                }
             }
             Family::Cntk { .. } => self.simd.run(
                 #[cfg_attr(optimized, inline(always))]
@@ -243,6 +244,16 @@ impl<F: Wide> Source<F> for Sum<'_> {
         );
         None
     }
+}
+
+fn multiply<F: Wide>(simd: Simd, values: &mut [F], factors: &[f32; BLOCK]) {
+    simd.run(
+        #[cfg_attr(optimized, inline(always))]
+        || {
+            let pairs = values.iter_mut().zip(factors);
+            pairs.for_each(|(value, &factor)| *value = value.saturating_mul(factor));
+        },
+    );
 }
 
 pub(super) fn add<F: Wide>(simd: Simd, sum: &mut [F], term: &[F]) {

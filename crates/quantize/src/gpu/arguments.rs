@@ -65,6 +65,7 @@ pub(super) struct Inputs {
     factor: f64,
     pub(super) count: u32,
     pub(super) accumulate: u32,
+    pub(super) table_stride: u64,
 }
 
 impl Inputs {
@@ -76,6 +77,7 @@ impl Inputs {
             factor: how.factor,
             count: how.inputs as u32,
             accumulate: how.accumulate.into(),
+            table_stride: how.table_stride() as u64,
         }
     }
 

@@ -50,7 +50,9 @@ impl Call<'_> {
             let config = plan::grid(table.workers as usize, team.threads, team.shared_bytes)?;
             return self.launch(Source::BlockDecode, "sum_blocks_in_teams", config, args);
         }
-        let name = if inputs.count > 1 || inputs.accumulate != 0 {
+        let name = if inputs.table_stride > 0 {
+            "sum_blocks_with_own_tables"
+        } else if inputs.count > 1 || inputs.accumulate != 0 {
             "sum_blocks"
         } else {
             "decode_blocks"
@@ -66,7 +68,8 @@ impl Call<'_> {
         residuals: Residuals,
         packed: u64,
     ) -> Result<()> {
-        if plan::Team::new(from, inputs.count, self.gpu.shared_limit).is_some() {
+        let needs_team = plan::Team::new(from, inputs.count, self.gpu.shared_limit).is_some();
+        if needs_team || inputs.table_stride > 0 {
             let bytes = from.len() * self.element.size();
             return self.gpu.cache.with_scratch(self.stream, bytes, |sum| {
                 self.decode_blocks(from, inputs, self.flat(sum))?;

@@ -71,11 +71,14 @@ pub fn encode<T: Element>(
 pub fn decode<T: Element>(how: Decode<'_>, packed: &[u8], values: &mut [T]) -> Result<()> {
     how.check::<T>(packed.len())?;
     check_len("the output", how.layout.len(), values.len())?;
-    let table = how.extras.on_host()?;
+    let (tables, stride) = (how.extras.on_host()?, how.table_stride());
     for unit in units(how.layout) {
         let input = |i: usize| {
             let bytes = &packed[i * how.layout.packed_len()..][unit.bytes()];
-            decode_unit::<T::Wide>(&unit, how.seed.wrapping_add(i as u64), bytes)
+            let mut term = decode_unit::<T::Wide>(&unit, how.seed.wrapping_add(i as u64), bytes);
+            let own_table = tables.filter(|_| stride > 0).map(|all| &all[i * stride..]);
+            restore_columns(&unit, own_table, &mut term);
+            term
         };
         let sum = (1..how.inputs).fold(input(0), |sum, i| {
             sum.into_iter()
@@ -84,7 +87,7 @@ pub fn decode<T: Element>(how: Decode<'_>, packed: &[u8], values: &mut [T]) -> R
                 .collect()
         });
         let mut scaled = Vec::from_iter(sum.into_iter().map(|sum| sum * Float::of(how.factor)));
-        restore_columns(&unit, table, &mut scaled);
+        restore_columns(&unit, tables.filter(|_| stride == 0), &mut scaled);
         for (value, scaled) in values[unit.values()].iter_mut().zip(scaled) {
             *value = T::narrow(if how.accumulate {
                 value.widen() + scaled

@@ -114,6 +114,33 @@ pub(crate) fn a_strong_column_drowns_no_other(path: &Path) {
     }
 }
 
+pub(crate) fn each_input_may_have_a_table_of_its_own(path: &Path) {
+    let shape = [40, 301];
+    // A GPU sums 16 inputs in another kernel.
+    for inputs in [2, 16] {
+        let (mut packed, mut tables, mut layouts) = (Vec::new(), Vec::new(), Vec::new());
+        let mut mean = vec![0.0; shape[0] * shape[1]];
+        for input in 0..inputs {
+            let size = |column| if column == input { 1e3 } else { 1.0 };
+            let values = matrix::<f32>(input as u64, shape, size);
+            let (layout, own) = scaled(path, shape, &[&values]);
+            let bytes = own.encode(&layout, input as u64, &values, None);
+            let decoded = own.decode::<f32>(&layout, input as u64, &bytes);
+            (mean.iter_mut().zip(decoded)).for_each(|(sum, term)| *sum += term / inputs as f32);
+            packed.extend(bytes);
+            tables.extend(own.factors.unwrap());
+            layouts.push(layout);
+        }
+        let sum = Decode::new(&layouts[0]).inputs(inputs).table_for_each(true);
+        let all = Path {
+            factors: Some(tables),
+            ..path.clone()
+        };
+        let decoded = all.try_decode(sum.factor(1.0 / inputs as f64), &packed, &mean);
+        assert_same(&decoded.unwrap(), &mean, "the mean");
+    }
+}
+
 pub(crate) fn chance_gives_no_column_a_scale(path: &Path) {
     let shape = [64, 768];
     let noise = gaussian::<f32>(3, shape[0] * shape[1], 1.0);
