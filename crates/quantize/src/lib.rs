@@ -19,7 +19,7 @@ pub use columns::{ColumnScales, Columns};
 pub use cpu::{Cpu, InstructionSet};
 pub use element::{Element, ElementType, Wide};
 pub use error::{Error, Result};
-pub use gpu::{DeviceResidual, Gpu};
+pub use gpu::{DeviceResidual, Gpu, Lossless};
 pub use gpu_device;
 pub use half::{bf16, f16};
 pub use layout::{Layout, LayoutBuilder};

@@ -39,6 +39,12 @@ impl ValueType {
         }
     }
 
+    /// The bytes of a block, before it is packed. A packed tensor starts with the size of each of
+    /// its blocks, in 4 bytes, so stretches of whole blocks can be coded one after the other.
+    pub fn block_bytes(self) -> usize {
+        BLOCK * self.size()
+    }
+
     /// The lowest bit of the exponent, and its number of bits. A plain byte is all exponent.
     pub(crate) fn exponent(self) -> (u32, u32) {
         match self {
@@ -51,9 +57,8 @@ impl ValueType {
         }
     }
 
-    pub(crate) fn check(self, values: &[u8]) -> Result<()> {
-        let whole = values.len().next_multiple_of(self.size());
-        crate::operation::check_len("the tensor", whole, values.len())
+    pub(crate) fn check(self, bytes: usize) -> Result<()> {
+        crate::operation::check_len("the tensor", bytes.next_multiple_of(self.size()), bytes)
     }
 }
 
@@ -89,7 +94,7 @@ pub(crate) fn blocks(
     has_base: bool,
 ) -> Result<Vec<Block<'_>>> {
     let cut_short = || damaged("they are cut short");
-    let full = BLOCK * kind.size();
+    let full = kind.block_bytes();
     let (sizes, mut rest) =
         (packed.split_at_checked(4 * len.div_ceil(full))).ok_or_else(cut_short)?;
     let mut blocks = Vec::with_capacity(sizes.len() / 4);

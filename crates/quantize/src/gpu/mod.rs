@@ -7,6 +7,7 @@ mod cache;
 mod call;
 mod column_scales;
 mod columns;
+mod lossless;
 mod modules;
 mod plan;
 
@@ -17,6 +18,7 @@ use call::{Call, Values};
 use gpu_device::cudarc::driver::SyncOnDrop;
 use gpu_device::cudarc::driver::sys::CUdevice_attribute;
 use gpu_device::{CudaContext, CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, During};
+pub use lossless::Lossless;
 
 use crate::operation::{check_len, check_list};
 use crate::{Decode, Element, Encode, Error, Residual, Result, Wide};

@@ -20,6 +20,8 @@ pub(super) enum Source {
     TallEncode,
     TallDecode,
     ColumnScales,
+    LosslessEncode,
+    LosslessDecode,
 }
 
 macro_rules! ptx {
@@ -29,7 +31,7 @@ macro_rules! ptx {
 }
 
 /// In the order of [`Source`]. A recode has only wide types.
-static PTX: [&[&str]; 9] = [
+static PTX: [&[&str]; 11] = [
     ptx!("block_encode": "f32" "f64" "f16" "bf16"),
     ptx!("block_decode": "f32" "f64" "f16" "bf16"),
     ptx!("block_recode": "f32" "f64"),
@@ -39,11 +41,13 @@ static PTX: [&[&str]; 9] = [
     ptx!("tall_encode": "f32" "f64" "f16" "bf16"),
     ptx!("tall_decode": "f32" "f64" "f16" "bf16"),
     ptx!("column_scales": "f32" "f64" "f16" "bf16"),
+    &[include_str!("../../ptx/lossless_encode.ptx")],
+    &[include_str!("../../ptx/lossless_decode.ptx")],
 ];
 
 pub(super) struct Modules {
     is_ampere: bool,
-    linked: [[Slot; 4]; 9],
+    linked: [[Slot; 4]; 11],
 }
 
 #[derive(Default)]

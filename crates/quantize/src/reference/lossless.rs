@@ -9,7 +9,7 @@ use crate::{Result, ValueType};
 /// # Errors
 /// If the bytes are not those of so many values.
 pub fn apply_lossless(kind: ValueType, packed: &[u8], values: &mut [u8]) -> Result<()> {
-    kind.check(values)?;
+    kind.check(values.len())?;
     let (size, blocks) = (kind.size(), blocks(kind, packed, values.len(), true)?);
     for (block, bytes) in blocks.into_iter().zip(values.chunks_mut(BLOCK * size)) {
         let (mode, mut codes) = match block {

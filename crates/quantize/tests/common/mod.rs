@@ -4,6 +4,7 @@ pub(crate) mod agreement;
 pub(crate) mod cases;
 pub(crate) mod column_scales;
 pub(crate) mod data;
+pub(crate) mod lossless;
 pub(crate) mod path;
 pub(crate) mod quality;
 pub(crate) mod row_scales;
@@ -42,6 +43,7 @@ macro_rules! conformance {
             row_scales::a_non_finite_value_among_scaled_rows_spoils_only_its_block
             column_scales::levels_and_factors_match_the_reference
             column_scales::a_strong_column_drowns_no_other
+            column_scales::each_input_may_have_a_table_of_its_own
             column_scales::chance_gives_no_column_a_scale
             column_scales::a_scaled_column_overflows_only_if_it_did_before
             quality::the_error_is_within_1_percent_of_the_references

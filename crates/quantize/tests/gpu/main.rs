@@ -3,6 +3,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod large;
+mod lossless;
 mod pipeline;
 mod pipeline_order;
 mod pipeline_rig;

@@ -53,7 +53,7 @@ impl Cpu {
         values: &[u8],
         base: Option<&[u8]>,
     ) -> Result<Vec<u8>> {
-        kind.check(values)?;
+        kind.check(values.len())?;
         check_len(
             "the base",
             values.len(),
@@ -98,7 +98,7 @@ impl Cpu {
     }
 
     fn unpack(&self, kind: ValueType, packed: &[u8], out: &mut [u8], has_base: bool) -> Result<()> {
-        kind.check(out)?;
+        kind.check(out.len())?;
         let (len, blocks) = (out.len(), blocks(kind, packed, out.len(), has_base)?);
         let values = out.chunks_mut(TASK_BLOCKS * BLOCK * kind.size());
         let parts: Vec<_> = (blocks.chunks(TASK_BLOCKS).zip(values).map(Mutex::new)).collect();

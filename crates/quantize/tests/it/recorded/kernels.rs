@@ -35,6 +35,9 @@ impl Fields<'_> {
     }
 }
 
+/// The sizes of the fields of an `Inputs`.
+const INPUTS: [usize; 10] = [8, 8, 8, 8, 8, 8, 8, 4, 4, 8];
+
 /// Bytes that are cut into units of `unit` bytes, of which the last may be short.
 #[derive(Clone, Copy)]
 struct Area {
@@ -94,7 +97,7 @@ fn element_size(ptx: &Arc<str>) -> usize {
         ptx.starts_with(&lines.next().unwrap().unwrap())
     });
     let name = file.unwrap().file_name().into_string().unwrap();
-    let sizes = [("f16", 2), ("f32", 4), ("f64", 8)];
+    let sizes = [("f16", 2), ("f32", 4), ("f64", 8), ("lossless", 1)];
     let (_, size) = sizes
         .into_iter()
         .find(|size| name.contains(size.0))
@@ -116,6 +119,7 @@ impl Kernel<'_, '_> {
             "decode_blocks"
             | "sum_blocks"
             | "sum_blocks_in_teams"
+            | "sum_blocks_with_own_tables"
             | "decode_tiles"
             | "sum_tiles" => {
                 for tensor in self.table(0) {
@@ -187,12 +191,45 @@ impl Kernel<'_, '_> {
                         .write(table + 4 * first_factor, &vec![0; 4 * factors_len(len)]);
                 }
             }
+            "plan_lossless" => {
+                let plan = self.read_lossless();
+                self.memory
+                    .write(plan, &vec![0; 8 + 8 * self.launch.thread_blocks]);
+            }
+            "encode_lossless" => {
+                let plan = self.read_lossless();
+                self.memory.read(plan, 8 + 8 * self.launch.thread_blocks);
+                let [packed, words] = [5, 6].map(|index| self.argument(index).take(8));
+                self.memory.write(packed, &vec![0; 4 * words]);
+            }
+            "decode_lossless" => {
+                let [packed, len, values, count, refused] =
+                    [1, 2, 3, 4, 6].map(|index| self.argument(index).take(8));
+                assert!(len >= 4 * self.launch.thread_blocks);
+                self.memory.read(packed, len);
+                self.memory
+                    .write(values, &vec![0; count * self.argument(0).take(4)]);
+                self.memory.write(refused, &[0; 4]);
+            }
             other => panic!("the kernel {other} has no stand-in"),
         }
     }
 
     fn argument(&self, index: usize) -> Fields<'_> {
         Fields(&self.launch.arguments[index])
+    }
+
+    /// Reads the values and the base of a lossless encode, and gives the address of its plan.
+    fn read_lossless(&mut self) -> usize {
+        let [values, base, count, plan] = [1, 2, 3, 4].map(|index| self.argument(index).take(8));
+        assert_eq!(
+            count.div_ceil(64 * self.launch.threads),
+            self.launch.thread_blocks
+        );
+        for address in [values, base].into_iter().filter(|&address| address != 0) {
+            self.memory.read(address, count * self.argument(0).take(4));
+        }
+        plan
     }
 
     /// Uses what the `Context` at this byte of an argument points to.
@@ -202,7 +239,15 @@ impl Kernel<'_, '_> {
             self.memory.read(steps, 8);
         }
         if let Some([first, len]) = tensor.factors.filter(|_| table != 0) {
-            self.memory.read(table + 4 * first, 4 * len);
+            // Only in an `Inputs` does a `Context` come after other fields.
+            let [.., count, _, stride] = match at {
+                0 => [1; 10],
+                _ => self.argument(index).all(INPUTS),
+            };
+            for input in 0..count {
+                self.memory
+                    .read(table + 4 * (first + input * stride), 4 * len);
+            }
         }
     }
 
@@ -359,8 +404,7 @@ impl Kernel<'_, '_> {
 
     /// The packed buffers of an `Inputs`, and whether their sum is added to the output.
     fn inputs(&self, index: usize, tensor: Tensor) -> (Vec<Area>, bool) {
-        let [_, stride, .., count, accumulate] =
-            self.argument(index).all([8, 8, 8, 8, 8, 8, 8, 4, 4]);
+        let [_, stride, .., count, accumulate, _] = self.argument(index).all(INPUTS);
         let first = self.packed(index, tensor);
         let input = |input| Area {
             address: first.address + input * stride,
