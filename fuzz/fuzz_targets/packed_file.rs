@@ -53,5 +53,5 @@ fn check(bytes: Vec<u8>) {
         }
         .unwrap();
     }
-    let _ = (manifest.source).header(&mut manifest.tensors, manifest.metadata.as_ref());
+    let _ = (manifest.source).header(&mut manifest.tensors, manifest.metadata.as_ref(), 0);
 }

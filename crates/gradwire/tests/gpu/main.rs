@@ -110,6 +110,22 @@ fn unsanitized_a_file_packed_on_the_gpu_unpacks_to_the_same_bits_on_the_cpu() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn unsanitized_both_devices_write_one_lossless_file() {
+    let (sandbox, mut model) = (sandbox(), Model::mixed());
+    sandbox.save("old", &model);
+    model.tensors.get_mut("weight").unwrap().bytes[40] ^= 1;
+    (model.tensors).insert("added".into(), Tensor::noise(Dtype::BF16, &[200_000]));
+    sandbox.save("new", &model);
+    for device in ["gpu", "cpu"] {
+        sandbox.run(&format!("pack new {device} --base old --device {device}"));
+    }
+    assert!(sandbox.read("gpu") == sandbox.read("cpu"));
+    sandbox.run("unpack gpu out --base old --device gpu");
+    assert!(sandbox.load("out") == model);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn unsanitized_compare_finds_the_same_errors_on_both_devices() {
     let report: Value = sandbox().run("compare --json").parse().unwrap();
     assert_eq!(report["device"]["kind"], "gpu", "{report:#}");

@@ -6,6 +6,7 @@ mod compare;
 mod devices;
 mod interface;
 mod losses;
+mod lossless;
 mod npy;
 #[path = "../../../gpu-select/tests/support/old_file_system.rs"]
 mod old_file_system;

@@ -8,6 +8,7 @@ mod doctor;
 mod element;
 mod files;
 mod host;
+mod lossless;
 mod output;
 mod pack;
 mod pieces;
@@ -33,7 +34,7 @@ struct Cli {
 enum Command {
     /// Show each codec's size, error and speed on your gradients
     Compare(compare::Args),
-    /// Store the tensors of a file with checksums, exactly or with a lossy codec
+    /// Shrink a file of tensors without loss, to its changes from another, or with a lossy codec
     Pack(pack::Args),
     /// Restore a packed file
     Unpack(unpack::Args),

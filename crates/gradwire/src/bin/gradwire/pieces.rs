@@ -43,7 +43,7 @@ pub(crate) fn byte_pieces(tensor: &Tensor) -> impl Iterator<Item = Range<usize>>
     ranges(tensor.size(), PIECE)
 }
 
-fn ranges(len: usize, step: usize) -> impl Iterator<Item = Range<usize>> {
+pub(crate) fn ranges(len: usize, step: usize) -> impl Iterator<Item = Range<usize>> {
     (0..len)
         .step_by(step)
         .map(move |start| start..len.min(start + step))

@@ -46,16 +46,23 @@ impl<'a> Rewrite<'a> {
         tensor: &Tensor,
         layout: Option<Layout>,
     ) -> Result<Checksum> {
-        let ends = Ends {
-            rewrite: self,
-            name,
-        };
+        let ends = self.ends(name);
         match tensor.element().zip(layout) {
             Some((element, layout)) => {
                 with_element!(element, T => coder.code::<T>(&ends, tensor, &layout))
             }
             None => pass_through(&ends, tensor),
         }
+    }
+
+    pub(crate) fn ends(&'a self, name: &'a str) -> Ends<'a> {
+        let rewrite = self;
+        Ends { rewrite, name }
+    }
+
+    /// See [`Output::shorten`].
+    pub(crate) fn shorten(&mut self, name: &str, len: usize) -> Result<()> {
+        self.output.shorten(name, len)
     }
 
     pub(crate) fn into_output(self) -> Output {
@@ -70,6 +77,11 @@ pub(crate) struct Ends<'a> {
 }
 
 impl Ends<'_> {
+    /// The bytes of the tensor in the input.
+    pub(crate) fn input_len(&self) -> usize {
+        self.rewrite.input.tensors[self.name].size()
+    }
+
     pub(crate) fn read(&self, at: usize, bytes: &mut [u8]) -> Result<()> {
         let Rewrite {
             input, progress, ..

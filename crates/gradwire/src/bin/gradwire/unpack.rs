@@ -8,12 +8,12 @@ use gradwire::quantize::{Decode, Layout};
 
 use crate::device::{DeviceArg, Engine};
 use crate::distortion::Measurable;
-use crate::files::packed::Manifest;
+use crate::files::packed::{Manifest, Packing};
 use crate::files::{Checksum, Format, Hasher, Tensor, TensorFile};
 use crate::output::{Output, Target, commit};
 use crate::pieces::{Buffer, pieces};
 use crate::rewrite::{Coder, Ends, Rewrite};
-use crate::terminal;
+use crate::{lossless, terminal};
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
@@ -23,6 +23,9 @@ pub(crate) struct Args {
     /// The file to write: .safetensors or .npy by its name, or else of the kind that was packed
     #[arg(value_name = "OUT")]
     output: PathBuf,
+    /// The file that `pack` was given as its base. It may be OUT too
+    #[arg(long, value_name = "OLD")]
+    base: Option<PathBuf>,
     #[command(flatten)]
     device: DeviceArg,
 }
@@ -39,6 +42,8 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         .and_then(|extension| extension.to_str());
     let format = extension.and_then(Format::named).unwrap_or(manifest.source);
     let metadata = manifest.metadata.as_ref();
+    let base = args.base.as_deref().map(lossless::open_base).transpose()?;
+    lossless::check_base(&manifest, base.as_ref()).with_context(cannot_unpack)?;
 
     let engine = args.device.open()?;
     let output = Output::create(target, format, manifest.tensors.clone(), metadata)?;
@@ -50,7 +55,12 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         buffers: Default::default(),
     };
     for (name, tensor) in &manifest.tensors {
-        let read = rewrite.tensor(&mut decoder, name, tensor, manifest.coding(name)?);
+        let read = if manifest.codec == Packing::Lossless {
+            let base = base.as_ref().filter(|_| manifest.bases.contains_key(name));
+            lossless::unpack_tensor(&engine, &rewrite.ends(name), tensor, base)
+        } else {
+            rewrite.tensor(&mut decoder, name, tensor, manifest.coding(name)?)
+        };
         read.and_then(|checksum| checksum.verify(manifest.checksums[name]))
             .with_context(|| format!("{} at tensor {name:?}", cannot_unpack()))?;
     }

@@ -43,14 +43,16 @@ impl Format {
             .find(|format| format.name().eq_ignore_ascii_case(name))
     }
 
-    /// Gives each tensor its offset, and returns the bytes that go before the data.
+    /// Gives each tensor its offset, and returns the bytes that go before the data. A safetensors
+    /// header is padded to `least_len` bytes.
     pub(crate) fn header(
         self,
         tensors: &mut Tensors,
         metadata: Option<&Metadata>,
+        least_len: usize,
     ) -> Result<Vec<u8>> {
         match self {
-            Self::Safetensors => safetensors::header(tensors, metadata),
+            Self::Safetensors => safetensors::header(tensors, metadata, least_len),
             Self::Npy => npy::header(tensors),
         }
     }

@@ -1,6 +1,8 @@
 //! The metadata of a packed file, which `docs/packed-files.md` defines.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::str::FromStr;
 
 use anyhow::{Context, Result, ensure};
 use gradwire::quantize::{Codec, Layout};
@@ -22,16 +24,46 @@ const KEYS: [&str; 6] = [
 ];
 const CHECKSUM_KEY: &str = "gradwire.checksum";
 
+/// A file's codec.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Packing {
+    /// Its sizes depend on the values.
+    Lossless,
+    Fixed(Codec),
+}
+
+impl FromStr for Packing {
+    type Err = gradwire::quantize::Error;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        match name.eq_ignore_ascii_case("lossless") {
+            true => Ok(Self::Lossless),
+            false => name.parse().map(Self::Fixed),
+        }
+    }
+}
+
+impl fmt::Display for Packing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Lossless => f.write_str("lossless"),
+            Self::Fixed(codec) => codec.fmt(f),
+        }
+    }
+}
+
 /// All that is needed to get a file back from its packed tensors.
 #[derive(Debug)]
 pub(crate) struct Manifest {
-    pub(crate) codec: Codec,
+    pub(crate) codec: Packing,
     pub(crate) seed: u64,
     pub(crate) source: Format,
     /// The input's tensors.
     pub(crate) tensors: Tensors,
     /// The checksum of each tensor's bytes in the packed file.
     pub(crate) checksums: BTreeMap<String, Checksum>,
+    /// For each tensor that is stored as its changes, the checksum of its base.
+    pub(crate) bases: BTreeMap<String, Checksum>,
     /// The input's metadata, which is stored under one key so that it cannot collide with ours.
     pub(crate) metadata: Option<Metadata>,
     /// The tensors that the packed file holds in their own type and shape, and not as a codec's bytes.
@@ -43,14 +75,16 @@ struct Entry {
     dtype: Dtype,
     shape: Vec<usize>,
     xxh3: Checksum,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    base: Option<Checksum>,
 }
 
 impl Manifest {
     /// For packing `input`. The checksums are yet to be filled in.
-    pub(crate) fn new(input: &TensorFile, codec: Codec, seed: u64) -> Self {
+    pub(crate) fn new(input: &TensorFile, codec: Packing, seed: u64) -> Self {
         // The bytes of `exact` are those of f32, so it would double a tensor of 16 bits.
         let would_widen = |name: &&String| {
-            codec == Codec::Exact
+            codec == Packing::Fixed(Codec::Exact)
                 && matches!(input.tensors[*name].dtype(), Dtype::F16 | Dtype::BF16)
         };
         Self {
@@ -60,6 +94,7 @@ impl Manifest {
             source: input.format,
             tensors: input.tensors.clone(),
             checksums: BTreeMap::new(),
+            bases: BTreeMap::new(),
             metadata: input.metadata.clone(),
         }
     }
@@ -92,6 +127,7 @@ impl Manifest {
             source: Format::named(source).context("its source format is unknown")?,
             tensors: Tensors::new(),
             checksums: BTreeMap::new(),
+            bases: BTreeMap::new(),
             metadata: serde_json::from_str(metadata).context("the input's metadata is invalid")?,
         };
         let entries: BTreeMap<String, Entry> =
@@ -103,6 +139,9 @@ impl Manifest {
                 manifest.unchanged.insert(name.clone());
             }
             manifest.checksums.insert(name.clone(), entry.xxh3);
+            manifest
+                .bases
+                .extend(entry.base.map(|base| (name.clone(), base)));
             manifest.tensors.insert(name, tensor);
         }
         let expected = manifest.stored_tensors()?;
@@ -111,8 +150,11 @@ impl Manifest {
                 .tensors
                 .get(name)
                 .with_context(|| format!("tensor {name:?} is missing"))?;
+            let may_be_shorter = manifest.codec == Packing::Lossless;
+            let is_shorter = stored.dtype() == Dtype::U8
+                && (manifest.tensors[name].table_len()..expected.size()).contains(&stored.size());
             ensure!(
-                stored.is_like(expected),
+                stored.is_like(expected) || (may_be_shorter && is_shorter),
                 "tensor {name:?} is {stored}, and should be {expected}"
             );
         }
@@ -127,22 +169,25 @@ impl Manifest {
 
     /// How the file encodes one of the input's tensors, unless it holds it in its own type.
     fn layout(&self, name: &str) -> Result<Option<Layout>> {
-        if self.unchanged.contains(name) {
-            return Ok(None);
+        match self.codec {
+            Packing::Fixed(codec) if !self.unchanged.contains(name) => {
+                self.tensors[name].layout(codec)
+            }
+            _ => Ok(None),
         }
-        self.tensors[name].layout(self.codec)
     }
 
     /// The same, unless the stored bytes are the tensor's own. Those are copied and not coded,
     /// since a device's arithmetic may change the bits of a NaN.
     pub(crate) fn coding(&self, name: &str) -> Result<Option<Layout>> {
         let is_copy = |layout: &Layout| {
-            self.codec == Codec::Exact && layout.packed_len() == self.tensors[name].size()
+            self.codec == Packing::Fixed(Codec::Exact)
+                && layout.packed_len() == self.tensors[name].size()
         };
         Ok(self.layout(name)?.filter(|layout| !is_copy(layout)))
     }
 
-    /// The tensors as the packed file holds them.
+    /// The tensors as the packed file holds them. Those of the lossless codec may be shorter.
     pub(crate) fn stored_tensors(&self) -> Result<Tensors> {
         let stored = |(name, tensor): (&String, &Tensor)| {
             let layout = self
@@ -150,6 +195,9 @@ impl Manifest {
                 .with_context(|| format!("tensor {name:?}"))?;
             let stored = match layout {
                 Some(layout) => Tensor::new(Dtype::U8, &[layout.packed_len()])?,
+                None if self.codec == Packing::Lossless => {
+                    Tensor::new(Dtype::U8, &[tensor.table_len() + tensor.size()])?
+                }
                 None => tensor.clone(),
             };
             Ok((name.clone(), stored))
@@ -163,12 +211,13 @@ impl Manifest {
                 dtype: tensor.dtype(),
                 shape: tensor.shape().to_vec(),
                 xxh3: self.checksums.get(name).copied().unwrap_or_default(),
+                base: self.bases.get(name).copied(),
             };
             (name, entry)
         });
         let values = [
             VERSIONS[VERSIONS.len() - 1],
-            self.codec.name(),
+            &self.codec.to_string(),
             &self.seed.to_string(),
             self.source.name(),
             &serde_json::to_string(&BTreeMap::from_iter(entries))?,

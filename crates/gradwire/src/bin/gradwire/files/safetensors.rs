@@ -76,7 +76,11 @@ struct Header<'a> {
     tensors: BTreeMap<&'a str, TensorInfo>,
 }
 
-pub(super) fn header(tensors: &mut Tensors, metadata: Option<&Metadata>) -> Result<Vec<u8>> {
+pub(super) fn header(
+    tensors: &mut Tensors,
+    metadata: Option<&Metadata>,
+    least_len: usize,
+) -> Result<Vec<u8>> {
     // Wide types go first, so that every tensor is aligned for readers that map the file.
     let mut order: Vec<_> = tensors.iter_mut().collect();
     order.sort_by_key(|(_, tensor)| Reverse(tensor.dtype()));
@@ -101,6 +105,7 @@ pub(super) fn header(tensors: &mut Tensors, metadata: Option<&Metadata>) -> Resu
         len <= HEADER_LIMIT,
         "its header would have {len} bytes, and the limit is {HEADER_LIMIT}; split the input"
     );
+    let len = len.max(least_len.saturating_sub(LENGTH_BYTES as usize));
     text.resize(len, b' ');
     Ok([&(len as u64).to_le_bytes(), &text[..]].concat())
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use anyhow::{Context, Result, ensure};
-use gradwire::quantize::{Codec, ElementType, Layout};
+use gradwire::quantize::{Codec, ElementType, Layout, ValueType};
 use safetensors::Dtype;
 
 /// The limit of NumPy and of PyTorch's operations.
@@ -70,6 +70,23 @@ impl Tensor {
             Dtype::F64 => Some(ElementType::F64),
             _ => None,
         }
+    }
+
+    /// How the lossless codec reads it.
+    pub(crate) fn value_type(&self) -> ValueType {
+        match self.dtype {
+            Dtype::F32 => ValueType::F32,
+            Dtype::BF16 => ValueType::Bf16,
+            Dtype::F16 => ValueType::F16,
+            Dtype::F8_E4M3 => ValueType::F8E4M3,
+            Dtype::F8_E5M2 => ValueType::F8E5M2,
+            _ => ValueType::Bytes,
+        }
+    }
+
+    /// The bytes in which the lossless codec gives the sizes of its blocks.
+    pub(crate) fn table_len(&self) -> usize {
+        4 * self.size().div_ceil(self.value_type().block_bytes())
     }
 
     /// How it is packed, unless it passes through.

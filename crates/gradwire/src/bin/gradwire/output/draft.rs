@@ -57,6 +57,10 @@ impl Draft {
             .with_context(|| self.target.cannot_write())
     }
 
+    pub(super) fn truncate(&self, size: u64) -> Result<()> {
+        (self.file.set_len(size)).with_context(|| self.target.cannot_write())
+    }
+
     fn sync(&self) -> Result<()> {
         self.file
             .sync_all()

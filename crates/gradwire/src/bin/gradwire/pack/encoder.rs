@@ -7,7 +7,6 @@ use gradwire::quantize::{Codec, Decode, Encode, Layout};
 use super::feedback::Feedback;
 use crate::device::Engine;
 use crate::distortion::{Measurable, Squares};
-use crate::files::packed::Manifest;
 use crate::files::{Checksum, Hasher, Tensor};
 use crate::pieces::{Buffer, pieces};
 use crate::rewrite::{Coder, Ends};
@@ -26,13 +25,14 @@ pub(super) struct Encoder<'a> {
 impl<'a> Encoder<'a> {
     pub(super) fn new(
         engine: &'a Engine,
-        manifest: &Manifest,
+        codec: Codec,
+        seed: u64,
         feedback: Option<Feedback<'a>>,
     ) -> Self {
         Self {
             engine,
-            codec: manifest.codec,
-            seed: manifest.seed,
+            codec,
+            seed,
             feedback,
             lost: None,
             buffers: Default::default(),
