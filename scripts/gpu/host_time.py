@@ -6,7 +6,8 @@ all-to-all, NCCL is also handed a send and a receive for every other member, as 
 real group. PyTorch does that in a loop of C++, so this needs a C compiler. An all-gather is a
 ring or a tree, whose cost to the host does not grow with its members, so a copy stands in for it.
 
-The GPU is idle at the start of each collective, so the host never waits for it.
+The GPU is idle at the start of each collective. So the host waits for it only where FSDP2's weights
+travel as changes, whose size it must learn.
 """
 
 import ctypes
@@ -23,6 +24,7 @@ import torch
 import torch.distributed as dist
 from gradwire._gradwire import Among, Recipe, Schedule
 from gradwire.torch._channel.call import Entry, Policy
+from gradwire.torch._channel.mirror import Mirror
 from gradwire.torch._channel.transport import Job, Route
 from gradwire.torch._channel.transport.link import Letters
 from gradwire.torch._channel.transport.nccl import Circles, NcclLink
@@ -50,11 +52,11 @@ MODULES: list[Sequence[tuple[int, ...]]] = [
 SEND_TO_ITSELF = """
 typedef int Message(char *, long, int, int, void *, void *);
 Message ncclSend, ncclRecv;
-int send_to_itself(char *source, char *target, long size, long count, void *group, void *stream) {
+int send_to_itself(char *from, long stride, char *to, long size, long count, void *all, void *on) {
     int failed = 0;
-    for (long at = 0; at < count * size; at += size) {
-        failed |= ncclSend(source + at, size, 0, 0, group, stream);
-        failed |= ncclRecv(target + at, size, 0, 0, group, stream);
+    for (long member = 0; member < count; member++) {
+        failed |= ncclSend(from + member * stride, size, 0, 0, all, on);
+        failed |= ncclRecv(to + member * size, size, 0, 0, all, on);
     }
     return failed;
 }
@@ -70,7 +72,7 @@ def native() -> ctypes.CDLL:
         subprocess.run(command, input=SEND_TO_ITSELF.encode(), check=True)
         ctypes.CDLL(f"{folder}/loop.so", ctypes.RTLD_GLOBAL)
     library = ctypes.CDLL(None)
-    library.send_to_itself.argtypes = [ctypes.c_size_t] * 6
+    library.send_to_itself.argtypes = [ctypes.c_size_t] * 7
     return library
 
 
@@ -82,11 +84,13 @@ class Echo:
         self.members, self.alone = members, alone
         self.where = alone._get_backend(torch.device("cuda"))._comm_ptr(), stream
 
-    def _launch(self, call: Callable[[], Any], source: int, target: int, size: int) -> Any:
+    def _launch(
+        self, call: Callable[[], Any], source: int, stride: int, target: int, size: int
+    ) -> Any:
         """Makes PyTorch's call, and adds a message of this size for each other member."""
         nccl = native()
         failed = nccl.ncclGroupStart()
-        failed |= nccl.send_to_itself(source, target, size, self.members - 1, *self.where)
+        failed |= nccl.send_to_itself(source, stride, target, size, self.members - 1, *self.where)
         work = call()
         assert not failed | nccl.ncclGroupEnd()
         return work
@@ -94,13 +98,15 @@ class Echo:
     def alltoall_base(self, output: torch.Tensor, input: torch.Tensor, *rest: Any) -> Any:
         size = input.nbytes // self.members
         call = partial(self.alone.alltoall_base, output[:size], input[:size], *rest)
-        return self._launch(call, input.data_ptr() + size, output.data_ptr() + size, size)
+        return self._launch(call, input.data_ptr() + size, size, output.data_ptr() + size, size)
 
     def alltoall(self, outputs: list[torch.Tensor], inputs: list[torch.Tensor], how: Any) -> Any:
-        """The other members' parts follow each other, and are about as long."""
+        """The others' parts follow each other and are about as long, or are all one part."""
         size = min(each.nbytes for each in inputs[1:] + outputs[1:])
         call = partial(self.alone.alltoall, outputs[:1], inputs[:1], how)
-        return self._launch(call, inputs[1].data_ptr(), outputs[1].data_ptr(), size)
+        source = inputs[1].data_ptr()
+        stride = size * (source != inputs[-1].data_ptr())
+        return self._launch(call, source, stride, outputs[1].data_ptr(), size)
 
     def _allgather_base(self, output: torch.Tensor, input: torch.Tensor, options: Any) -> Any:
         # Rank 0's own part comes first.
@@ -126,6 +132,14 @@ class FirstOfMany(NcclLink):
 
     def circles(self, schedule: Schedule) -> Circles:
         return self.echoes if self.has_groups else {}
+
+    def gather_json(self, own: Any) -> list[Any]:
+        return [own] * self.ranks
+
+    def gather_tensor(self, own: torch.Tensor) -> Callable[[], torch.Tensor]:
+        self.ranks, ranks = 1, self.ranks
+        wait, self.ranks = super().gather_tensor(own), ranks
+        return lambda: wait().repeat(ranks)
 
     def post(self, sends: Letters, receives: Letters) -> list[dist.Work]:
         pairs = [(a, b) for (_, a), (_, b) in zip(sends, receives, strict=False)]
@@ -163,6 +177,32 @@ def ddp(ranks: int, optimizer: str) -> Iterator[Call]:
             bucket = []
 
 
+class Changes:
+    """Gathers one shape of module as FSDP2 does by default, after a step at a rate of 3e-4."""
+
+    def __init__(self, link: FirstOfMany, route: Route) -> None:
+        self.link, size = link, route.schedule.stripe[1]
+        self.mirror = Mirror(link, route.schedule, size, on_gpu=False)
+        self.weights = 0.02 * torch.randn(size // 2, device="cuda")
+        self.in_backward, self.bytes_between = False, 0
+
+    def seconds(self, memory: torch.Tensor) -> float:
+        if not self.in_backward:
+            self.weights.add_(torch.randn_like(self.weights), alpha=7.5e-5)
+        own = self.weights.bfloat16()
+        whole = memory.view(own.dtype)[: self.link.ranks * len(own)]
+        torch.cuda.synchronize()
+        began = time.perf_counter()
+        with torch.cuda.stream(self.link.side):
+            sent, _ = self.mirror.gather(own, whole, self.in_backward, named_stage)
+        seconds = time.perf_counter() - began
+        torch.cuda.synchronize()
+        assert torch.equal(whole.view(self.link.ranks, -1), own.expand(self.link.ranks, -1))
+        self.bytes_between = self.bytes_between if self.in_backward else sent
+        self.in_backward = not self.in_backward
+        return seconds
+
+
 def measure(name: str, layout: Any, hosts: int, has_groups: bool, optimizer: str = "adam") -> None:
     link, began = FirstOfMany(hosts, has_groups), time.perf_counter()
     host_of, routes = [rank // SEATS for rank in range(link.ranks)], []
@@ -172,8 +212,19 @@ def measure(name: str, layout: Any, hosts: int, has_groups: bool, optimizer: str
         routes += [(call, Route(link, recipe, host_of))] * call.times_in_a_step
     planning = time.perf_counter() - began
     memory = torch.randn(2, 2 * VOCABULARY * WIDTH, device="cuda")
+    gathers = {route.schedule.stripe: route for call, route in routes if call.times_in_a_step == 2}
+    changes = {key: Changes(link, route) for key, route in gathers.items() if name == "FSDP2"}
+
+    def changes_of(call: Call, route: Route) -> Changes | None:
+        return changes.get(route.schedule.stripe) if call.collective == "all_gather" else None
+
+    def bytes_of(call: Call, route: Route) -> float:
+        own = changes_of(call, route)
+        return own.bytes_between / call.times_in_a_step if own else route.traffic[0]
 
     def seconds_of(call: Call, route: Route) -> float:
+        if own_changes := changes_of(call, route):
+            return own_changes.seconds(memory[0])
         length = sum(math.prod(entry.shape) for entry in call.entries)
         whole, stripe = memory[0].view(call.dtype)[:length], route.schedule.stripe[1]
         own = memory[1].view(call.dtype)[:stripe]
@@ -197,10 +248,10 @@ def measure(name: str, layout: Any, hosts: int, has_groups: bool, optimizer: str
         for _ in range(4 if has_groups and optimizer == "adam" else 2)
     ]
     host = statistics.median(steps[1:])
-    on_the_link = SEATS * sum(route.traffic[0] for _, route in routes) * 8 / GBIT / 1e9
+    on_the_link = SEATS * sum(bytes_of(*each) for each in routes) * 8 / GBIT / 1e9
     scratch = max(route.schedule.scratch_bytes for _, route in routes) / 2**20
     print(
-        f"{name:24} {hosts:5} {host:7.3f} {on_the_link:8.3f} {host / on_the_link:6.2f} "
+        f"{name:28} {hosts:5} {host:7.3f} {on_the_link:8.3f} {host / on_the_link:6.2f} "
         f"{planning:11.2f} {scratch:12.0f}",
         flush=True,
     )
@@ -209,8 +260,10 @@ def measure(name: str, layout: Any, hosts: int, has_groups: bool, optimizer: str
 def main(folder: str) -> None:
     dist.init_process_group("nccl", f"file://{folder}/store", rank=0, world_size=1)
     dist.all_reduce(torch.zeros(1, device="cuda"))
-    print(f"{'step':24} hosts  host s  bytes s  share  planning s  scratch MiB")
-    for name, layout in ("FSDP2", fsdp2), ("DDP", ddp):
+    print(f"{'step':28} hosts  host s  bytes s  share  planning s  scratch MiB")
+    for hosts in 8, 128:
+        measure("FSDP2", fsdp2, hosts, has_groups=True)
+    for name, layout in ("FSDP2, exact", fsdp2), ("DDP", ddp):
         for hosts in 2, 8, 128:
             measure(name, layout, hosts, has_groups=True)
         measure(f"{name}, with feedback", layout, 128, has_groups=True, optimizer="muon")

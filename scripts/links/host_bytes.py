@@ -20,8 +20,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 WIDTH, LAYERS, STEPS = 1024, 4, 3
 PACKED = LAYERS * WIDTH * 516
-MOST_BYTES_A_PARAMETER = {("FSDP2", "exact"): 2.35, ("FSDP2", "rot8"): 1.4, ("HSDP", "exact"): 0.55}
-"""By the layout and the codec of the weights, which are gathered in bf16."""
+MOST_BYTES_A_PARAMETER = {
+    ("FSDP2", "lossless"): 0.55,
+    ("FSDP2", "exact"): 2.35,
+    ("FSDP2", "rot8"): 1.4,
+    ("HSDP", "lossless"): 0.55,
+}
+"""By the layout and the codec of the weights, which are gathered in bf16. AdamW's rate is 3e-4."""
 
 
 def sent() -> int:
@@ -72,11 +77,14 @@ def check_sharded(device: str) -> None:
         model = nn.Sequential(*[nn.Linear(WIDTH, WIDTH, device=device) for _ in range(LAYERS)])
         for part in [*model, model]:
             fully_shard(part, mesh=mesh_of[layout], mp_policy=policy)
-        gradwire.torch.compress(model, weight_codec=weight_codec)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4)
+        gradwire.torch.compress(model, optimizer, weight_codec=weight_codec)
         counts = []
-        for steps in 1, STEPS:
+        for steps in 2, STEPS:
             for _ in range(steps):
                 model(torch.randn(1, WIDTH, device=device)).sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
             counts.append(sent())
         each = (counts[1] - counts[0]) / STEPS / sum(p.numel() for p in model.parameters())
         if os.environ["LOCAL_RANK"] == "0":

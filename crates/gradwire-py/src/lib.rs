@@ -35,7 +35,13 @@ mod _gradwire {
     use crate::policy::{bundle, travel};
 
     #[pymodule_export]
-    use crate::lossless::{checksum, decode_lossless, encode_lossless};
+    use crate::lossless::{
+        checksum, decode_lossless, encode_lossless, lossless_plan_len, plan_lossless,
+        write_lossless,
+    };
+
+    #[pymodule_export]
+    use crate::memory::host_memory;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

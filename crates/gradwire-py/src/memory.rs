@@ -66,6 +66,22 @@ impl Extent {
     }
 }
 
+/// The host's memory and how much of it is available, in bytes, within a container's limit.
+#[pyfunction]
+pub(crate) fn host_memory() -> (u64, u64) {
+    let mut system = sysinfo::System::new();
+    system.refresh_memory();
+    let available = system.available_memory();
+    match system.cgroup_limits() {
+        // A group's own count of free memory leaves out its page cache, which it would give up.
+        Some(group) => (
+            group.total_memory,
+            available.min(group.total_memory.saturating_sub(group.rss)),
+        ),
+        None => (system.total_memory(), available),
+    }
+}
+
 /// Refuses arguments that share memory.
 pub(crate) fn check_apart(first: Extent, second: Extent, third: Option<Extent>) -> Result<()> {
     let overlap = |Extent(a, a_len), Extent(b, b_len)| {

@@ -78,6 +78,7 @@ impl Vote {
 pub(crate) struct Schedule {
     schedule: Arc<schedule::Schedule>,
     topology: Topology,
+    rank: usize,
     /// A hash of the hosts and the number of levels, by which an engine finds its groups for them.
     #[pyo3(get)]
     arrangement: u64,
@@ -94,6 +95,7 @@ impl Schedule {
             arrangement: BuildHasherDefault::<DefaultHasher>::new().hash_one(arrangement),
             schedule: schedule.into(),
             topology,
+            rank,
         })
     }
 
@@ -132,6 +134,12 @@ impl Schedule {
     fn grid(&self) -> Option<Vec<Vec<usize>>> {
         let grid = self.topology.grid()?;
         (grid.len() == 1 || self.schedule.has_two_levels()).then_some(grid)
+    }
+
+    /// Each rank's relay on this host, and this rank's on each host.
+    fn relays(&self) -> (Vec<usize>, Vec<usize>) {
+        let (topology, rank) = (&self.topology, self.rank);
+        (topology.relays_beside(rank), topology.relays_of(rank))
     }
 
     fn steps(&self) -> Vec<PyStep> {

@@ -166,7 +166,7 @@ def test_every_pass_on_every_rank_sees_the_same_lossy_weights_and_the_masters_st
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_weights_arrive_bit_for_bit_in_their_own_size_also_when_prefetched(dtype):
     model = sharded(Net(), "fsdp", mp_policy=MixedPrecisionPolicy(param_dtype=dtype))
-    state = compress(model)
+    state = compress(model, weight_codec="exact")
     masters = [flat(whole(layer.parameters())).detach().to(dtype) for layer in model.layers]
     model.layers[0].unshard(async_op=True).wait()
     with torch.no_grad():
@@ -262,7 +262,7 @@ def test_an_adapter_finds_the_ddp_of_a_bare_model_again_and_a_rank_without_a_fil
 
 
 @pytest.mark.skipif(DEVICE == "cuda" and not find_spec("bitsandbytes"), reason="needs bitsandbytes")
-@pytest.mark.parametrize("weight_codec", ["exact", "rot8"])
+@pytest.mark.parametrize("weight_codec", ["lossless", "exact", "rot8"])
 @pytest.mark.parametrize("storage", [torch.bfloat16, torch.float32], ids=str)
 def test_qlora_computes_what_it_does_under_plain_fsdp(storage, weight_codec):
     import bitsandbytes
@@ -282,7 +282,7 @@ def test_qlora_computes_what_it_does_under_plain_fsdp(storage, weight_codec):
     assert torch.equal(outputs(True), outputs(False))
 
 
-@pytest.mark.parametrize("weight_codec", ["exact", "rot8"])
+@pytest.mark.parametrize("weight_codec", ["lossless", "exact", "rot8"])
 def test_every_bit_pattern_of_a_frozen_parameter_arrives(weight_codec):
     layer, patterns = Layer().bfloat16(), torch.arange(2**16).to(torch.int16).view(-1, 2)
     layer.codes = nn.Parameter(patterns.view(torch.bfloat16).clone(), requires_grad=False)
@@ -384,6 +384,7 @@ def test_what_cannot_be_served_is_refused_with_a_remedy():
         (TypeError, "must be a torch.nn.Module", lambda: compress(State())),
         (TypeError, "optimizer must be", lambda: compress(ddp, "rot4")),
         (ValueError, "unknown codec", lambda: compress(ddp, weight_codec="rot7")),
+        (ValueError, "'host' or 'gpu'", lambda: compress(ddp, weight_copy="disk")),
         (
             ValueError,
             "leave process_group out",

@@ -1,5 +1,8 @@
-"""The lossless codec on any array. Values on a GPU are coded by way of host memory."""
+"""The lossless codec on any array, on the device where that is."""
 
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -21,29 +24,76 @@ def bytes_of(array: Any) -> Bytes:
     return flat
 
 
-def fill(array: Any, values: Bytes) -> None:
-    """Gives a contiguous array these bytes, unless they are its own."""
-    if isinstance(array, np.ndarray) or not array.is_cuda:
-        if (own := bytes_of(array)).ctypes.data != values.ctypes.data:
-            own[:] = values
-    else:
-        import torch
-
-        array.detach().view(-1).view(torch.uint8).copy_(torch.tensor(values, device="cpu"))
-
-
-def _extent(values: Bytes) -> tuple[int, int]:
-    return values.ctypes.data, values.nbytes
+def _extent(array: Any) -> tuple[int, int]:
+    is_numpy = isinstance(array, np.ndarray)
+    return array.ctypes.data if is_numpy else array.data_ptr(), array.nbytes
 
 
 def checksum(values: Bytes) -> int:
     return _gradwire.checksum(_extent(values))
 
 
-def encode(dtype: str, values: Bytes, base: Bytes | None) -> bytes:
+def encode(dtype: str, values: Any, base: Any) -> bytes:
+    """Packs a dense array in host memory."""
     earlier = None if base is None else _extent(base)
     return _gradwire.encode_lossless(_arrays.host(), dtype, _extent(values), earlier)
 
 
-def decode(dtype: str, packed: Bytes, values: Bytes, has_base: bool) -> None:
-    _gradwire.decode_lossless(_arrays.host(), dtype, _extent(packed), _extent(values), has_base)
+def decode(dtype: str, packed: Any, values: Any, has_base: bool) -> None:
+    """Unpacks into a dense array on the device of `packed`, and waits to see if that was sound."""
+    if not getattr(values, "is_cuda", False):
+        extents = _extent(packed), _extent(values)
+        _gradwire.decode_lossless(_arrays.host(), dtype, *extents, has_base, None)
+    elif unpack_each(dtype, [(packed, values)], has_base).item():
+        raise ValueError("the packed bytes are damaged, or hold changes and need their base")
+
+
+def unpack_each(dtype: str, pairs: Sequence[tuple[Any, Any]], has_base: bool) -> Any:
+    """Unpacks each pair's first tensor into its second. A GPU is not waited for, and leaves the
+    number of blocks that it refuses in the result."""
+    if not pairs or not pairs[0][0].is_cuda:
+        for pair in pairs:
+            decode(dtype, *pair, has_base)
+        return None
+    refused = pairs[0][0].new_zeros(1, dtype=sys.modules["torch"].int32)
+    with _current_stream(refused) as place:
+        for packed, values in pairs:
+            extents = _extent(packed), _extent(values)
+            _gradwire.decode_lossless(place, dtype, *extents, has_base, _extent(refused))
+    return refused
+
+
+class Encoding:
+    """Packs a dense tensor in two steps, so that a GPU can tell the size before anyone waits."""
+
+    def __init__(self, dtype: str, values: Any, base: Any) -> None:
+        torch, plan_len = sys.modules["torch"], _gradwire.lossless_plan_len(dtype, values.nbytes)
+        self.size_if_unchanged = 4 * (plan_len - 1)
+        self._tensors = values, base
+        self._arguments = dtype, _extent(values), None if base is None else _extent(base)
+        if values.is_cuda:
+            self._plan = values.new_empty(plan_len, dtype=torch.int64)
+            with _current_stream(values) as place:
+                _gradwire.plan_lossless(place, *self._arguments, _extent(self._plan))
+        else:
+            self._bytes = np.frombuffer(encode(dtype, values, base), np.uint8)
+            self._plan = values.new_full([1], len(self._bytes), dtype=torch.int64)
+        self.size = self._plan[:1]
+        """The number of packed bytes, on the device of the values."""
+
+    def packed(self, size: int) -> Any:
+        torch, values = sys.modules["torch"], self._tensors[0]
+        if not values.is_cuda:
+            return torch.tensor(self._bytes, device="cpu")
+        words = values.new_empty(size + -size % 4, dtype=torch.uint8)
+        with _current_stream(values) as place:
+            _gradwire.write_lossless(place, *self._arguments, _extent(self._plan), _extent(words))
+        return words[:size]
+
+
+@contextmanager
+def _current_stream(tensor: Any) -> Iterator[_arrays.Place]:
+    """This codec keeps nothing for a stream, so unlike the others it may run on the caller's."""
+    cuda = sys.modules["torch"].cuda
+    with cuda.device(tensor.device):
+        yield _arrays.gpu(tensor.device.index), cuda.current_stream().cuda_stream

@@ -43,10 +43,10 @@ def encode(
     `residual` gives error feedback: it is added to the values, and then replaced by what was lost.
     It has their shape, holds float32 (float64 for float64 values), and starts as zeros.
 
-    `lossless` keeps every bit of any type, and runs on the CPU. With `base`, an earlier version of
-    the values that the receiver has too, it packs only their changes.
+    `lossless` keeps every bit of any type. With `base`, an earlier version of the values that the
+    receiver has too, it packs only their changes. On a GPU it waits to learn their size.
     """
-    if _is_lossless(codec, base):
+    if is_lossless(codec, base):
         if residual is not None:
             raise ValueError("the lossless codec loses nothing, so it takes no residual")
         return _encode_lossless(values, base)
@@ -83,8 +83,8 @@ def decode(packed: Packed[Any], *, out: Any = None, base: Any = None) -> Any:
     source = _arrays.inspect(packed.data, "the packed data", ["uint8"])
     seed = _arrays.whole_number(packed.seed, "the seed")
     shape = tuple(_arrays.whole_number(axis, "an axis") for axis in packed.shape)
-    if _is_lossless(packed.codec, base):
-        return _decode_lossless(packed, shape, out, base)
+    if is_lossless(packed.codec, base):
+        return _decode_lossless(packed, source._replace(dtype=packed.dtype, shape=shape), out, base)
     layout = Layout(packed.codec, packed.dtype, shape)
     if source.extent[1] != layout.packed_bytes:
         raise ValueError(
@@ -101,35 +101,41 @@ def decode(packed: Packed[Any], *, out: Any = None, base: Any = None) -> Any:
     return out
 
 
-def _is_lossless(codec: Any, base: Any) -> bool:
-    is_lossless = isinstance(codec, str) and codec.lower() == "lossless"
-    if base is not None and not is_lossless:
+def is_lossless(codec: Any, base: Any = None) -> bool:
+    is_named = isinstance(codec, str) and codec.lower() == "lossless"
+    if base is not None and not is_named:
         raise ValueError(f"only the lossless codec takes a base, not {codec}")
-    return is_lossless
+    return is_named
 
 
-def _bytes_like(array: Any, role: str, dtype: str, shape: tuple[int, ...]) -> _lossless.Bytes:
-    _check_shape(_arrays.inspect(array, role, [dtype]), shape, role)
-    return _lossless.bytes_of(array)
+def _check_like(array: Any, role: str, other: _arrays.CheckedArray, write: bool = False) -> None:
+    checked = _arrays.inspect(array, role, [other.dtype], write=write)
+    _arrays.check_same_device(other, checked, f"{role} and the other arrays")
+    _check_shape(checked, other.shape, role)
 
 
 def _encode_lossless(values: Any, base: Any) -> Packed[Any]:
-    _, dtype, shape, _ = _arrays.inspect(values, "the input", None)
-    earlier = None if base is None else _bytes_like(base, "the base", dtype, shape)
-    packed = _lossless.encode(dtype, _lossless.bytes_of(values), earlier)
-    data = _arrays.empty(values, [len(packed)], "uint8")
-    _lossless.fill(data, np.frombuffer(packed, np.uint8))
-    return Packed(data, "lossless", shape, dtype)
+    source = _arrays.inspect(values, "the input", None)
+    if base is not None:
+        _check_like(base, "the base", source)
+    if isinstance(values, np.ndarray):
+        data = np.frombuffer(_lossless.encode(source.dtype, values, base), np.uint8).copy()
+    else:
+        encoding = _lossless.Encoding(source.dtype, values, base)
+        data = encoding.packed(int(encoding.size))
+    return Packed(data, "lossless", source.shape, source.dtype)
 
 
-def _decode_lossless(packed: Packed[Any], shape: tuple[int, ...], out: Any, base: Any) -> Any:
-    out = _arrays.empty(packed.data, shape, packed.dtype) if out is None else out
-    _arrays.inspect(out, "the output", None, write=True)
-    values = _bytes_like(out, "the output", packed.dtype, shape)
+def _decode_lossless(packed: Packed[Any], wanted: _arrays.CheckedArray, out: Any, base: Any) -> Any:
+    out = _arrays.empty(packed.data, wanted.shape, wanted.dtype) if out is None else out
+    _check_like(out, "the output", wanted, write=True)
     if base is not None and base is not out:
-        values[:] = _bytes_like(base, "the base", packed.dtype, shape)
-    _lossless.decode(packed.dtype, _lossless.bytes_of(packed.data), values, base is not None)
-    _lossless.fill(out, values)
+        _check_like(base, "the base", wanted)
+        if wanted.device == "cpu":
+            _lossless.bytes_of(out)[:] = _lossless.bytes_of(base)
+        else:
+            out.detach().copy_(base.detach())
+    _lossless.decode(wanted.dtype, packed.data, out, base is not None)
     return out
 
 

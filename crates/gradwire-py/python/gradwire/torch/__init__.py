@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from .._gradwire import codec_name
-from .._packing import Packed, decode, encode
+from .._packing import Packed, decode, encode, is_lossless
 from . import _ddp, _fsdp
 from ._collectives import all_gather, all_reduce, reduce_scatter
 from ._ddp import hook
@@ -41,7 +41,8 @@ older.let_pickles_find(hook)
 def compress(
     model: torch.nn.Module,
     optimizer: Optimizers | None = None,
-    weight_codec: str = "exact",
+    weight_codec: str = "lossless",
+    weight_copy: str = "host",
     **settings: Any,
 ) -> State:
     """Compresses the gradients that a DDP, FSDP2 or HSDP model sends, and returns its state.
@@ -56,8 +57,10 @@ def compress(
     Args:
         model: The wrapped model, which also gives the process groups.
         optimizer: One optimizer or a list, which decides each parameter's codec; see `State`.
-        weight_codec: A lossy codec, such as `rot8`, for the trained matrices that FSDP2 gathers.
-            By default every bit of the weights arrives.
+        weight_codec: How FSDP2's weights cross between hosts. With `lossless`, each host keeps a
+            copy of the model, and only changes cross. `exact` sends them whole and needs no copy.
+            A lossy codec, such as `rot8`, packs the trained matrices.
+        weight_copy: Where that copy is: in `host` memory, or on the `gpu`, which is faster.
         settings: The other arguments of `State`.
     """
     if not isinstance(model, torch.nn.Module):
@@ -73,9 +76,12 @@ def compress(
     replicated = [e for e in kinds if isinstance(e, DistributedDataParallel) or "DDP" in kinds[e]]
     if dist.is_initialized() and dist.get_world_size() > 1:
         _check_wrappers(model, set().union(*kinds.values()), bool(sharded or replicated), optimizer)
-    weight_codec, state = codec_name(weight_codec), State(optimizer=optimizer, **settings)
+    if weight_copy not in ("host", "gpu"):
+        raise ValueError(f"weight_copy must be 'host' or 'gpu', not {weight_copy!r}")
+    weight_codec = "lossless" if is_lossless(weight_codec) else codec_name(weight_codec)
+    state = State(optimizer=optimizer, **settings)
     if sharded:
-        _fsdp.install(channel_of(state), sharded, weight_codec)
+        _fsdp.install(channel_of(state), sharded, weight_codec, weight_copy)
     if replicated:
         _ddp.install(state, replicated)
     return state

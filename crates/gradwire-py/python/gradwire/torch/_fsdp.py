@@ -15,7 +15,7 @@ from ._channel.call import Call, Entry, Policy
 from ._private_torch import FsdpGroup, Shard, shards_being_reduced, watch_fsdp_reductions
 
 
-def install(channel: Channel, modules: Sequence[Any], weight_codec: str) -> None:
+def install(channel: Channel, modules: Sequence[Any], weight_codec: str, copy_on: str) -> None:
     if not hasattr(modules[0], "set_custom_all_gather"):
         raise RuntimeError(
             f"the FSDP2 of PyTorch {torch.__version__} takes no other collectives; "
@@ -37,7 +37,7 @@ def install(channel: Channel, modules: Sequence[Any], weight_codec: str) -> None
             continue
         gradients = Gradients(channel, group)
         if not group.has_replicas:
-            module.set_custom_all_gather(Weights(channel, group, weight_codec))
+            module.set_custom_all_gather(Weights(channel, group, weight_codec, copy_on))
             module.set_custom_reduce_scatter(gradients)
         elif hasattr(module, "set_custom_all_reduce"):
             module.set_custom_all_reduce(gradients)
@@ -128,8 +128,9 @@ class Arrival(dist.Work):
 class Weights(Allocator):
     """Gathers the weights of one of FSDP's groups of parameters."""
 
-    def __init__(self, channel: Channel, group: FsdpGroup, codec: str) -> None:
+    def __init__(self, channel: Channel, group: FsdpGroup, codec: str, copy_on: str) -> None:
         self.channel, self.group, self.codec = channel, group, codec
+        self.copy_on = copy_on if codec == "lossless" else None
 
     def __call__(
         self,
@@ -141,23 +142,26 @@ class Weights(Allocator):
         channel, shard, whole = self.channel, input_tensor, output_tensor
         # With a number for `reshard_after_forward`, the backward pass gathers from a smaller group
         # what the forward pass has decoded already. To code that again would change it.
-        is_coded = self.codec != "exact" and group is self.group.shard_group
+        is_own_group = group is self.group.shard_group
+        is_coded = self.codec not in ("exact", "lossless") and is_own_group
         is_coded = is_coded and self._holds_plain_weights(shard)
-        if not is_coded:
-            shard, whole = shard.view(torch.uint8), whole.view(torch.uint8)
+        copy_on = self.copy_on if is_own_group else None
 
         def describe() -> Call:
-            shards, exact = self.group.shards(), [Entry((len(shard),), 0, "exact")]
+            # The key makes the vote fail unless all ranks keep a copy, or none does.
+            shards, exact = self.group.shards(), [Entry((shard.nbytes,), bool(copy_on), "exact")]
             entries = [*map(self._entry, shards)] if is_coded else exact
             names = tuple(each.name for each in shards[: len(entries)]) * group.size()
             own = channel.settings.policy
-            policy = Policy(self.codec, None, own.exact_below, False, own.row_scales)
+            codec, dtype = (self.codec, shard.dtype) if is_coded else ("exact", torch.uint8)
+            policy = Policy(codec, None, own.exact_below, False, own.row_scales)
             entries_by_rank = _by_rank(entries, group.size())
-            return Call("all_gather", shard.dtype, entries_by_rank, names=names, policy=policy)
+            return Call("all_gather", dtype, entries_by_rank, names=names, policy=policy)
 
         # A loaded state may bring another seed, which the ranks must agree on first.
         key = (self, group, shard.dtype, len(shard), is_coded and channel.progress.seed)
-        future = channel.gather(channel.plan(key, describe, group, shard), shard, whole, async_op)
+        plan = channel.plan(key, describe, group, shard)
+        future = channel.gather(plan, shard, whole, async_op, copy_on)
         return None if future is None else Arrival(future)
 
     def _entry(self, shard: Shard) -> Entry:

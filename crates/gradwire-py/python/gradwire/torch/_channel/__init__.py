@@ -18,6 +18,7 @@ from .._training import Stepper, told
 from .call import Call
 from .choices import Choices
 from .feedback import Residuals, Shapes
+from .mirror import Mirror
 from .plan import Plan
 from .progress import Kept, Progress
 from .replays import Replays, is_capturing
@@ -137,10 +138,9 @@ class Channel:
         # A pass is still open if an error ended it, or if all its gradients came in inner passes.
         if not self._in_pass.isdisjoint(keys):
             self.end_pass()
-        if begins := not self._in_pass:
-            if not self._is_capturing():
-                self.count_votes()
-                self._agree_on_optimizers(group, like)
+        if (begins := not self._in_pass) and not self._is_capturing():
+            self.count_votes()
+            self._agree_on_optimizers(group, like)
         self._in_pass.update(keys)
         after_backward(self._end_backward)
         return begins
@@ -155,12 +155,38 @@ class Channel:
         return self._send(plan, GRADIENTS, plan.key, input, output, in_background, poll, begins)
 
     def gather(
-        self, plan: Plan, shard: Tensor, whole: Tensor, in_background: bool
+        self, plan: Plan, shard: Tensor, whole: Tensor, in_background: bool, copy_on: str | None
     ) -> Future[Tensor] | None:
-        """Gathers weights. That is no step, and its result depends on the weights alone."""
+        """Gathers weights. That is no step, and its result depends on the weights alone. With
+        `copy_on`, hosts keep a copy of them in that kind of memory, and send only the changes."""
         if not plan.hosts:
             self._vote(plan, WEIGHTS, plan.key, None, waits=True)
+        # A CUDA graph cannot hold messages whose sizes change.
+        if copy_on and len({*plan.hosts}) > 1 and shard.numel() and not is_capturing(shard.device):
+            if plan.mirror is None:
+                plan.mirror = Mirror(plan.link, plan.coded.schedule, shard.nbytes, copy_on == "gpu")
+            if plan.mirror.fits:
+                self._gather_changes(plan, plan.mirror, shard, whole)
+                return finished(whole) if in_background else None
+            self.warn(
+                "weights",
+                "a host has too little memory for a copy of all the weights, so some travel whole "
+                "in every gather, and not as their changes",
+            )
+        elif plan.mirror:
+            plan.mirror.serves_backward = False
+        if plan.call.dtype == torch.uint8:
+            shard, whole = shard.view(torch.uint8), whole.view(torch.uint8)
         return self._send(plan, WEIGHTS, plan.key, shard, whole, in_background, None, False)
+
+    def _gather_changes(self, plan: Plan, mirror: Mirror, shard: Tensor, whole: Tensor) -> None:
+        sample = self._sample(plan, plan.coded, WEIGHTS, plan.key, False)
+        stage = sample.stage if sample else named_stage
+        between, inside = mirror.gather(shard, whole, is_in_backward(), stage)
+        self.progress.count(between, inside, plan.plain_bytes)
+        if sample:
+            sample.link_bytes = sample.link_bytes[0], between
+            sample.finish()
 
     def gather_json(self, own: Any, device: torch.device) -> list[Any]:
         """Every rank's short message. That is no step either."""

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from ..._arrays import dtype_name
 from ..._gradwire import Recipe, travel
 from .call import Call, Entry, Policy
+from .mirror import Mirror
 from .sample import Sample, Sent
 from .transport.link import Link
 from .transport.route import Route
@@ -21,6 +22,8 @@ class Plan:
         self.recipe = self._recipe(self.policy, call.entries)
         self.hosts: list[int] = []
         """Each rank's host, once the ranks have agreed on this plan."""
+        self.mirror: Mirror | None = None
+        """For weights that are gathered as their changes."""
         length = sum(math.prod(entry.shape) for entry in call.entries)
         passes = (2 if call.collective == "all_reduce" else 1) * (link.ranks - 1)
         self.plain_bytes = length * call.dtype.itemsize * passes // link.ranks

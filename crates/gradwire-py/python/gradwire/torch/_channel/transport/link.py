@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.futures import Future
 
 from ...._arrays import Place
-from ...._gradwire import Exchange, Pace, Recipe, Schedule, Vote
+from ...._gradwire import Among, Exchange, Pace, Recipe, Schedule, Vote
 
 Letters = list[tuple[int, torch.Tensor]]
 """Bytes to send or to fill, each with the other rank."""
@@ -133,6 +133,28 @@ class Link(ABC):
                 work.wait()
             for (_, place), (_, values) in zip(pieces[1], arrived, strict=True):
                 place.copy_(values)
+
+    def trade(self, sends: Letters, receives: Letters, among: Among, schedule: Schedule) -> None:
+        """Moves bytes of this device straight between the ranks of one of a schedule's levels, in
+        order with the current stream. Every rank makes the call, also with no letters."""
+        sent, arrived = ([(p, t.to(self.sends_from)) for p, t in e] for e in (sends, receives))
+        for work in self.post(sent, arrived):
+            work.wait()
+        for (_, place), (_, values) in zip(receives, arrived, strict=True):
+            if place is not values:
+                place.copy_(values)
+
+    def gather_tensor(self, own: torch.Tensor) -> Callable[[], torch.Tensor]:
+        """Starts to gather small vectors after the current stream's work. Returns the call that
+        waits for them, and gives them in host memory."""
+        own = own.to(self.sends_from)
+        gathered = own.new_empty(self.ranks * len(own))
+        plain_all_gather(gathered, own, self.group)
+        if not own.is_cuda:
+            return lambda: gathered
+        on_host = gathered.to("cpu", non_blocking=True)
+        arrived = torch.cuda.current_stream(self.device).record_event()
+        return lambda: (arrived.synchronize(), on_host)[1]
 
     def _gather(self, message: bytes) -> tuple[Callable[[], bool], Callable[[], bytes]]:
         """Starts to gather messages of one size. Gives whether they are there, and their wait."""

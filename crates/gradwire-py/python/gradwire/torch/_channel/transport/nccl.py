@@ -5,6 +5,7 @@ one collective: of all ranks, of this rank's host, or of the ranks in its seat o
 """
 
 import functools
+import itertools
 from contextlib import AbstractContextManager, nullcontext
 from weakref import WeakKeyDictionary
 
@@ -118,6 +119,21 @@ class NcclLink(Link):
             for peer, tensor in letters
         ]
         return dist.batch_isend_irecv(batch) if batch else []
+
+    def trade(self, sends: Letters, receives: Letters, among: Among, schedule: Schedule) -> None:
+        if not (sends or receives):
+            return
+        group, numbers = self.circles(schedule).get(among) or (None, {})
+        if not numbers:
+            return super().trade(sends, receives, among, schedule)
+        # An all-to-all has room for one letter to each member and one from each.
+        queues: list[list[list[torch.Tensor]]] = [[[] for _ in numbers] for _ in range(2)]
+        for side, letters in zip(queues, (receives, sends), strict=True):
+            for peer, tensor in letters:
+                side[numbers[peer]].append(tensor)
+        nothing = (sends or receives)[0][1][:0]
+        for turn in itertools.zip_longest(*queues[0], *queues[1], fillvalue=nothing):
+            dist.all_to_all([*turn[: len(numbers)]], [*turn[len(numbers) :]], group=group)
 
     def scratch(self, size: int) -> Scratch:
         if self.on_gpu and torch.cuda.is_current_stream_capturing():
