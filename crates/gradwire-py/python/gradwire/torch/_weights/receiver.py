@@ -113,6 +113,10 @@ class WeightReceiver:
         link.swap([], parts)
         return self.apply([part.numpy().data for part in parts if len(part)])
 
+    def weights(self) -> dict[str, Tensor]:
+        """All the tensors by name, for a loader that needs the unchanged ones too."""
+        return dict(self._targets())
+
     def _targets(self) -> dict[str, Tensor]:
         targets = self._kept if self._model is None else tensors.named(self._model)
         if any(map(tensors.is_sharded, targets.values())):
