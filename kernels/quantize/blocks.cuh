@@ -99,8 +99,6 @@ struct Block {
     }
 };
 
-INLINE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address))); }
-
 struct Warp {
     u64 index;
     Tile& tile;

@@ -29,6 +29,8 @@ INLINE u32 lane() {
     return index;
 }
 
+INLINE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address))); }
+
 struct f16 { u16 bits; };
 struct bf16 { u16 bits; };
 

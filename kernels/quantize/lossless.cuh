@@ -43,6 +43,12 @@ struct Values {
         else at[index] = value;
     }
 
+    // Asks for all of them at once. A multiprocessor has only this block to hide the memory's latency with.
+    INLINE void fetch() const {
+        if (at == nullptr) return;
+        ROLLED for (u32 byte = threadIdx.x * 64; byte < len * size; byte += THREADS * 64) prefetch(at + byte);
+    }
+
     // The mask of this thread's values.
     INLINE u64 present() const {
         const u32 own = len - min(len, threadIdx.x * SPAN);
@@ -61,58 +67,74 @@ template <class Visit> INLINE void for_each(u64 mask, Visit visit) {
 }
 
 // What the threads before this one have given, and what all have.
-struct Scanned { u64 before, total; };
+template <class T> struct Scanned { T before, total; };
 
 // All threads must call it, and it is a barrier for them. Zero must change nothing under `join`.
-template <class Join> INLINE Scanned scan(u64 own, Join join) {
-    __shared__ u64 of_warps[THREADS / WARP];
-    const auto up_to_lane = [&](u64 value) {
+template <class T, class Join> INLINE Scanned<T> scan(T own, Join join) {
+    __shared__ T of_warps[THREADS / WARP];
+    const auto up_to_lane = [&](T value) {
         UNROLL for (u32 distance = 1; distance < WARP; distance *= 2) {
-            const u64 earlier = __shfl_up_sync(ALL_LANES, value, distance);
+            const T earlier = __shfl_up_sync(ALL_LANES, value, distance);
             if (lane() >= distance) value = join(earlier, value);
         }
         return value;
     };
     const u32 warp = threadIdx.x / WARP;
-    const u64 in_warp = up_to_lane(own);
+    const T in_warp = up_to_lane(own);
     if (lane() == WARP - 1) of_warps[warp] = in_warp;
     __syncthreads();
-    const u64 warps = up_to_lane(of_warps[lane()]);
+    const T warps = up_to_lane(of_warps[lane()]);
     __syncthreads();
-    const u64 earlier_warps = __shfl_sync(ALL_LANES, warps, warp - 1), earlier_lanes = __shfl_up_sync(ALL_LANES, in_warp, 1);
-    return {join(warp > 0 ? earlier_warps : 0, lane() > 0 ? earlier_lanes : 0), __shfl_sync(ALL_LANES, warps, WARP - 1)};
+    const T earlier_warps = __shfl_sync(ALL_LANES, warps, warp - 1), earlier_lanes = __shfl_up_sync(ALL_LANES, in_warp, 1);
+    return {join(warp > 0 ? earlier_warps : 0, lane() > 0 ? earlier_lanes : 0), T(__shfl_sync(ALL_LANES, warps, WARP - 1))};
 }
 
-INLINE Scanned sums(u64 own) {
-    return scan(own, [](u64 a, u64 b) { return a + b; });
+// Sums of 64 bits take twice the shuffles.
+template <class T> INLINE Scanned<T> sums_as(T own) {
+    return scan(own, [](T a, T b) { return a + b; });
 }
+INLINE Scanned<u32> sums(u32 own) { return sums_as(own); }
+INLINE Scanned<u64> wide_sums(u64 own) { return sums_as(own); }
 
-// Gives each pair of values `N` bits, and each thread the masks of those for its own values. A warp reads
-// neighbouring values together, and its ballots hand them to the threads.
-template <int N, class Bits> INLINE void read_planes(const Values& first, const Values& second, u64 (&planes)[N], Bits bits_of) {
+// A few bits for each value, as a mask for each of those bits and each thread. Past the block's end they are arbitrary.
+__shared__ u64 planes[4][THREADS];
+
+// Fills the first `N` planes from each pair of values. A warp reads neighbouring values together, and its
+// ballots are the masks of its threads. `first` may be all zeros.
+template <int N, class T, class Bits> INLINE void read_planes_of(const T* first, const T* second, u32 len, Bits bits_of) {
     constexpr u32 AT_ONCE = 4;
     const u32 start = threadIdx.x / WARP * WARP * SPAN;
-    UNROLL for (int plane = 0; plane < N; plane++) planes[plane] = 0;
-    ROLLED for (u32 row = 0; row < SPAN && start + row * WARP < first.len; row += AT_ONCE) {
+    // Zeros are read from the other values and masked, since a branch would keep the loads apart.
+    const u32 kept = first == nullptr ? 0 : ~0u;
+    first = first == nullptr ? second : first;
+    __syncwarp();
+    ROLLED for (u32 row = 0; row < SPAN && start + row * WARP < len; row += AT_ONCE) {
         const u32 index = start + row * WARP + lane();
         u32 a[AT_ONCE], b[AT_ONCE];
         UNROLL for (u32 k = 0; k < AT_ONCE; k++) {
-            const u32 inside = min(index + k * WARP, first.len - 1);
-            a[k] = first.get(inside), b[k] = second.get(inside);
+            const u32 inside = min(index + k * WARP, len - 1);
+            a[k] = first[inside] & kept, b[k] = second[inside];
         }
-        UNROLL for (u32 k = 0; k < AT_ONCE; k++) {
-            const u32 bits = index + k * WARP < first.len ? bits_of(a[k], b[k]) : 0;
+        UNROLL for (u32 k = 0; k < AT_ONCE; k += 2) {
+            const u32 low = bits_of(a[k], b[k]), high = bits_of(a[k + 1], b[k + 1]);
             UNROLL for (int plane = 0; plane < N; plane++) {
-                const u64 half = __ballot_sync(ALL_LANES, bits >> plane & 1);
-                if (lane() == (row + k) / 2) planes[plane] |= half << k % 2 * WARP;
+                const u64 mask = __ballot_sync(ALL_LANES, low >> plane & 1) | u64(__ballot_sync(ALL_LANES, high >> plane & 1)) << WARP;
+                if (lane() == 0) planes[plane][threadIdx.x + (row + k) / 2] = mask;
             }
         }
     }
+    __syncwarp();
 }
 
-// The values whose bits in the first `N` planes spell this number.
-template <int N> INLINE u64 matching(const u64* planes, u32 number) {
+template <int N, class Bits> INLINE void read_planes(const Values& first, const Values& second, Bits bits_of) {
+    if (first.size == 2) read_planes_of<N>(reinterpret_cast<u16*>(first.at), reinterpret_cast<u16*>(second.at), first.len, bits_of);
+    else if (first.size == 4) read_planes_of<N>(reinterpret_cast<u32*>(first.at), reinterpret_cast<u32*>(second.at), first.len, bits_of);
+    else read_planes_of<N>(first.at, second.at, first.len, bits_of);
+}
+
+// This thread's values whose bits in the first `N` planes spell this number.
+template <int N> INLINE u64 matching(u32 number) {
     u64 mask = ~0ull;
-    UNROLL for (int plane = 0; plane < N; plane++) mask &= number >> plane & 1 ? planes[plane] : ~planes[plane];
+    UNROLL for (int plane = 0; plane < N; plane++) mask &= number >> plane & 1 ? planes[plane][threadIdx.x] : ~planes[plane][threadIdx.x];
     return mask;
 }

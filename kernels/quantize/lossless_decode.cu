@@ -53,7 +53,7 @@ struct Streams {
     INLINE Streams(const u8* unary, u32 unary_len, u32 fields_len) : unary(unary), unary_len(unary_len), fields_len(fields_len) {
         u32 own = 0;
         ROLLED for (u32 at = threadIdx.x * share(); at < min((threadIdx.x + 1) * share(), unary_len); at++) own += __popc(unary[at]);
-        const Scanned found = sums(own);
+        const auto found = sums(own);
         ones_before[threadIdx.x] = found.before, ones = found.total;
         __syncthreads();
     }
@@ -89,7 +89,7 @@ struct Streams {
     // Returns this thread's part of the subset, and sets `count` to the size of all of it.
     INLINE u64 take_subset(u64 members, u32& count) {
         const u32 own = __popcll(members);
-        const Scanned ranks = sums(own);
+        const auto ranks = sums(own);
         const u32 all = ranks.total, rank = ranks.before;
         count = 0;
         if (all == 0 || !expect(next_code < ones)) return 0;
@@ -124,7 +124,7 @@ struct Streams {
             return place;
         };
         for (u32 word = threadIdx.x; word < all / 32 + 3; word += THREADS) marked[word] = 0;
-        const Scanned places = sums(walk(0, false));
+        const auto places = wide_sums(walk(0, false));
         if (!expect(places.total <= all)) return 0;
         walk(places.before, true);
         next_code += few, next_field += few * width;
@@ -138,14 +138,11 @@ struct Streams {
 INLINE void apply_changes(Kind kind, const Values& values, Streams& in) {
     const u32 top = in.take_field(8);
     __shared__ u32 orders[CLASSES];
-    // Compute capability 7 has no registers left for these.
-    __shared__ u64 all_planes[THREADS][3];
-    u64 found[3], changed = 0, *planes = all_planes[threadIdx.x];
-    read_planes(values, values, found, [&](u32 value, u32) { return kind.class_of(value, top); });
-    UNROLL for (int plane = 0; plane < 3; plane++) planes[plane] = found[plane];
+    read_planes<3>(values, values, [&](u32, u32 value) { return kind.class_of(value, top); });
+    u64 changed = 0;
     ROLLED for (u32 each = 0; each < CLASSES; each++) {
         u32 count;
-        changed |= in.take_subset(matching<3>(planes, each) & values.present(), count);
+        changed |= in.take_subset(matching<3>(each) & values.present(), count);
         const u32 order = in.take_field(count > 0 ? 5 : 0);
         if (threadIdx.x == 0) orders[each] = order;
     }
@@ -153,14 +150,14 @@ INLINE void apply_changes(Kind kind, const Values& values, Streams& in) {
     // This thread's steps that have a code, and the bits of all their fields if those codes had no zeros.
     u32 coded = 0, least_bits = 0;
     ROLLED for (u32 each = 0; each < CLASSES; each++) {
-        const u32 own = __popcll(matching<3>(planes, each) & changed);
+        const u32 own = __popcll(matching<3>(each) & changed);
         coded += orders[each] > 0 ? own : 0, least_bits += own * max(orders[each], 1u);
     }
-    const Scanned codes = sums(coded);
+    const auto codes = sums(coded);
     if (!in.expect(codes.total <= in.ones - in.next_code)) return;
     const u32 start = coded > 0 ? in.start_of(in.next_code + codes.before) : 0;
     const u32 zeros = coded > 0 ? in.start_of(in.next_code + codes.before + coded) - start - coded : 0;
-    const Scanned bits = sums(least_bits + zeros);
+    const auto bits = sums(least_bits + zeros);
     Reader unary(in.unary, in.unary_len, start), fields = in.fields_after(bits.before);
     in.next_field += bits.total;
     for_each(changed, [&](u32 at) {
@@ -180,7 +177,7 @@ INLINE void decode_alone(Kind kind, const Values& values, Streams& in) {
         for_each(chosen, [&](u32 at) { values.set(at, exponent << kind.shift); });
         left ^= chosen;
     }
-    const Scanned ranks = sums(__popcll(left));
+    const auto ranks = sums(__popcll(left));
     Reader exponents = in.fields_after(ranks.before * kind.width);
     for_each(left, [&](u32 at) { values.set(at, exponents.take(kind.width) << kind.shift); });
     in.next_field = in.next_field + ranks.total * kind.width + 7 & ~7;
@@ -197,7 +194,7 @@ INLINE bool decode_block(Kind kind, const u8* packed, u64 packed_len, const Valu
     const auto size_of = [&](u32 block) { return Reader(packed + 4ull * block, 4, 0).take(32); };
     u64 earlier = 0;
     for (u32 block = threadIdx.x; block < blockIdx.x; block += THREADS) earlier += size_of(block);
-    const u64 start = 4ull * gridDim.x + sums(earlier).total;
+    const u64 start = 4ull * gridDim.x + wide_sums(earlier).total;
     const u32 size = size_of(blockIdx.x);
     if (start + size > packed_len || (blockIdx.x == gridDim.x - 1 && start + size < packed_len)) return false;
     packed += start;
@@ -208,6 +205,7 @@ INLINE bool decode_block(Kind kind, const u8* packed, u64 packed_len, const Valu
     }
     const u32 head = Reader(packed, size, 0).take(8 * HEAD_BYTES), mode = head & 3, unary_len = head >> 2;
     if (size < HEAD_BYTES + unary_len || mode > FROM_ZEROS || (mode == FROM_BASE && !has_base)) return false;
+    if (mode == FROM_BASE) values.fetch();
     if (mode == FROM_ZEROS) {
         for (u32 at = threadIdx.x; at < values.len; at += THREADS) values.set(at, 0);
     }

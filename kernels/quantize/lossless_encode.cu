@@ -66,14 +66,14 @@ template <bool WRITES> INLINE bool put_changes(Kind kind, const Values& old, con
     __shared__ u32 widths[CLASSES][STEP_WIDTHS], orders[CLASSES];
     if (threadIdx.x < CLASSES * STEP_WIDTHS) widths[threadIdx.x / STEP_WIDTHS][threadIdx.x % STEP_WIDTHS] = 0;
     const u32 top = top_of(kind, old);
-    u64 planes[4];
-    read_planes(old, values, planes, [&](u32 before, u32 after) {
-        const u32 own_class = kind.class_of(before, top);
-        if (before != after) atomicAdd(&widths[own_class][32 - __clz(Step(kind, before, after).size_less_one)], 1);
-        return own_class | (before != after) * CLASSES;
-    });
-    const u64 changed = planes[3];
+    read_planes<4>(old, values, [&](u32 before, u32 after) { return kind.class_of(before, top) | (before != after) * CLASSES; });
+    const u64 changed = planes[3][threadIdx.x] & values.present();
     if (!__syncthreads_or(changed != 0) && old.at != nullptr) return false;
+    for_each(changed, [&](u32 at) {
+        const u32 before = old.get(at);
+        atomicAdd(&widths[kind.class_of(before, top)][32 - __clz(Step(kind, before, values.get(at)).size_less_one)], 1);
+    });
+    __syncthreads();
     if (const u32 warp = threadIdx.x / WARP; warp < CLASSES) {
         const u32 order = order_for(widths[warp]);
         if (lane() == 0) orders[warp] = order;
@@ -82,7 +82,7 @@ template <bool WRITES> INLINE bool put_changes(Kind kind, const Values& old, con
 
     out.put_field(top, 8);
     ROLLED for (u32 each = 0; each < CLASSES; each++) {
-        const u64 members = matching<3>(planes, each) & values.present();
+        const u64 members = matching<3>(each) & values.present();
         if (out.put_subset(members, members & changed) > 0) out.put_field(orders[each], 5);
     }
     out.put_codes(changed, [&](u32 at) {
@@ -108,12 +108,12 @@ template <bool WRITES> INLINE void put_alone(Kind kind, const Values& values, St
         if (rank < MOST_USUAL) usual[rank] = own;
     }
     const u32 usual_count = sums(rank < MOST_USUAL).total;
-    u64 planes[4], left = values.present();
-    read_planes(values, values, planes, [&](u32 value, u32) { return rank_of[kind.exponent(value)]; });
+    u64 left = values.present();
+    read_planes<4>(values, values, [&](u32, u32 value) { return rank_of[kind.exponent(value)]; });
 
     out.put_field(usual_count, 4);
     ROLLED for (u32 each = 0; each < usual_count; each++) {
-        const u64 chosen = matching<4>(planes, each) & left;
+        const u64 chosen = matching<4>(each) & left;
         out.put_field(usual[each], kind.width);
         out.put_subset(left, chosen);
         left ^= chosen;
@@ -136,6 +136,7 @@ template <bool WRITES> INLINE bool put_block(u32 mode, Kind kind, Values base, c
 // Adds the packed size to `plan[0]`. Each block then has its size in the low half of a word, and its head in the high.
 LOSSLESS_KERNEL plan_lossless(Kind kind, const u8* tensor, const u8* base_tensor, u64 count, u64* plan) {
     const Values values(tensor, count, kind), base(base_tensor, count, kind);
+    base.fetch(), values.fetch();
     const u32 plain = values.len * kind.size;
     u32 best = plain, head = 0;
     // Coded alone, a float keeps its sign and its mantissa, which are half of it or more.
@@ -161,10 +162,11 @@ LOSSLESS_KERNEL encode_lossless(Kind kind, const u8* tensor, const u8* base_tens
     const Values values(tensor, count, kind), base(base_tensor, count, kind);
     const u32 size = plan[1 + blockIdx.x], head = plan[1 + blockIdx.x] >> 32;
     if (size == 0) return;
+    base.fetch(), values.fetch();
     if (threadIdx.x == 0) packed[blockIdx.x] = size;
     u64 earlier = 0;
     for (u32 block = threadIdx.x; block < blockIdx.x; block += THREADS) earlier += u32(plan[1 + block]);
-    const u64 start = 4ull * gridDim.x + sums(earlier).total, first_word = min(start / 4, words);
+    const u64 start = 4ull * gridDim.x + wide_sums(earlier).total, first_word = min(start / 4, words);
     Streams<true> out = {packed + first_word, u32(min(words - first_word, u64(BLOCK + 1))), 0, u32(start % 4 * 8)};
     if (size == values.len * kind.size) return out.put_each(values.present(), 8 * kind.size, [&](u32 at) { return values.get(at); });
     out.put_field(head, 8 * HEAD_BYTES);

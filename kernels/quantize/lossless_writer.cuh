@@ -48,7 +48,7 @@ template <bool WRITES> struct Streams {
 
     // Writes `width` bits for each value of a mask.
     template <class Field> INLINE void put_each(u64 mask, u32 width, Field field_of) {
-        const Scanned ranks = sums(__popcll(mask));
+        const auto ranks = sums(__popcll(mask));
         write(0, ranks.before * width, [&](Writer&, Writer& out) { for_each(mask, [&](u32 at) { out.put(field_of(at), width); }); });
         fields += ranks.total * width;
     }
@@ -61,7 +61,7 @@ template <bool WRITES> struct Streams {
             const Code code = counted(at);
             lengths += u64(code.unary_bits) << 32 | code.width;
         });
-        const Scanned places = sums(lengths);
+        const auto places = wide_sums(lengths);
         write(places.before >> 32, places.before, [&](Writer& to_unary, Writer& to_fields) {
             for_each(mask, [&](u32 at) {
                 const Code code = code_of(at);
@@ -74,7 +74,7 @@ template <bool WRITES> struct Streams {
 
     // Returns the size of the subset.
     INLINE u32 put_subset(u64 members, u64 chosen) {
-        const Scanned both = sums(u64(__popcll(chosen)) << 32 | __popcll(members));
+        const auto both = wide_sums(u64(__popcll(chosen)) << 32 | __popcll(members));
         const u32 all = both.total, count = both.total >> 32, few = min(count, all - count);
         if (all == 0) return 0;
         const u32 shifted = count + (1 << COUNT_ORDER), count_bits = log2_of(shifted);
@@ -88,7 +88,7 @@ template <bool WRITES> struct Streams {
             const u64 marked = few < count ? members ^ chosen : chosen;
             const auto rank_of = [&](u32 place) { return u32(both.before) + __popcll(members & (1ull << place) - 1); };
             const u32 own_end = marked == 0 ? 0 : rank_of(63 - __clzll(marked)) + 1, width = gap_bits(few, all);
-            u32 next = scan(own_end, [](u64 a, u64 b) { return max(a, b); }).before;
+            u32 next = scan(own_end, [](u32 a, u32 b) { return max(a, b); }).before;
             put_codes(marked, [=](u32 at) mutable {
                 const u32 gap = rank_of(at % SPAN) - next;
                 next += gap + 1;
