@@ -28,6 +28,7 @@ from gradwire.torch._channel.mirror import Mirror
 from gradwire.torch._channel.transport import Job, Route
 from gradwire.torch._channel.transport.link import Letters
 from gradwire.torch._channel.transport.nccl import Circles, NcclLink
+from gradwire.torch._channel.windows import Windows
 from gradwire.torch._private_torch import named_stage
 
 SEATS, GBIT, DDP_BUCKET_BYTES = 8, 100, 25 * 2**20
@@ -136,10 +137,10 @@ class FirstOfMany(NcclLink):
     def gather_json(self, own: Any) -> list[Any]:
         return [own] * self.ranks
 
-    def gather_tensor(self, own: torch.Tensor) -> Callable[[], torch.Tensor]:
+    def gather_tensor(self, own: torch.Tensor) -> torch.Tensor:
         self.ranks, ranks = 1, self.ranks
-        wait, self.ranks = super().gather_tensor(own), ranks
-        return lambda: wait().repeat(ranks)
+        gathered, self.ranks = super().gather_tensor(own), ranks
+        return gathered.repeat(ranks)
 
     def post(self, sends: Letters, receives: Letters) -> list[dist.Work]:
         pairs = [(a, b) for (_, a), (_, b) in zip(sends, receives, strict=False)]
@@ -178,12 +179,13 @@ def ddp(ranks: int, optimizer: str) -> Iterator[Call]:
 
 
 class Changes:
-    """Gathers one shape of module as FSDP2 does by default, after a step at a rate of 3e-4."""
+    """Gathers one shape of module as FSDP2 does by default, after a step at a rate of 3e-4. It
+    has no window to share, which is the slowest case."""
 
     def __init__(self, link: FirstOfMany, route: Route) -> None:
         self.link, size = link, route.schedule.stripe[1]
-        self.mirror = Mirror(link, route.schedule, size, on_gpu=False)
-        self.weights = 0.02 * torch.randn(size // 2, device="cuda")
+        self.weights, self.windows = 0.02 * torch.randn(size // 2, device="cuda"), Windows()
+        self.mirror = Mirror(link, route.schedule, self.weights.bfloat16(), on_gpu=False)
         self.in_backward, self.bytes_between = False, 0
 
     def seconds(self, memory: torch.Tensor) -> float:
@@ -194,7 +196,7 @@ class Changes:
         torch.cuda.synchronize()
         began = time.perf_counter()
         with torch.cuda.stream(self.link.side):
-            sent, _ = self.mirror.gather(own, whole, self.in_backward, named_stage)
+            sent, _ = self.windows.gather(self.mirror, own, whole, self.in_backward, named_stage)
         seconds = time.perf_counter() - began
         torch.cuda.synchronize()
         assert torch.equal(whole.view(self.link.ranks, -1), own.expand(self.link.ranks, -1))

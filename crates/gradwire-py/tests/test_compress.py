@@ -284,12 +284,18 @@ def test_qlora_computes_what_it_does_under_plain_fsdp(storage, weight_codec):
 
 @pytest.mark.parametrize("weight_codec", ["lossless", "exact", "rot8"])
 def test_every_bit_pattern_of_a_frozen_parameter_arrives(weight_codec):
-    layer, patterns = Layer().bfloat16(), torch.arange(2**16).to(torch.int16).view(-1, 2)
-    layer.codes = nn.Parameter(patterns.view(torch.bfloat16).clone(), requires_grad=False)
-    model = sharded(nn.Sequential(layer), "fsdp")
-    compress(model, weight_codec=weight_codec)
-    model(batch(0).bfloat16())
-    assert torch.equal(layer.seen[0][: 2**16].view(torch.int16).cpu(), patterns.flatten())
+    patterns, seen = torch.arange(2**16).to(torch.int16), []
+    for compresses in False, True:
+        layer = Layer().bfloat16()
+        layer.codes = nn.Parameter(patterns.view(-1, 2).view(torch.bfloat16).clone(), False)
+        model = sharded(nn.Sequential(layer), "fsdp")
+        if compresses:
+            compress(model, weight_codec=weight_codec)
+        model(batch(0).bfloat16())
+        seen.append(layer.seen[0][: 2**16].view(torch.int16).cpu())
+    # On a GPU, FSDP's own copy into its buffer may change a NaN's bits.
+    stays = ~patterns.view(torch.bfloat16).isnan() | (DEVICE == "cpu")
+    assert torch.equal(*seen) and torch.equal(seen[1][stays], patterns[stays])
 
 
 @layouts

@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 from gradwire import _lossless
 from gradwire.torch import compress
-from gradwire.torch._channel import mirror
+from gradwire.torch._channel import mirror, windows
+from gradwire.torch._channel.transport import Link
 from ranks import DEVICE
 from support import flat, place_on
 from test_compress import Net, batch, sharded, whole
@@ -24,7 +25,7 @@ def masters(model, dtype=torch.bfloat16):
 
 def assert_all_passes_see_the_masters(model, dtype=torch.bfloat16, trains=True):
     expected = masters(model, dtype)
-    with torch.inference_mode(not trains):
+    with torch.set_grad_enabled(trains):
         loss = model(batch(0))
     if trains:
         loss.backward()
@@ -89,15 +90,51 @@ def test_the_backward_pass_asks_no_other_host_for_weights():
     model = sharded(Net(), "fsdp", mp_policy=BF16)
     compress(model)
     loss = model(batch(0))
-    with mock.patch.object(mirror.Mirror, "_refresh", side_effect=AssertionError):
+    with mock.patch.object(windows.Windows, "_send", side_effect=AssertionError):
         loss.backward()
 
 
-def test_weights_that_are_prefetched_or_first_used_for_inference_arrive():
+@pytest.mark.parametrize(("layers_in_a_window", "waits"), [(1, 3), (2, 2), (32, 1)])
+def test_small_layers_share_the_wait_for_their_sizes(layers_in_a_window, waits):
+    model = sharded(Net(), "fsdp", mp_policy=BF16)
+    optimizer = torch.optim.AdamW(model.parameters())
+    compress(model, optimizer)
+    counting = mock.patch.object(
+        Link, "gather_tensor", autospec=True, side_effect=Link.gather_tensor
+    )
+    with mock.patch.object(windows, "WINDOW_LAYERS", layers_in_a_window), counting as gather:
+        for _ in range(3):
+            gather.reset_mock()
+            assert_all_passes_see_the_masters(model)
+            optimizer.step()
+    assert gather.call_count == waits
+
+
+def test_a_layer_whose_changes_were_sent_ahead_in_vain_is_right_when_it_is_next_used():
     model = sharded(Net(), "fsdp", mp_policy=BF16)
     compress(model)
-    model.layers[0].unshard(async_op=True).wait()
+    used = []
+    model.forward = lambda x: [model.layers[index](x) for index in used]
+    for used[:] in [0, 1, 2], [0, 2], [0, 1, 1, 2], [1, 0], [0, 1, 2], [2]:
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter.mul_(1.01)
+            expected = masters(model)
+            model(batch(0))
+        for index in used:
+            assert torch.equal(model.layers[index].seen.pop(), expected[index])
+
+
+def test_weights_that_are_prefetched_by_hand_arrive():
+    model = sharded(Net(), "fsdp", mp_policy=BF16)
+    compress(model)
     assert_all_passes_see_the_masters(model, trains=False)
+    with torch.no_grad():
+        model.layers[0].linear.weight.mul_(1.01)
+        expected = masters(model)
+        model.layers[0].unshard(async_op=True).wait()
+        model(batch(0))
+    assert torch.equal(model.layers[0].seen[0], expected[0])
 
 
 def test_without_room_on_one_rank_all_send_whole_weights_and_the_report_says_so():

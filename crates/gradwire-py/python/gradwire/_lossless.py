@@ -45,7 +45,7 @@ def decode(dtype: str, packed: Any, values: Any, has_base: bool) -> None:
         extents = _extent(packed), _extent(values)
         _gradwire.decode_lossless(_arrays.host(), dtype, *extents, has_base, None)
     elif unpack_each(dtype, [(packed, values)], has_base).item():
-        raise ValueError("the packed bytes are damaged, or hold changes and need their base")
+        raise ValueError("the packed bytes are damaged, or hold changes and need the base")
 
 
 def unpack_each(dtype: str, pairs: Sequence[tuple[Any, Any]], has_base: bool) -> Any:

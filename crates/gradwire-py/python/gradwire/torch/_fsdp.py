@@ -3,6 +3,7 @@ HSDP the all-reduce between replicas."""
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.futures import Future
 
 from ._channel import Channel
 from ._channel.call import Call, Entry, Policy
-from ._private_torch import FsdpGroup, Shard, shards_being_reduced, watch_fsdp_reductions
+from ._private_torch import FsdpGroup, Shard, shards_being_reduced, untraced, watch_fsdp_reductions
 
 
 def install(channel: Channel, modules: Sequence[Any], weight_codec: str, copy_on: str) -> None:
@@ -26,6 +27,11 @@ def install(channel: Channel, modules: Sequence[Any], weight_codec: str, copy_on
     if not any(group.shards() for _, groups in found.values() for group in groups):
         raise ValueError("fully_shard manages none of this model's parameters")
     watch_fsdp_reductions()
+    inner = {each for module in modules for child in module.children() for each in child.modules()}
+    for root in (each for each in modules if each not in inner):
+        begin, end = (partial(untraced(_mark_pass), channel, begins) for begins in (True, False))
+        root.register_forward_pre_hook(begin, prepend=True)
+        root.register_forward_hook(end, always_call=True)
     for module, (group, *others) in found.values():
         if others:
             channel.warn(
@@ -43,6 +49,10 @@ def install(channel: Channel, modules: Sequence[Any], weight_codec: str, copy_on
             module.set_custom_all_reduce(gradients)
         else:
             group.stand_in_for_replicas(lambda ranks, own=gradients: Replicas(own, ranks))  # type: ignore[misc]
+
+
+def _mark_pass(channel: Channel, begins: bool, *_: object) -> None:
+    channel.windows.mark_pass(begins)
 
 
 def _by_rank(entries: Sequence[Entry], ranks: int) -> tuple[Entry, ...]:
@@ -161,7 +171,7 @@ class Weights(Allocator):
         # A loaded state may bring another seed, which the ranks must agree on first.
         key = (self, group, shard.dtype, len(shard), is_coded and channel.progress.seed)
         plan = channel.plan(key, describe, group, shard)
-        future = channel.gather(plan, shard, whole, async_op, copy_on)
+        future = channel.gather(plan, shard, whole, async_op, copy_on, self.group.shard_bytes)
         return None if future is None else Arrival(future)
 
     def _entry(self, shard: Shard) -> Entry:

@@ -163,6 +163,18 @@ class FsdpGroup:
     def shards(self) -> list[Shard]:
         return _shards(self.inner.fsdp_params)
 
+    def shard_bytes(self) -> torch.Tensor | None:
+        """What this rank would give to a gather now. None if no gather is due, or if a tensor
+        subclass makes that itself, which may take collectives."""
+        from torch.distributed.fsdp._fully_shard import _fsdp_collectives
+
+        managed = self.inner.fsdp_params
+        is_extended = any(hasattr(p._sharded_local_tensor, "fsdp_pre_all_gather") for p in managed)
+        if is_extended or not self.inner.is_sharded:
+            return None
+        inputs = _fsdp_collectives._get_param_all_gather_inputs(managed)
+        return torch.cat([each.view(torch.uint8) for own in inputs for each in own])
+
     def divide_factor(self) -> float | None:
         factor: float | None = self.inner.gradient_divide_factor
         return factor

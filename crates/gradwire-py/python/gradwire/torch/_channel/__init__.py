@@ -18,13 +18,14 @@ from .._training import Stepper, told
 from .call import Call
 from .choices import Choices
 from .feedback import Residuals, Shapes
-from .mirror import Mirror
+from .mirror import Mirror, Peek
 from .plan import Plan
 from .progress import Kept, Progress
 from .replays import Replays, is_capturing
 from .sample import Gauge, Sample
 from .settings import Settings
 from .transport import Job, MoverOf, Poll, Route, connect, finished
+from .windows import Windows
 
 GRADIENTS, WEIGHTS = "hook", "weights"
 """The labels of a model's gradients and of its gathered weights. Direct calls bring their own."""
@@ -49,6 +50,7 @@ class Channel:
         self.choices = Choices(settings.rule, settings.steppers, settings.policy.codec is not None)
         self.notes: dict[str, str] = {}
         """What the user was warned of, by subject."""
+        self.windows = Windows()
         self.gauges: dict[Hashable, Gauge] = {}
         self._plans: dict[Hashable, Plan] = {}
         self.residuals: dict[Hashable, Residuals] = {}
@@ -64,6 +66,7 @@ class Channel:
         """Takes other settings, or binds to another group. The step and what is owed stay."""
         self.settings = self.settings._replace(**settings)
         self._forget(list(self._plans))
+        self.windows = Windows()
         self.residuals.clear()
 
     def resume(self, progress: Progress, steppers: dict[int, Stepper]) -> None:
@@ -155,7 +158,13 @@ class Channel:
         return self._send(plan, GRADIENTS, plan.key, input, output, in_background, poll, begins)
 
     def gather(
-        self, plan: Plan, shard: Tensor, whole: Tensor, in_background: bool, copy_on: str | None
+        self,
+        plan: Plan,
+        shard: Tensor,
+        whole: Tensor,
+        in_background: bool,
+        copy_on: str | None,
+        peek: Peek | None = None,
     ) -> Future[Tensor] | None:
         """Gathers weights. That is no step, and its result depends on the weights alone. With
         `copy_on`, hosts keep a copy of them in that kind of memory, and send only the changes."""
@@ -164,7 +173,7 @@ class Channel:
         # A CUDA graph cannot hold messages whose sizes change.
         if copy_on and len({*plan.hosts}) > 1 and shard.numel() and not is_capturing(shard.device):
             if plan.mirror is None:
-                plan.mirror = Mirror(plan.link, plan.coded.schedule, shard.nbytes, copy_on == "gpu")
+                plan.mirror = Mirror(plan.link, plan.coded.schedule, shard, copy_on == "gpu", peek)
             if plan.mirror.fits:
                 self._gather_changes(plan, plan.mirror, shard, whole)
                 return finished(whole) if in_background else None
@@ -174,7 +183,7 @@ class Channel:
                 "in every gather, and not as their changes",
             )
         elif plan.mirror:
-            plan.mirror.serves_backward = False
+            self.windows.pass_over(plan.mirror)
         if plan.call.dtype == torch.uint8:
             shard, whole = shard.view(torch.uint8), whole.view(torch.uint8)
         return self._send(plan, WEIGHTS, plan.key, shard, whole, in_background, None, False)
@@ -182,7 +191,7 @@ class Channel:
     def _gather_changes(self, plan: Plan, mirror: Mirror, shard: Tensor, whole: Tensor) -> None:
         sample = self._sample(plan, plan.coded, WEIGHTS, plan.key, False)
         stage = sample.stage if sample else named_stage
-        between, inside = mirror.gather(shard, whole, is_in_backward(), stage)
+        between, inside = self.windows.gather(mirror, shard, whole, is_in_backward(), stage)
         self.progress.count(between, inside, plan.plain_bytes)
         if sample:
             sample.link_bytes = sample.link_bytes[0], between

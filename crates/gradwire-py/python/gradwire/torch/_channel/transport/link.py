@@ -144,17 +144,11 @@ class Link(ABC):
             if place is not values:
                 place.copy_(values)
 
-    def gather_tensor(self, own: torch.Tensor) -> Callable[[], torch.Tensor]:
-        """Starts to gather small vectors after the current stream's work. Returns the call that
-        waits for them, and gives them in host memory."""
+    def gather_tensor(self, own: torch.Tensor) -> torch.Tensor:
+        """Gathers small vectors after the current stream's work, and waits for them on the host."""
         own = own.to(self.sends_from)
-        gathered = own.new_empty(self.ranks * len(own))
-        plain_all_gather(gathered, own, self.group)
-        if not own.is_cuda:
-            return lambda: gathered
-        on_host = gathered.to("cpu", non_blocking=True)
-        arrived = torch.cuda.current_stream(self.device).record_event()
-        return lambda: (arrived.synchronize(), on_host)[1]
+        plain_all_gather(gathered := own.new_empty(self.ranks * len(own)), own, self.group)
+        return gathered.cpu()
 
     def _gather(self, message: bytes) -> tuple[Callable[[], bool], Callable[[], bytes]]:
         """Starts to gather messages of one size. Gives whether they are there, and their wait."""
