@@ -1,6 +1,6 @@
 """TRL's GRPO trains a small model on one host, and a worker generates for it on another.
 
-    python with_trl.py worker 10.0.0.2    # on the host with that address
+    python with_trl.py worker 10.0.0.2    # first, on the host with that address
     python with_trl.py trainer 10.0.0.2
 
 The worker gets the trainer's weights before each batch, and both sides compare their hashes. The

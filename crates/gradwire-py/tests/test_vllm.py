@@ -62,6 +62,8 @@ def test_a_fused_layer_of_vllm_gets_the_one_part_that_changed(tmp_path, monkeypa
     from vllm.model_executor.model_loader import get_model
     from vllm.model_executor.model_loader.reload.inplace import reload_weights
 
+    # Only the kernels need Triton, and none runs here.
+    monkeypatch.setattr("vllm.platforms.cpu.CpuPlatform.check_and_update_config", lambda *_: None)
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2}
     trained = LlamaForCausalLM(LlamaConfig(vocab_size=64, num_hidden_layers=1, **sizes))
     trained.save_pretrained(tmp_path / "model")
