@@ -61,14 +61,16 @@ INLINE u32 order_for(const u32 (&counts)[STEP_WIDTHS]) {
     return best;
 }
 
-// Returns false, and writes nothing, if there is a base and the values equal it.
-template <bool WRITES> INLINE bool put_changes(Kind kind, const Values& old, const Values& values, Streams<WRITES>& out) {
-    __shared__ u32 widths[CLASSES][STEP_WIDTHS], orders[CLASSES];
+// How a block's changes are coded. The plan keeps this, so that it is worked out only once.
+struct alignas(8) Choices { u8 orders[CLASSES]; };
+__shared__ Choices choices;
+__shared__ u32 chosen_top;
+
+// Leaves the order of each class in `choices`.
+INLINE void choose_orders(Kind kind, const Values& old, const Values& values, u64 changed, u32 top) {
+    __shared__ u32 widths[CLASSES][STEP_WIDTHS];
     if (threadIdx.x < CLASSES * STEP_WIDTHS) widths[threadIdx.x / STEP_WIDTHS][threadIdx.x % STEP_WIDTHS] = 0;
-    const u32 top = top_of(kind, old);
-    read_planes<4>(old, values, [&](u32 before, u32 after) { return kind.class_of(before, top) | (before != after) * CLASSES; });
-    const u64 changed = planes[3][threadIdx.x] & values.present();
-    if (!__syncthreads_or(changed != 0) && old.at != nullptr) return false;
+    __syncthreads();
     for_each(changed, [&](u32 at) {
         const u32 before = old.get(at);
         atomicAdd(&widths[kind.class_of(before, top)][32 - __clz(Step(kind, before, values.get(at)).size_less_one)], 1);
@@ -76,17 +78,28 @@ template <bool WRITES> INLINE bool put_changes(Kind kind, const Values& old, con
     __syncthreads();
     if (const u32 warp = threadIdx.x / WARP; warp < CLASSES) {
         const u32 order = order_for(widths[warp]);
-        if (lane() == 0) orders[warp] = order;
+        if (lane() == 0) choices.orders[warp] = order, chosen_top = top;
     }
     __syncthreads();
+}
+
+// Returns false, and writes nothing, if there is a base and the values equal it.
+template <bool WRITES> INLINE bool put_changes(Kind kind, const Values& old, const Values& values, Streams<WRITES>& out) {
+    const u32 top = WRITES ? chosen_top : top_of(kind, old);
+    read_planes<4>(old, values, [&](u32 before, u32 after) { return kind.class_of(before, top) | (before != after) * CLASSES; });
+    const u64 changed = planes[3][threadIdx.x] & values.present();
+    if constexpr (!WRITES) {
+        if (!__syncthreads_or(changed != 0) && old.at != nullptr) return false;
+        choose_orders(kind, old, values, changed, top);
+    }
 
     out.put_field(top, 8);
     ROLLED for (u32 each = 0; each < CLASSES; each++) {
         const u64 members = matching<3>(each) & values.present();
-        if (out.put_subset(members, members & changed) > 0) out.put_field(orders[each], 5);
+        if (out.put_subset(members, members & changed) > 0) out.put_field(choices.orders[each], 5);
     }
     out.put_codes(changed, [&](u32 at) {
-        const u32 before = old.get(at), order = orders[kind.class_of(before, top)], least = order - (order > 0);
+        const u32 before = old.get(at), order = choices.orders[kind.class_of(before, top)], least = order - (order > 0);
         const Step step(kind, before, values.get(at));
         const u32 shifted = step.size_less_one + (1 << least), width = log2_of(shifted);
         return Code{width - least + (order > 0), shifted - (1u << width) << 1 | step.is_down, width + 1};
@@ -133,12 +146,20 @@ template <bool WRITES> INLINE bool put_block(u32 mode, Kind kind, Values base, c
     return true;
 }
 
-// Adds the packed size to `plan[0]`. Each block then has its size in the low half of a word, and its head in the high.
+// Must match `PLAN_WORDS` in src/gpu/lossless.rs. The plan has the packed size, and then this for each block.
+struct Planned {
+    u32 size, head : 24, top : 8;
+    Choices choices;
+};
+static_assert(sizeof(Planned) == 16);
+
 LOSSLESS_KERNEL plan_lossless(Kind kind, const u8* tensor, const u8* base_tensor, u64 count, u64* plan) {
     const Values values(tensor, count, kind), base(base_tensor, count, kind);
     base.fetch(), values.fetch();
     const u32 plain = values.len * kind.size;
-    u32 best = plain, head = 0;
+    Planned& planned = reinterpret_cast<Planned*>(plan + 1)[blockIdx.x];
+    u32 best = plain;
+    if (threadIdx.x == 0) planned = {plain};
     // Coded alone, a float keeps its sign and its mantissa, which are half of it or more.
     ROLLED for (u32 turn = base.at == nullptr; turn < 3 && 2 * best >= plain; turn++) {
         const u32 mode = (FROM_BASE + turn) % 3;
@@ -149,23 +170,22 @@ LOSSLESS_KERNEL plan_lossless(Kind kind, const u8* tensor, const u8* base_tensor
         Streams<false> out = {};
         const bool has_changed = put_block(mode, kind, base, values, out);
         const u32 unary_bytes = (out.unary + 7) / 8, size = has_changed ? HEAD_BYTES + unary_bytes + (out.fields + 7) / 8 : 0;
-        if (size < best) best = size, head = unary_bytes << 2 | mode;
+        if (size < best && threadIdx.x == 0) planned = {size, unary_bytes << 2 | mode, chosen_top, choices};
+        best = min(best, size);
     }
-    if (threadIdx.x == 0) {
-        plan[1 + blockIdx.x] = u64(head) << 32 | best;
-        atomicAdd(plan, u64(4 + best));
-    }
+    if (threadIdx.x == 0) atomicAdd(plan, u64(4 + best));
 }
 
 // `packed` has `words` zeros, and at least one for each block. Whatever the plan says, nothing else is written.
 LOSSLESS_KERNEL encode_lossless(Kind kind, const u8* tensor, const u8* base_tensor, u64 count, const u64* plan, u32* packed, u64 words) {
     const Values values(tensor, count, kind), base(base_tensor, count, kind);
-    const u32 size = plan[1 + blockIdx.x], head = plan[1 + blockIdx.x] >> 32;
+    const Planned* planned = reinterpret_cast<const Planned*>(plan + 1);
+    const u32 size = planned[blockIdx.x].size, head = planned[blockIdx.x].head;
     if (size == 0) return;
     base.fetch(), values.fetch();
-    if (threadIdx.x == 0) packed[blockIdx.x] = size;
+    if (threadIdx.x == 0) packed[blockIdx.x] = size, chosen_top = planned[blockIdx.x].top, choices = planned[blockIdx.x].choices;
     u64 earlier = 0;
-    for (u32 block = threadIdx.x; block < blockIdx.x; block += THREADS) earlier += u32(plan[1 + block]);
+    for (u32 block = threadIdx.x; block < blockIdx.x; block += THREADS) earlier += planned[block].size;
     const u64 start = 4ull * gridDim.x + wide_sums(earlier).total, first_word = min(start / 4, words);
     Streams<true> out = {packed + first_word, u32(min(words - first_word, u64(BLOCK + 1))), 0, u32(start % 4 * 8)};
     if (size == values.len * kind.size) return out.put_each(values.present(), 8 * kind.size, [&](u32 at) { return values.get(at); });

@@ -36,8 +36,7 @@ mod _gradwire {
 
     #[pymodule_export]
     use crate::lossless::{
-        checksum, decode_lossless, encode_lossless, lossless_plan_len, plan_lossless,
-        write_lossless,
+        checksum, decode_lossless, encode_lossless, lossless_sizes, plan_lossless, write_lossless,
     };
 
     #[pymodule_export]

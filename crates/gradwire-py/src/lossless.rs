@@ -45,10 +45,14 @@ pub(crate) fn encode_lossless<'py>(
     Ok(PyBytes::new(py, &packed))
 }
 
-/// See [`Gpu::lossless_plan_len`].
+/// For a tensor of so many bytes, [`Gpu::lossless_plan_len`], and its packed size if it equals its base.
 #[pyfunction]
-pub(crate) fn lossless_plan_len(dtype: &str, bytes: usize) -> usize {
-    Gpu::lossless_plan_len(value_type(dtype), bytes)
+pub(crate) fn lossless_sizes(dtype: &str, bytes: usize) -> (usize, usize) {
+    let kind = value_type(dtype);
+    (
+        Gpu::lossless_plan_len(kind, bytes),
+        4 * bytes.div_ceil(kind.block_bytes()),
+    )
 }
 
 /// See [`Gpu::plan_lossless`].

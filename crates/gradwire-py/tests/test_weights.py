@@ -35,7 +35,9 @@ def new_model(seed=0, dtype=torch.float32):
 def step(model, rate=1e-6):
     with torch.no_grad():
         for parameter in model.parameters():
-            parameter += rate * parameter.requires_grad * torch.randn_like(parameter)
+            # On a GPU, a random DTensor would wait for the ranks that are not trainers.
+            own = parameter.to_local() if hasattr(parameter, "to_local") else parameter
+            own += rate * parameter.requires_grad * torch.randn_like(own)
     return model
 
 

@@ -23,7 +23,7 @@ __all__ = [
     "decode_lossless",
     "encode_lossless",
     "host_memory",
-    "lossless_plan_len",
+    "lossless_sizes",
     "plan_lossless",
     "started_gpus",
     "survey_gpus",
@@ -52,7 +52,7 @@ def decode_lossless(
     has_base: bool,
     refused: _Extent | None,
 ) -> None: ...
-def lossless_plan_len(dtype: str, bytes: int) -> int: ...
+def lossless_sizes(dtype: str, bytes: int) -> tuple[int, int]: ...
 def plan_lossless(
     place: _Place, dtype: str, values: _Extent, base: _Extent | None, plan: _Extent
 ) -> None: ...

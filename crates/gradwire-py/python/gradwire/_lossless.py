@@ -67,8 +67,8 @@ class Encoding:
     """Packs a dense tensor in two steps, so that a GPU can tell the size before anyone waits."""
 
     def __init__(self, dtype: str, values: Any, base: Any) -> None:
-        torch, plan_len = sys.modules["torch"], _gradwire.lossless_plan_len(dtype, values.nbytes)
-        self.size_if_unchanged = 4 * (plan_len - 1)
+        torch = sys.modules["torch"]
+        plan_len, self.size_if_unchanged = _gradwire.lossless_sizes(dtype, values.nbytes)
         self._tensors = values, base
         self._arguments = dtype, _extent(values), None if base is None else _extent(base)
         if values.is_cuda:

@@ -15,6 +15,8 @@ use crate::{Error, Result, ValueType};
 
 /// The threads that share a block. It must match `kernels/quantize/lossless.cuh`, as must `Kind`.
 const THREADS: usize = 1024;
+/// What a plan has for each block.
+const PLAN_WORDS: usize = 2;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -60,7 +62,7 @@ impl std::fmt::Debug for Lossless<'_> {
 impl Gpu {
     /// The length of the plan for a tensor of so many bytes.
     pub fn lossless_plan_len(kind: ValueType, bytes: usize) -> usize {
-        1 + blocks(kind, bytes)
+        1 + PLAN_WORDS * blocks(kind, bytes)
     }
 
     /// Queues the first half of an encode, which leaves the packed size in bytes in `plan[0]`.
@@ -120,7 +122,9 @@ impl Gpu {
     ) -> Result<()> {
         check_len("the plan", tensor.plan_len(), self.len("the plan", plan)?)?;
         let len = self.len("the packed buffer", packed)?;
-        let least = len.next_multiple_of(4).max(4 * (tensor.plan_len() - 1));
+        let least = len
+            .next_multiple_of(4)
+            .max(4 * blocks(tensor.kind, tensor.values.len()));
         check_len("the packed buffer", least, len)?;
         let ([values, base, count], _read) = self.lend(stream, tensor)?;
         let (plan, _planned) = plan.device_ptr(stream);

@@ -194,11 +194,11 @@ impl Kernel<'_, '_> {
             "plan_lossless" => {
                 let plan = self.read_lossless();
                 self.memory
-                    .write(plan, &vec![0; 8 + 8 * self.launch.thread_blocks]);
+                    .write(plan, &vec![0; 8 + 16 * self.launch.thread_blocks]);
             }
             "encode_lossless" => {
                 let plan = self.read_lossless();
-                self.memory.read(plan, 8 + 8 * self.launch.thread_blocks);
+                self.memory.read(plan, 8 + 16 * self.launch.thread_blocks);
                 let [packed, words] = [5, 6].map(|index| self.argument(index).take(8));
                 self.memory.write(packed, &vec![0; 4 * words]);
             }
