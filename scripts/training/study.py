@@ -14,6 +14,7 @@ A scheme is one of these, and may be followed by arguments, as in `diloco,codec=
     powersgd   PyTorch's hook, sending as much as `rot2`; `start=N` makes its first steps exact
 
 Given several `--rates`, the exact run tries each with the first seed, and all others take the best.
+An optimizer may bring its own, as in `timm.optim.Lamb@0.02`.
 With one seed, all schemes get the same weights and batches. Each run prints a line of JSON.
 """
 
@@ -25,6 +26,7 @@ import itertools
 import json
 import math
 import os
+import pkgutil
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -72,17 +74,30 @@ class Pretrained(nn.Module):
 
 
 def optimizers_of(model: Any, trial: Trial) -> list[Optimizer]:
-    """`adamw`, or `muon` for the blocks' matrices beside AdamW for the rest, at one rate."""
-    is_muon = trial.optimizer == "muon"
+    """`adamw`; `muon` for the blocks' matrices beside AdamW for the rest, at one rate; or a class,
+    such as `timm.optim.Lamb`, for all parameters."""
     trained = [each for each in model.parameters() if each.requires_grad]
-    inner = {each for each in model.blocks.parameters() if each.dim() == 2 and is_muon}
+    inner = {each for each in model.blocks.parameters() if each.dim() == 2}
     matrices, others = [p for p in trained if p in inner], [p for p in trained if p not in inner]
-    made: list[Optimizer] = []
-    if matrices:
-        made.append(torch.optim.Muon(matrices, trial.rate, adjust_lr_fn="match_rms_adamw"))
-    if others:
-        made.append(torch.optim.AdamW(others, trial.rate, betas=(0.9, 0.95), fused=True))
-    return made
+    adamw = functools.partial(torch.optim.AdamW, lr=trial.rate, betas=(0.9, 0.95), fused=True)
+    if trial.optimizer == "adamw":
+        return [adamw(trained)]
+    if trial.optimizer == "muon":
+        muon = torch.optim.Muon(matrices, trial.rate, adjust_lr_fn="match_rms_adamw")
+        return [muon, adamw(others)] if others else [muon]
+    name, arguments = parsed(trial.optimizer)
+    groups: list[dict[str, Any]] = [{"params": matrices}, {"params": others}]
+    if "Muon" in name:
+        groups = [g | {"use_muon": g["params"] is matrices, "lr": trial.rate} for g in groups]
+    else:
+        arguments["lr"] = trial.rate
+    return [pkgutil.resolve_name(name)(groups, **arguments)]
+
+
+def set_mode(optimizers: list[Optimizer], mode: str) -> None:
+    """A schedule-free optimizer has other weights for `eval` than for `train`."""
+    for optimizer in optimizers:
+        getattr(optimizer, mode, lambda: None)()
 
 
 def rate_factor(step: int, steps: int) -> float:
@@ -163,6 +178,7 @@ def train(options: argparse.Namespace, trial: Trial) -> dict[str, Any]:
     optimizers = optimizers_of(bare, trial)
     end = attach(model, optimizers, trial, options.steps)
     precision = torch.autocast(device.type, torch.bfloat16, enabled=not options.float32)
+    set_mode(optimizers, "train")
     for step, pick in enumerate(picks):
         model.zero_grad()
         with precision:
@@ -175,6 +191,7 @@ def train(options: argparse.Namespace, trial: Trial) -> dict[str, Any]:
             optimizer.step()
     result = {**trial._asdict(), "bits": 32 * end()}
     model.eval()
+    set_mode(optimizers, "eval")
     with torch.no_grad(), precision, torch.compiler.set_stance("force_eager"):
         result["loss"] = mean(float(model(rows)) for rows in held_out[: options.held_out].split(16))
     if rank == 0:
@@ -204,7 +221,9 @@ def print_table(results: list[dict[str, Any]]) -> None:
 def tuned_runs(options: argparse.Namespace) -> list[dict[str, Any]]:
     run, results = functools.cache(functools.partial(train, options)), []
     for optimizer in options.optimizers:
-        trials = [Trial(optimizer, rate, "exact", options.seeds[0]) for rate in options.rates]
+        optimizer, _, own_rate = optimizer.partition("@")
+        rates = [float(own_rate)] if own_rate else options.rates
+        trials = [Trial(optimizer, rate, "exact", options.seeds[0]) for rate in rates]
         best = min(trials, key=lambda each: run(each)["loss"]) if len(trials) > 1 else trials[0]
         for scheme, seed in itertools.product(options.schemes, options.seeds):
             results.append(run(best._replace(scheme=scheme, seed=seed)))
@@ -219,7 +238,7 @@ def main() -> None:
     parser.add_argument("--model", default="small", help=f"{', '.join(SIZES)}, or a pretrained one")
     parser.add_argument("--lora", type=int, default=0, help="the rank, for a pretrained model")
     parser.add_argument("--context", type=int, default=128, help="for a pretrained model")
-    parser.add_argument("--optimizers", nargs="+", choices=["adamw", "muon"], default=["adamw"])
+    parser.add_argument("--optimizers", nargs="+", default=["adamw"], help="or muon, or a class")
     parser.add_argument("--rates", nargs="+", type=float, default=[2e-3])
     parser.add_argument("--schemes", nargs="+", default=["exact", "auto"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0])

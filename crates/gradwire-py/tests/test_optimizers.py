@@ -17,6 +17,7 @@ from support import (
     wrap,
 )
 from torch import optim
+from torch.distributed.optim import ZeroRedundancyOptimizer
 
 MATRICES = [(96, 128), (64, 256)]
 
@@ -57,6 +58,102 @@ def test_the_report_shows_what_was_chosen_for_an_optimizer(kind, options, settin
     report = state.report()
     assert report.settings == {"weights.0": expected, "weights.1": "rot6", "weights.2": "exact"}
     assert (f"for {kind.__name__}" in str(report)) == ("codec" not in settings)
+
+
+class Foreign(optim.Optimizer):
+    """Another library's optimizer, of which only the settings count."""
+
+    def __init__(self, parameters, **settings):
+        super().__init__(parameters, {"lr": 0.1, "weight_decay": 0, **settings})
+
+    def step(self, closure=None):
+        pass
+
+
+class Container(optim.Optimizer):
+    """Like torchtitan's."""
+
+    def __init__(self, *members):
+        self.members = members
+        super().__init__([p for m in members for g in m.param_groups for p in g["params"]], {})
+
+    def step(self, closure=None):
+        for member in self.members:
+            member.step()
+
+
+class Wrapper:
+    """Like the schedule-free one, this is no `Optimizer`."""
+
+    def __init__(self, base):
+        self.base, self.step = base, base.step
+
+
+class Shampoo(Foreign):
+    def step(self, closure=None):
+        for weight in self.param_groups[0]["params"]:
+            self.state[weight]["left"] = torch.eye(len(weight))
+
+
+ADAM = {"betas": (0.9, 0.99), "eps": 1e-8}
+TIMM_MUON = {**ADAM, "momentum": 0.95, "ns_steps": 5, "algo": "muon"}
+FOUR, FIVE, EIGHT = "rot4", "rot5 with error feedback", "rot8"
+
+
+def mixed_muon(a, b):
+    groups = [{"params": [a], "use_muon": True, "momentum": 0.95}]
+    return Foreign([*groups, {"params": [b], "use_muon": False, **ADAM}])
+
+
+def with_settings(**settings):
+    return lambda a, b: Foreign([a, b], **settings)
+
+
+FAMILIES = {
+    "NAdam": (lambda *both: optim.NAdam(both), FOUR, FOUR),
+    "RAdam": (lambda *both: optim.RAdam(both), FOUR, FOUR),
+    "Adafactor": (lambda *both: optim.Adafactor(both), FOUR, FOUR),
+    "transformers' Adafactor": (with_settings(decay_rate=-0.8, clip_threshold=1), FOUR, FOUR),
+    "8-bit Adam": (with_settings(**ADAM, alpha=0, t_alpha=None, t_beta3=None), FOUR, FOUR),
+    "fused Adam": (with_settings(**ADAM, bias_correction=True), FOUR, FOUR),
+    "Lion": (with_settings(betas=(0.9, 0.99)), FOUR, FOUR),
+    "LAMB": (with_settings(**ADAM, grad_averaging=True, max_grad_norm=1), FOUR, FOUR),
+    "schedule-free": (with_settings(**ADAM, r=0, k=0, weight_lr_power=2), FOUR, FOUR),
+    "a user's own key": (lambda *both: optim.Adam([{"params": both, "name": "x"}]), FOUR, FOUR),
+    "the first Muon": (with_settings(momentum=0.95), FIVE, FIVE),
+    "mixed Muon": (mixed_muon, FIVE, FOUR),
+    "timm's Muon": (
+        lambda a, b: Foreign([{"params": [a]}, {"params": [b], "use_fallback": True}], **TIMM_MUON),
+        FIVE,
+        FOUR,
+    ),
+    "AdaMuon": (with_settings(**TIMM_MUON | {"algo": "adamuon"}), EIGHT, EIGHT),
+    "SOAP": (with_settings(**ADAM, shampoo_beta=0.95), EIGHT, EIGHT),
+    "GaLore": (
+        lambda a, b: optim.Adam([{"params": [a], "update_proj_gap": 200}, {"params": [b]}]),
+        EIGHT,
+        FOUR,
+    ),
+    "Shampoo with Adam's settings": (lambda *both: Shampoo(both, **ADAM), EIGHT, EIGHT),
+    "a container": (lambda a, b: Container(optim.Muon([a]), optim.AdamW([b])), FIVE, FOUR),
+    "a wrapper": (lambda *both: Wrapper(optim.AdamW(both)), FOUR, FOUR),
+    "ZeRO": (lambda *both: ZeroRedundancyOptimizer(both, optim.AdamW), FOUR, FOUR),
+    "ZeRO of Muon": (lambda *both: ZeroRedundancyOptimizer(both, optim.Muon), FIVE, FIVE),
+}
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_optimizer_is_known_by_what_it_holds(family):
+    make, *expected = FAMILIES[family]
+    for is_passed in True, False:
+        probe = Probe(MATRICES).to(DEVICE)
+        optimizer = make(*probe.parameters())
+        model = wrap(probe, state := State(optimizer=optimizer if is_passed else None))
+        for step in range(3):
+            backward(model, gradients(step, shapes=MATRICES))
+            optimizer.step()
+        assert [state.report().settings[f"weights.{index}"] for index in (0, 1)] == expected
 
 
 def error_in_momentum(momentum, **settings):

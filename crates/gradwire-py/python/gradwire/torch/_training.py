@@ -21,6 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from ._families import is_preconditioner, kind_of, momentum_of
 from ._private_torch import untraced
 
 Optimizers = optim.Optimizer | Sequence[optim.Optimizer]
@@ -28,8 +29,6 @@ TABLES = (nn.Embedding, nn.EmbeddingBag)
 
 KINDS = ("adam", "muon", "other")
 """The names of `grad_reduce::Optimizer`, in the order of the bits that they need."""
-LEAST_MOMENTUM = 0.8
-"""With less, too few steps' noise is in Muon's momentum for error feedback to gain much."""
 
 
 class Stepper(NamedTuple):
@@ -73,10 +72,17 @@ class Told:
             self.of_member(module)
 
     def of_step(self, optimizer: optim.Optimizer) -> None:
-        sizes = [len(group["params"]) for group in optimizer.param_groups]
+        # The first step makes the state, so the second looks again.
+        states = getattr(optimizer, "state", {})
+        sizes = [bool(states), *(len(group["params"]) for group in optimizer.param_groups)]
         if self.group_sizes.get(optimizer) != sizes:
             self.group_sizes[optimizer], self.news = sizes, self.news + 1
+            held = (
+                (p, each) for p, s in states.items() if isinstance(s, dict) for each in s.values()
+            )
+            whitened = {p for p, each in held if is_preconditioner(each, p)}
             for parameter, stepper in steppers(optimizer):
+                stepper = stepper._replace(kind="other") if parameter in whitened else stepper
                 known = self.steppers.get(parameter, stepper)
                 self.steppers[parameter] = max(stepper, known, key=Stepper.need)
 
@@ -128,26 +134,52 @@ def unwrapped(optimizer: Any) -> Any:
 
 
 def listed(given: Any) -> list[optim.Optimizer]:
-    optimizers = list(given) if isinstance(given, list | tuple) else [given]
-    for each in optimizers:
-        if not isinstance(each, optim.Optimizer):
+    optimizers: list[optim.Optimizer] = []
+    for each in given if isinstance(given, list | tuple) else [given]:
+        # Some wrappers and containers do not derive from `Optimizer`.
+        if not (found := [each] if isinstance(each, optim.Optimizer) else _inside(each)):
             raise TypeError(
                 f"optimizer must be an optimizer or a list of them, not {type(each).__name__}"
             )
+        optimizers += found
     return list(dict.fromkeys(map(unwrapped, optimizers)))
 
 
-def steppers(optimizer: optim.Optimizer) -> Iterator[tuple[torch.Tensor, Stepper]]:
-    # ZeroRedundancyOptimizer keeps the optimizer that it shards under this name.
-    inner = getattr(optimizer, "optim", None)
-    kind = type(inner if isinstance(inner, optim.Optimizer) else optimizer)
-    # A subclass with a step of its own may do anything, whatever it derives from.
-    step = inspect.unwrap(kind.step)
-    is_adam = any(step is inspect.unwrap(c.step) for c in (optim.Adam, optim.AdamW, optim.SGD))
-    is_muon = hasattr(optim, "Muon") and step is inspect.unwrap(optim.Muon.step)
+def _inside(wrapper: object) -> list[optim.Optimizer]:
+    """The optimizers that a wrapper or container holds, under whatever name."""
+    found: list[optim.Optimizer] = []
+    for member in getattr(wrapper, "__dict__", {}).values():
+        member = list(member.values()) if isinstance(member, dict) else member
+        several = member if isinstance(member, list | tuple) else [member]
+        found += (each for each in several if isinstance(each, optim.Optimizer))
+    return found
+
+
+def steppers(
+    optimizer: optim.Optimizer, around: tuple[optim.Optimizer, ...] = ()
+) -> Iterator[tuple[torch.Tensor, Stepper]]:
+    """A parameter is judged by the innermost optimizer that has it."""
+    around = (*around, optimizer)
+    inner = [each for each in _inside(optimizer) if each not in around]
+    judged = dict(pair for each in inner for pair in steppers(each, around))
+    yield from judged.items()
+    # The inner one of ZeroRedundancyOptimizer has the same groups, with this rank's parameters.
+    judge = inner[0] if len(inner) == 1 and _is_part(inner[0], optimizer) else optimizer
+    is_disguised = _replaces_a_step(type(judge))
     for group in optimizer.param_groups:
-        momentum = group.get("momentum") or (group.get("betas") or [0])[0]
-        momentum = float(momentum) if isinstance(momentum, float | torch.Tensor) else 0.0
-        name = "adam" if is_adam else "muon" if is_muon and momentum >= LEAST_MOMENTUM else "other"
-        stepper = Stepper(name, momentum, kind.__name__)
-        yield from ((parameter, stepper) for parameter in group["params"])
+        settings = () if is_disguised else getattr(judge, "defaults", ())
+        for parameter in (each for each in group["params"] if each not in judged):
+            kind = kind_of(group, settings, parameter)
+            yield parameter, Stepper(kind, momentum_of(group), type(judge).__name__)
+
+
+def _is_part(inner: optim.Optimizer, outer: optim.Optimizer) -> bool:
+    own, all_ = ([{*group["params"]} for group in each.param_groups] for each in (inner, outer))
+    return len(own) == len(all_) and all(map(set.issubset, own, all_))
+
+
+def _replaces_a_step(kind: type[optim.Optimizer]) -> bool:
+    """Such a subclass has the settings of PyTorch's optimizer, and may do anything with them."""
+    torchs = [each for each in kind.__mro__ if each.__module__.startswith("torch.optim.")]
+    steps = {inspect.unwrap(each.step) for each in torchs if issubclass(each, optim.Optimizer)}
+    return torchs[0] is not optim.Optimizer and inspect.unwrap(kind.step) not in steps
