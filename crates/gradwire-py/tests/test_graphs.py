@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from gradwire.torch import State, all_reduce
+from gradwire.torch._channel import crossings
 from support import (
     SHAPES,
     Probe,
@@ -31,7 +32,7 @@ def test_replays_give_the_bits_and_the_counts_of_the_same_steps_without_a_graph(
             tensor.copy_(values)
         all_reduce(tensors, state)
 
-    plain, state = State(), State()
+    plain, state, before = State(), State(), crossings.tally()
     expected = [step(plain) or flat(tensors) for _ in range(6)]
     assert not torch.equal(expected[1], expected[2])
 
@@ -44,6 +45,7 @@ def test_replays_give_the_bits_and_the_counts_of_the_same_steps_without_a_graph(
         step(state) if index == 3 else graph.replay()
         assert torch.equal(flat(tensors), expected[index]), f"step {index}"
     assert (state.step, state.bytes_sent) == (6, plain.bytes_sent)
+    assert crossings.tally().since(before).sent == 2 * plain.bytes_between_hosts
 
     saved = reloaded(state.state_dict())
     graph.replay()

@@ -2,10 +2,15 @@
 
 import json
 import math
+import os
+import socket
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from gradwire.torch import State, all_reduce
+from gradwire.torch._channel import crossings
 from ranks import BACKEND, DEVICE
 from support import SHAPES, Probe, backward, flat, gradients, place_on, wrap
 from torch.profiler import _ExperimentalConfig, profile
@@ -40,6 +45,86 @@ def test_the_report_has_the_bytes_the_ratio_and_the_times_as_plain_numbers():
     assert report["ratio"] == pytest.approx(5 * ring / (2 * state.bytes_between_hosts), rel=0.15)
     assert report["coding_seconds"] > 0 and report["link_seconds"] > 0
     assert f"{report['ratio']:.1f} times fewer bytes" in str(report)
+
+
+def on_real_hosts():
+    """Has the ranks' sockets count, though they are on the loopback interface."""
+    place_on("ab")
+    return mock.patch.object(crossings, "is_between_hosts", lambda *_: True)
+
+
+def pipeline(values):
+    (dist.recv if dist.get_rank() else dist.send)(values, 1 - dist.get_rank())
+
+
+def unrecorded(values):
+    pipeline(values.repeat(4).view(torch.uint8))
+
+
+def experts(values):
+    dist.all_to_all_single(torch.empty_like(values), values)
+
+
+@pytest.mark.ranks(size=2)
+@pytest.mark.parametrize(
+    ("besides", "copies", "named"),
+    [
+        (torch.clone, 0, "sent between hosts"),
+        (pipeline, 0.5, "pipeline stages"),
+        (unrecorded, 2, "another library"),
+        (experts, 0.5, "experts"),
+        (dist.all_reduce, 1, "tensor parallelism"),
+    ],
+)
+def test_the_ratio_counts_and_the_table_names_what_else_crosses(besides, copies, named):
+    with on_real_hosts():
+        model, values = (
+            wrap(Probe([(512, 512)]), state := State()),
+            torch.ones(2**18, device=DEVICE),
+        )
+        for step in range(4):
+            backward(model, gradients(step, shapes=[(512, 512)]))
+            besides(values)
+        dist.barrier()
+        report = state.report()
+    # DDP begins by sending its weights from one rank to the other.
+    other = (4 * copies + 0.5) * values.nbytes
+    assert report["other_bytes_between_hosts"] == pytest.approx(other, rel=0.1)
+    sent = other + state.bytes_between_hosts
+    assert report["ratio"] == pytest.approx((other + 4 * values.nbytes) / sent, rel=0.1)
+    assert named in str(report) and "RDMA" not in str(report)
+
+
+@pytest.mark.ranks(size=2)
+def test_it_says_so_where_it_cannot_see_the_traffic():
+    place_on("ab")
+    report = report_after(State(), 2)
+    assert "other_bytes_between_hosts" not in report and "as with RDMA" in str(report)
+    place_on("aa")
+    assert "RDMA" not in str(report_after(State(), 2))
+
+
+@pytest.mark.parametrize(
+    ("own", "peer", "counts"),
+    [
+        (("10.0.0.1", 40000), ("10.0.0.2", 29500), True),
+        (("10.0.0.1", 40000), ("10.0.0.1", 29500), False),
+        (("::ffff:127.0.0.1", 40000), ("::ffff:127.0.1.1", 29500), False),
+        (("10.0.0.1", 40000), ("10.0.0.2", 443), False),
+    ],
+)
+def test_only_connections_to_other_hosts_ranks_count(own, peer, counts):
+    assert crossings.is_between_hosts(own, peer) == counts
+
+
+def test_reading_a_sockets_counts_leaves_it_open_and_blocking():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        socket.setdefaulttimeout(1)
+        try:
+            crossings.tally()
+        finally:
+            socket.setdefaulttimeout(None)
+        assert os.get_blocking(server.fileno())
 
 
 @pytest.mark.ranks

@@ -11,13 +11,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .._gradwire import codec_name
 from .._packing import Packed, decode, encode, is_lossless
-from . import _ddp, _fsdp
+from . import _ddp, _fsdp, _zero
 from ._collectives import all_gather, all_reduce, reduce_scatter
 from ._ddp import hook
 from ._saved import older
 from ._sites import DiLoCo
 from ._state import State, channel_of
-from ._training import Optimizers
+from ._training import Optimizers, told
 from ._weights import WeightReceiver, WeightSender
 
 __all__ = [
@@ -57,9 +57,10 @@ def compress(
     Args:
         model: The wrapped model, which also gives the process groups.
         optimizer: One optimizer or a list, which decides each parameter's codec; see `State`.
-        weight_codec: How FSDP2's weights cross between hosts. With `lossless`, each host keeps a
-            copy of the model, and only changes cross. `exact` sends them whole and needs no copy.
-            A lossy codec, such as `rot8`, packs the trained matrices.
+        weight_codec: How the weights of FSDP2 and ZeroRedundancyOptimizer cross between hosts.
+            With `lossless`, each host keeps a copy of the model, and only changes cross. `exact`
+            sends them whole and needs no copy. A lossy codec, such as `rot8`, packs FSDP2's
+            trained matrices.
         weight_copy: Where that copy is: in `host` memory, or on the `gpu`, which is faster.
         settings: The other arguments of `State`.
     """
@@ -81,9 +82,12 @@ def compress(
     weight_codec = "lossless" if is_lossless(weight_codec) else codec_name(weight_codec)
     state = State(optimizer=optimizer, **settings)
     if sharded:
+        told.of_model(model)
         _fsdp.install(channel_of(state), sharded, weight_codec, weight_copy)
     if replicated:
         _ddp.install(state, replicated)
+        if weight_codec == "lossless":
+            _zero.serve(channel_of(state), weight_copy)
     return state
 
 

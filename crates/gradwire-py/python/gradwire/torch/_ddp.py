@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .._arrays import inspect
 from . import _private_torch as private
+from ._broadcasts import Buffers
 from ._channel import Channel
 from ._channel.call import Call, Entry, Flat
 from ._saved import older
@@ -34,9 +35,15 @@ def install(state: State, modules: Sequence[Any]) -> None:
     if any(map(private.has_python_reducer, ddps)):
         raise TypeError(PYTHON_REDUCER)
     for module in modules:
-        told.of_member(module)
-        channel_of(state).choices.meet(module.module if module in ddps else module)
+        meet(state, module)
         module.register_comm_hook(state, hook)
+
+
+def meet(state: State, module: Any) -> None:
+    told.of_member(module)
+    if is_ddp := isinstance(module, DistributedDataParallel):
+        private.broadcast_buffers_with(module, Buffers)
+    channel_of(state).choices.meet(module.module if is_ddp else module)
 
 
 # DDP inspects this signature: it wants the name `bucket`, and these annotations as objects.
@@ -90,6 +97,7 @@ class Replica:
             channel.choices.key_of(parameter)
         if ddp is not None:
             channel.choices.meet(ddp.module)
+            private.broadcast_buffers_with(ddp, Buffers)
             small = _entries(channel, _parameters_of_small_model(ddp))
             if small and len(Flat(channel.settings.policy, small).entries) < len(small):
                 self.waiting = {}

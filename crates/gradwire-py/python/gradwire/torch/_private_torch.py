@@ -1,14 +1,21 @@
 """Every private name of PyTorch's that the package uses. Tested with PyTorch 2.11 and 2.16."""
 
 import functools
+import itertools
+import math
+import pickle
+import re
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
+from torch._C._distributed_c10d import Store as Store
 from torch._compile import _disable_dynamo
 from torch.autograd import profiler
 from torch.nn.parallel import DistributedDataParallel
@@ -175,6 +182,16 @@ class FsdpGroup:
         inputs = _fsdp_collectives._get_param_all_gather_inputs(managed)
         return torch.cat([each.view(torch.uint8) for own in inputs for each in own])
 
+    def replica_group(self) -> dist.ProcessGroup | None:
+        return self.inner.mesh_info.replicate_process_group if self.has_replicas else None
+
+    def has_custom_collectives(self) -> bool:
+        names = "_all_gather_comm", "_reduce_scatter_comm", "_all_reduce_comm"
+        kinds = [type(getattr(self.inner, name)) for name in names if hasattr(self.inner, name)]
+        is_torchs = all(kind.__module__.startswith("torch.") for kind in kinds)
+        is_stood_in = not isinstance(self.replica_group(), dist.ProcessGroup | None)
+        return not is_torchs or is_stood_in or self.inner._all_reduce_hook is not None
+
     def divide_factor(self) -> float | None:
         factor: float | None = self.inner.gradient_divide_factor
         return factor
@@ -210,3 +227,177 @@ def watch_fsdp_reductions() -> None:
 
 def shards_being_reduced() -> list[Shard]:
     return _shards(_reducing.managed)
+
+
+def default_store(prefix: str) -> Store:
+    return PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+
+
+class RecordedCall(NamedTuple):
+    name: str
+    group: str
+    """Its description, such as `mesh_tp`."""
+    ranks: Sequence[int]
+    """The global ranks that took part."""
+    dtype: str
+    size: int
+    """In bytes."""
+    time: int
+    """In nanoseconds since the epoch."""
+
+
+def recorded_calls() -> Iterator[RecordedCall]:
+    """This rank's latest collectives and messages, from the flight recorder that PyTorch keeps."""
+    c10d: Any = torch._C._distributed_c10d
+    groups = {name: group for group, name in dist.distributed_c10d._world.pg_names.items()}
+    members = {name: dist.get_process_group_ranks(group) for name, group in groups.items()}
+    dumps = [c10d._dump_fr_trace(True, False, False)]
+    # A build without NCCL has no record of it, and 2.16 keeps one for each of its backends.
+    with suppress(AttributeError, TypeError):
+        dumps.append(c10d._dump_nccl_trace(True, False, False))
+        dumps += [c10d._dump_fr_trace(True, False, False, each) for each in ("nccl", "nccl2")]
+    for dump in dumps:
+        for entry in pickle.loads(dump).get("entries", ()):
+            (group, description), name = entry["process_group"], entry["profiling_name"]
+            sizes = {s: sum(map(math.prod, entry[f"{s}_sizes"])) for s in ("input", "output")}
+            side = max(sizes, key=sizes.__getitem__)
+            if group not in members or not entry[f"{side}_dtypes"]:
+                continue
+            ranks, dtype = members[group], entry[f"{side}_dtypes"][0]
+            # A message is named like `send 0->1`, by the ranks in its group.
+            if pair := re.search(r"(\d+)(?:->|<-)(\d+)", name):
+                ranks = [ranks[int(each)] for each in pair.groups()]
+            width = getattr(getattr(torch, dtype.lower(), None), "itemsize", 1)
+            size = width * sizes[side]
+            yield RecordedCall(name, description, ranks, dtype, size, entry["time_created_ns"])
+
+
+def plain_broadcast(
+    group: dist.ProcessGroup, tensors: Sequence[torch.Tensor], bucket_bytes: int, root: int
+) -> None:
+    if tensors:
+        dist._broadcast_coalesced(group, list(tensors), bucket_bytes, root)  # type: ignore[attr-defined]
+
+
+def broadcast_buffers_with(
+    ddp: DistributedDataParallel, make: Callable[[dist.ProcessGroup], Callable[..., None]]
+) -> None:
+    """DDP's hook for buffers is not told which rank's count, which under `join` is not the first.
+    The function that this replaces takes the buffers, a bucket's bytes, and that rank."""
+    if "_distributed_broadcast_coalesced" not in vars(ddp):
+        vars(ddp)["_distributed_broadcast_coalesced"] = make(ddp.process_group)
+
+
+def spare_first_broadcast(
+    equal: Callable[[dist.ProcessGroup, Sequence[torch.Tensor]], Sequence[bool]],
+) -> None:
+    """Has each DDP leave out the tensors that are equal on all ranks, when it sends its model."""
+    module: Any = torch.nn.parallel.distributed
+    send = module._sync_module_states
+
+    def spare(**given: Any) -> None:
+        model, ignored = given["module"], {*given["params_and_buffers_to_ignore"]}
+        named = [*model.named_parameters()]
+        named += model.named_buffers() if given["broadcast_buffers"] else []
+        sent = {name: each for name, each in named if name not in ignored}
+        ignored.update(itertools.compress(sent, equal(given["process_group"], [*sent.values()])))
+        send(**given | {"params_and_buffers_to_ignore": ignored})
+
+    module._sync_module_states = spare
+
+
+def at_first_forward(of_ddp: Callable[[Any], None], of_fsdp: Callable[[Any], None]) -> None:
+    """Calls back with each DDP, and with the root module of each model under FSDP2. A global
+    forward hook would slow every module, and break the graphs of `torch.compile`."""
+    from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+
+    ddp: Any = DistributedDataParallel
+    fsdp: Any = FSDPState
+    begin_ddp, begin_fsdp = ddp._lazy_init, fsdp._lazy_init
+    shadow = ddp._check_and_sync_module_buffers
+
+    def ddp_begins(model: Any) -> None:
+        begin_ddp(model)
+        of_ddp(model)
+
+    def has_joined(model: Any) -> None:
+        # A rank that gets no batch at all runs no forward pass.
+        if not model._lazy_init_ran:
+            model._lazy_init()
+        shadow(model)
+
+    def fsdp_begins(state: Any) -> None:
+        is_first = state._is_root is None
+        begin_fsdp(state)
+        if is_first:
+            of_fsdp(state._modules[0])
+
+    ddp._lazy_init, fsdp._lazy_init = untraced(ddp_begins), fsdp_begins
+    ddp._check_and_sync_module_buffers = has_joined
+
+
+def has_comm_hook(ddp: DistributedDataParallel) -> bool:
+    """Only the log knows of a hook that is built into PyTorch."""
+    return bool(ddp._comm_hooks or ddp._get_ddp_logging_data().get("comm_hook"))
+
+
+def hook_until_replaced(
+    ddp: DistributedDataParallel, state: object, hook: Callable[..., Any], then: Callable[[], None]
+) -> None:
+    """Registers a hook that gives way to one that the script registers later, and calls `then` if
+    it does. PyTorch takes only one. A copy or a pickle of the DDP holds no trace of it."""
+    own, hooks = len(ddp._comm_hooks), ddp._comm_hooks
+
+    def latest(_: None, bucket: Any) -> Any:
+        function, its_state = hooks[-1] if len(hooks) > own else (hook, state)
+        return function(its_state, bucket)
+
+    _let_hooks_be_replaced()
+    dist._register_comm_hook(ddp.reducer, None, latest)  # type: ignore[attr-defined]
+    _replaceable[ddp] = then
+
+
+_replaceable: WeakKeyDictionary[DistributedDataParallel, Callable[[], None]] = WeakKeyDictionary()
+
+
+@functools.cache
+def _let_hooks_be_replaced() -> None:
+    register = DistributedDataParallel.register_comm_hook
+
+    @functools.wraps(register)
+    def replacing(ddp: Any, state: object, hook: Callable[..., Any]) -> None:
+        if ddp not in _replaceable:
+            return register(ddp, state, hook)
+        ddp._comm_hooks.append((hook, state))
+        _replaceable.pop(ddp)()
+
+    DistributedDataParallel.register_comm_hook = replacing  # type: ignore[assignment, method-assign]
+
+
+def is_plain_zero(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether this is a ZeroRedundancyOptimizer that hands round its weights after each step."""
+    is_zero = hasattr(optimizer, "_sync_params") and hasattr(optimizer, "_partition_parameters")
+    return (
+        is_zero
+        and "_sync_params" not in vars(optimizer)
+        and not vars(optimizer)["_overlap_with_ddp"]
+    )
+
+
+def hand_round_zeros_weights_with(
+    optimizer: Any, hand_round: Callable[[list[list[torch.Tensor]]], bool]
+) -> None:
+    """`hand_round` gets the parameters of each rank, and may decline."""
+    zero, plain = weakref.proxy(optimizer), type(optimizer)._sync_params
+
+    def sync() -> None:
+        # Its buckets leave out the parameters that are frozen.
+        sends_all = not zero.parameters_as_bucket_view
+        by_rank = [
+            [p for group in groups for p in group["params"] if sends_all or p.requires_grad]
+            for groups in zero._partition_parameters()
+        ]
+        if not hand_round(by_rank):
+            plain(zero)
+
+    optimizer._sync_params = sync

@@ -1,6 +1,8 @@
 """The public face of a channel: its arguments, its counts, its report and its saved form."""
 
 import dataclasses
+import functools
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +12,7 @@ import torch.distributed as dist
 from .._arrays import whole_number
 from .._gradwire import codec_name, travel
 from . import _saved
-from ._channel import Channel
+from ._channel import Channel, crossings, leftovers
 from ._channel.call import Entry, Policy, Rule
 from ._channel.report import Report, report
 from ._channel.settings import Settings
@@ -88,7 +90,13 @@ class State:
             residual_dtype,
         )
         self._channel = Channel(settings.checked(), whole_number(seed, "the seed"))
+        self._begin_to_count()
+
+    def _begin_to_count(self) -> None:
         listen()
+        self._began, self._tally = time.time_ns(), crossings.tally()
+        if dist.is_initialized():
+            crossings.tell_host()
 
     @property
     def codec(self) -> str:
@@ -142,12 +150,15 @@ class State:
     def report(self) -> Report:
         """What compression has done on this rank, as a dict of numbers that prints as a table.
 
-        Byte counts are totals. The rest is from samples of a few early steps, and then of every
-        256th. This sends nothing and waits only for replays of a CUDA graph, so one rank may call
-        it alone.
+        Byte counts and the ratio are totals. The rest is from samples of a few early steps, and
+        then of every 256th. This waits for no rank, and for a GPU only if it replays a CUDA graph,
+        so one rank may call it alone.
 
         - `bytes_between_hosts` and `bytes_inside_host` are this rank's payload so far.
-        - `ratio` is how many times more an uncompressed ring would send over the slowest link.
+        - `other_bytes_between_hosts` is what else its TCP sockets have carried between hosts. It is
+          missing where they do not carry the job's traffic, as with RDMA.
+        - `ratio` is how many times more would cross between hosts without gradwire, with all that
+          is not compressed. On one host, it is that of the compressed traffic alone.
         - `coding_seconds` and `link_seconds` are a step's time in the codecs, and on the link.
         - `error` is the squared error of packing this rank's gradients once, over their squares.
           `error/NAME` is that of each of the five worst tensors, and `weight_error` that of the
@@ -155,9 +166,13 @@ class State:
           which the report's attribute `worst` names.
         """
         channel = self._channel
-        names = channel.choices.chosen_for
-        chosen = {"chosen": "for " + ", ".join(names)} if names else {}
-        return report(channel.ended(), list(channel.gauges.values()), chosen | channel.notes)
+        gauges, tally = [*channel.gauges.values()], crossings.tally().since(self._tally)
+        # The counts of sockets end with their group.
+        if not dist.is_initialized():
+            tally = tally._replace(carried=0)
+        optimizers = [*channel.choices.chosen_for]
+        named = functools.partial(leftovers.notes, tally, self._began)
+        return report(channel.ended(), gauges, optimizers, channel.notes, tally, named)
 
     def __repr__(self) -> str:
         return (
@@ -205,6 +220,7 @@ class State:
         given = {parameter: Stepper(*each) for parameter, each in pickled["steppers"].items()}
         settings = State(**pickled["arguments"])._channel.settings
         self._channel = Channel(settings._replace(steppers=given))
+        self._begin_to_count()
         self.load_state_dict(pickled["saved"])
 
 

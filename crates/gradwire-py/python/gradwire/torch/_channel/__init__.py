@@ -15,6 +15,7 @@ from torch.futures import Future
 from ..._arrays import Place
 from .._private_torch import after_backward, is_in_backward, named_stage
 from .._training import Stepper, told
+from . import crossings
 from .call import Call
 from .choices import Choices
 from .feedback import Residuals, Shapes
@@ -72,6 +73,7 @@ class Channel:
     def resume(self, progress: Progress, steppers: dict[int, Stepper]) -> None:
         self.progress = progress
         if self._replays:
+            crossings.count(*self._replays.crossed())
             self._replays.resume(progress.step)
         self.choices.agreed, self._agreed_at = {}, max(progress.step - 1, 0)
         for key, stepper in steppers.items():
@@ -193,6 +195,7 @@ class Channel:
         stage = sample.stage if sample else named_stage
         between, inside = self.windows.gather(mirror, shard, whole, is_in_backward(), stage)
         self.progress.count(between, inside, plan.plain_bytes)
+        crossings.count(between, inside, plan.plain_between_hosts)
         if sample:
             sample.link_bytes = sample.link_bytes[0], between
             sample.finish()
@@ -250,13 +253,15 @@ class Channel:
         if plan.recipe.has_error_feedback:
             raise RuntimeError(
                 "a CUDA graph cannot capture error feedback, whose guard against spikes runs on "
-                "the host; pass error_feedback=False, with a rot codec"
+                "the host; pass error_feedback=False with a rot codec, or give `gradwire run` "
+                "`--codec rot8`"
             )
         is_known = self._replays and self._replays.device == plan.link.device
         if not self._replays or not is_known or not (plan.hosts or plan.link.ranks == 1):
             raise RuntimeError(NOT_WARMED_UP)
         if self._replays.origin is None:
             self._replays.origin = self.progress.step - 1
+            crossings.replayed.append(self._replays.crossed)
 
     def _is_warming(self, label: str) -> bool:
         return label != WEIGHTS and self.progress.warmed_for(label) < self.settings.warmup_steps
@@ -396,13 +401,15 @@ class Channel:
         else:
             replays = None
         (replayed or self.progress).count(*route.traffic, plan.plain_bytes)
+        if not replayed:
+            crossings.count(*route.traffic, plan.plain_between_hosts)
 
         sample = None if replayed else self._sample(plan, route, label, slot, is_exact)
         stage = sample.stage if sample else named_stage
 
         def work(place: Place, mover_of: MoverOf) -> None:
             if replays:
-                replays.count(begins_step, replayed)
+                replays.count(begins_step, replayed, plan.plain_between_hosts)
             if sample and input.is_floating_point():
                 first = link.rank * input.numel() * (plan.call.collective == "all_gather")
                 with named_stage("sample"):

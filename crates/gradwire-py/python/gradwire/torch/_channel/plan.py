@@ -48,6 +48,15 @@ class Plan:
         return self.policy.codec is None and is_part_of_the_job and len(set(self.hosts)) == 1
 
     @cached_property
+    def plain_between_hosts(self) -> float:
+        """This rank's share of what PyTorch's own collective would send between hosts. A ring
+        leaves each host once, and gloo's reduce-scatter is an all-reduce."""
+        link = self.link
+        neighbours = self.hosts.count(self.hosts[link.rank])
+        is_doubled = self.call.collective == "reduce_scatter" and link.runs_side_by_side
+        return self.plain_bytes * (1 + is_doubled) / neighbours if neighbours < link.ranks else 0
+
+    @cached_property
     def coded(self) -> Route:
         return Route(self.link, self.recipe, self.hosts)
 

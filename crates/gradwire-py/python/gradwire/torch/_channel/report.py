@@ -2,13 +2,24 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from .crossings import Tally
 from .progress import Progress
 from .sample import Gauge, Sample
 from .transport.route import ON_THE_LINK
 
 WORST_SHOWN = 5
+WIDEST_COLUMN = 30
+ROWS = [
+    ("step", "step", 1, "{:,}"),
+    ("bytes_between_hosts", "sent between hosts", 1e-6, "{:,.1f} MB"),
+    ("other_bytes_between_hosts", "and not compressed", 1e-6, "{:,.1f} MB"),
+    ("bytes_inside_host", "sent inside the host", 1e-6, "{:,.1f} MB"),
+    ("ratio", "ratio on the link", 1, "{:.1f} times fewer bytes"),
+    ("coding_seconds", "coding", 1e3, "{:,.1f} ms a step"),
+    ("link_seconds", "on the link", 1e3, "{:,.1f} ms a step"),
+]
 
 
 class Report(dict[str, float]):
@@ -22,24 +33,35 @@ class Report(dict[str, float]):
     worst: str
     """The row or column that has the `worst_error`, such as `column 7 of head.weight`."""
     _notes: list[tuple[str, str]]
+    _leftovers: Callable[[], list[tuple[str, str]]]
 
     def __str__(self) -> str:
+        known = {key: value for key, value in self.items() if not math.isnan(value)}
         rows = [
-            ("step", f"{self['step']:,}"),
-            ("sent between hosts", f"{self['bytes_between_hosts'] / 1e6:,.1f} MB"),
-            ("sent inside the host", f"{self['bytes_inside_host'] / 1e6:,.1f} MB"),
-            ("ratio on the link", f"{self['ratio']:.1f} times fewer bytes"),
-            ("coding", f"{self['coding_seconds'] * 1e3:,.1f} ms a step"),
-            ("on the link", f"{self['link_seconds'] * 1e3:,.1f} ms a step"),
-            *((key, f"{value:.2g}") for key, value in self.items() if "error" in key),
+            *(
+                (name, form.format(known[key] * unit))
+                for key, name, unit, form in ROWS
+                if key in known
+            ),
+            *((key, f"{value:.2g}") for key, value in known.items() if "error" in key),
             *[("worst row or column", self.worst)] * bool(self.worst),
             *self._notes,
+            # This takes milliseconds, which a loop that only logs the numbers is spared.
+            *self._leftovers(),
         ]
-        width = max(len(name) for name, _ in rows)
+        width = max(len(name) for name, _ in rows if len(name) <= WIDEST_COLUMN)
         return "\n".join(f"{name:{width}}  {value}" for name, value in rows)
 
 
-def report(progress: Progress, gauges: Sequence[Gauge], notes: Mapping[str, str]) -> Report:
+def report(
+    progress: Progress,
+    gauges: Sequence[Gauge],
+    optimizers: Sequence[str],
+    notes: Mapping[str, str],
+    tally: Tally,
+    leftovers: Callable[[], list[tuple[str, str]]],
+) -> Report:
+    """`leftovers` names what crosses uncompressed."""
     gradients = [each for gauge in gauges if not gauge.holds_weights for each in gauge.latest()]
     weights = [each for gauge in gauges if gauge.holds_weights for each in gauge.latest()]
     samples = gradients + weights
@@ -56,7 +78,9 @@ def report(progress: Progress, gauges: Sequence[Gauge], notes: Mapping[str, str]
         error=error,
         worst_error=worst_error,
     )
-    result.worst = worst
+    if tally.is_seen:
+        result.update(ratio=tally.ratio, other_bytes_between_hosts=round(tally.uncompressed))
+    result.worst, result._leftovers = worst, leftovers
     for name in sorted(errors, key=errors.__getitem__, reverse=True)[:WORST_SHOWN]:
         result[f"error/{name}"] = errors[name]
     if weights:
@@ -72,7 +96,9 @@ def report(progress: Progress, gauges: Sequence[Gauge], notes: Mapping[str, str]
     result._notes = [
         (setting, f"{count / max(values.total(), 1):.1%} of the values")
         for setting, count in values.most_common()
-    ] + [*notes.items()]
+    ]
+    result._notes += [("chosen", "for " + ", ".join(optimizers))] * bool(optimizers)
+    result._notes += notes.items()
     return result
 
 
