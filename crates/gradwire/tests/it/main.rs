@@ -13,6 +13,7 @@ mod old_file_system;
 mod pack;
 mod probe;
 mod residual;
+mod run;
 #[path = "../support/mod.rs"]
 mod support;
 mod survival;

@@ -19,7 +19,7 @@ fn fake_python(folder: &Path, status: u8) {
     install(&folder.join("script"), &folder.join("python3"));
 }
 
-fn install(from: &Path, to: &Path) {
+pub(crate) fn install(from: &Path, to: &Path) {
     let mut install = std::process::Command::new("install");
     assert!(install.args([from, to]).status().unwrap().success());
 }

@@ -13,7 +13,9 @@ mod output;
 mod pack;
 mod pieces;
 mod probe;
+mod python;
 mod rewrite;
+mod run;
 mod terminal;
 mod timing;
 mod unpack;
@@ -32,6 +34,8 @@ struct Cli {
 
 #[derive(Debug, Subcommand)]
 enum Command {
+    /// Start a PyTorch job unedited, and compress what it sends between hosts
+    Run(run::Args),
     /// Show each codec's size, error and speed on your gradients
     Compare(compare::Args),
     /// Shrink a file of tensors without loss, to its changes from another, or with a lossy codec
@@ -48,6 +52,10 @@ enum Command {
 
 fn main() -> ExitCode {
     let result = match Cli::try_parse().map(|cli| cli.command) {
+        Ok(Command::Run(args)) => match run::run(&args) {
+            Ok(status) => return status,
+            Err(error) => Err(error),
+        },
         Ok(Command::Compare(args)) => compare::run(&args),
         Ok(Command::Pack(args)) => pack::run(&args),
         Ok(Command::Unpack(args)) => unpack::run(&args),

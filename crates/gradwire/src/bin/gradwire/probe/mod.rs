@@ -5,13 +5,12 @@
 
 mod units;
 
-use std::env;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
 use serde::Serialize;
+
+use crate::python;
 
 const MODULE: &str = "gradwire._probe";
 
@@ -45,35 +44,18 @@ enum Device {
 
 /// Returns only if Python cannot be started.
 pub(crate) fn run(args: &Args) -> Result<()> {
-    let python = pythons().find(|path| has_the_packages(path)).context(
-        "probe measures through PyTorch, and found no Python with both torch and gradwire, \
-         beside this command or as `python3` on the PATH; activate the job's environment",
-    )?;
-    let settings = serde_json::to_string(args)?;
-    let failure = start(&python).args(["-m", MODULE, &settings]).exec();
-    Err(failure).with_context(|| format!("cannot start {}", python.display()))
-}
-
-/// The environment that this command was installed into comes first, as it need not be active.
-fn pythons() -> impl Iterator<Item = PathBuf> {
-    let beside = env::current_exe().map(|command| command.with_file_name("python3"));
-    beside.into_iter().chain(["python3".into()])
-}
-
-/// A file in the job's folder, such as `random.py`, must not take the place of a module.
-fn start(python: &Path) -> Command {
-    let mut command = Command::new(python);
-    command.env("PYTHONSAFEPATH", "1");
-    command
-}
-
-/// Looks for PyTorch without importing it, which would take seconds.
-fn has_the_packages(python: &Path) -> bool {
+    // This looks for PyTorch without importing it, which would take seconds.
     let check = format!(
         "import sys; from importlib.util import find_spec; \
          sys.exit(not (find_spec('torch') and find_spec('{MODULE}')))"
     );
-    let mut command = start(python);
-    command.args(["-c", &check]).stdin(Stdio::null());
-    command.output().is_ok_and(|output| output.status.success())
+    let (python, _) = python::find(&check).context(
+        "probe measures through PyTorch, and found no Python with both torch and gradwire, \
+         beside this command or as `python3` on the PATH; activate the job's environment",
+    )?;
+    let settings = serde_json::to_string(args)?;
+    let failure = python::start(&python)
+        .args(["-m", MODULE, &settings])
+        .exec();
+    Err(failure).with_context(|| format!("cannot start {}", python.display()))
 }
