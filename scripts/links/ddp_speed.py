@@ -11,6 +11,8 @@ import contextlib
 import os
 import statistics
 import time
+from collections.abc import Callable
+from typing import Any
 
 import gpt2
 import gradwire.torch
@@ -40,16 +42,8 @@ class Trainer:
                 *[nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh()) for _ in range(LAYERS)]
             ).to(device)
             self.optimizer = torch.optim.SGD(module.parameters(), lr=1e-3)
-        # The seed has made the weights alike, so they need not cross the slow link.
-        self.model = DistributedDataParallel(module, gradient_as_bucket_view=True, init_sync=False)
-        if scheme == "bf16":
-            self.model.register_comm_hook(None, bf16_compress_hook)
-        elif scheme.startswith("rot"):
-            codec, _, levels = scheme.partition(" ")
-            self.model.register_comm_hook(
-                gradwire.torch.State(codec, levels=levels or "auto"), gradwire.torch.hook
-            )
-        self.syncing = self.model.no_sync if scheme == "alone" else contextlib.nullcontext
+        self.syncing: Callable[[], Any] = contextlib.nullcontext
+        self.model = self.wrapped(module, scheme)
         torch.manual_seed(1 + dist.get_rank())
         if is_gpt2:
             self.batch = torch.randint(
@@ -57,6 +51,20 @@ class Trainer:
             )
         else:
             self.batch = torch.randn(batch or (8192 if on_gpu else 1), WIDTH, device=device)
+
+    def wrapped(self, module: nn.Module, scheme: str) -> nn.Module:
+        # The seed has made the weights alike, so they need not cross the slow link.
+        model = DistributedDataParallel(module, gradient_as_bucket_view=True, init_sync=False)
+        if scheme == "bf16":
+            model.register_comm_hook(None, bf16_compress_hook)
+        elif scheme.startswith("rot"):
+            codec, _, levels = scheme.partition(" ")
+            model.register_comm_hook(
+                gradwire.torch.State(codec, levels=levels or "auto"), gradwire.torch.hook
+            )
+        elif scheme == "alone":
+            self.syncing = model.no_sync
+        return model
 
     def steps(self, count: int) -> float:
         """The seconds for each of some steps in a row."""

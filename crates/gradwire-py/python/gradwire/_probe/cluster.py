@@ -9,9 +9,9 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
+from torch.distributed.device_mesh import DeviceMesh
 
-from .._gradwire import Pace, Recipe, Vote
-from ..torch._channel.call import Entry, Policy
+from ..torch._channel.crossings import vote_on
 from . import Settings
 from .launcher import Seat
 
@@ -28,12 +28,23 @@ class Cluster:
         hosts: list[list[int]] = [[] for _ in set(host_of)]
         for rank, host in enumerate(host_of):
             hosts[host].append(rank)
+        self.hosts = hosts
         self.ranks_on_hosts = [len(ranks) for ranks in hosts]
         self.neighbours = len(hosts[host_of[dist.get_rank()]])
         self.inside = _own_group(hosts, timeout)
         """This rank's host, unless it has no other rank."""
         self.across = _own_group([list(ranks) for ranks in zip(*hosts, strict=False)], timeout)
         """One rank of each host, unless there is one host or the smallest has too few ranks."""
+
+    def mesh_of_all(self) -> DeviceMesh:
+        assert dist.group.WORLD is not None
+        return DeviceMesh.from_group(dist.group.WORLD, self.device.type)
+
+    def mesh_of_replicas(self) -> DeviceMesh:
+        """HSDP's, for several hosts of one size."""
+        assert self.across and self.inside
+        groups, names = [self.across, self.inside], ("replicate", "shard")
+        return DeviceMesh.from_group(groups, self.device.type, self.hosts, mesh_dim_names=names)
 
     def largest(self, number: float) -> float:
         """Waits for all ranks, and returns the largest of their numbers."""
@@ -68,9 +79,7 @@ def join(seat: Seat, settings: Settings) -> Iterator[Cluster]:
         "--step-time": round(1e6 * (settings.step_time or 0)),
         "whether they have a GPU": device.type == "cuda",
     }
-    # The vote of any collective finds the hosts, and names a fact or version that differs.
-    recipe = Recipe(Policy("exact"), "float32", [Entry((1,), 0)], "all_reduce", False, False)
-    vote = Vote(recipe, Pace(1), (0, 0), list(facts.items()))
+    vote = vote_on(facts.items())
     host_of = vote.count(_roll_call(store, seat, vote.message, settings.timeout))
     backend = "nccl" if device.type == "cuda" else "gloo"
     # Without `device_id`, PyTorch 2.16 chooses NCCL's GPU by the rank, and ignores `set_device`.

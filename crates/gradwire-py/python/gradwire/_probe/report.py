@@ -7,7 +7,7 @@ from . import model
 from .model import Survey
 
 BILLION = 10**9
-COMPRESS = "and call gradwire.torch.compress(model, optimizer)"
+COMPRESS = "and start the job with `gradwire run --`"
 ADVICE = {
     "ddp": "Use nothing: plain DDP is about as fast as any other way",
     "ddp-bf16": "Use DDP with PyTorch's bf16_compress_hook, and nothing from gradwire",

@@ -1,10 +1,12 @@
 """Measures the links, and the traffic of each way to train that these hosts allow."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from . import traffic
 from .cluster import Cluster
@@ -19,11 +21,24 @@ def measure(cluster: Cluster, parameters: int | None) -> Survey:
     inside = _link(watch, cluster.inside, 1) if max(counts) > 1 else None
     between = _link(watch, cluster.across, min(counts)) if len(counts) > 1 else None
 
-    def cost(work_on: Callable[..., traffic.Work], **settings: object) -> Cost:
+    def cost(work_on: Callable[..., traffic.Work], hides: bool = True, **settings: object) -> Cost:
         work, values = watch.sample(partial(work_on, **settings), parameters)
         seconds = watch.median(work)
+        overlap = watch.overlap(work, seconds) if hides else 0
+        wanted = parameters or math.inf
         # A model that is smaller than the smallest sample takes no less time.
-        return Cost(seconds / min(values, parameters or values), watch.overlap(work, seconds))
+        if values >= wanted:
+            return Cost(seconds / wanted, overlap)
+        # The time that the smallest sample takes too is latency, which a larger model pays once.
+        small, few = watch.sample(partial(work_on, **settings), 1)
+        fixed = min(watch.median(small), seconds / 2) if few < values else 0
+        slope = (seconds - fixed) / (values - few if fixed else values)
+        return Cost(slope + (seconds - slope * values) / wanted, overlap)
+
+    def sharded(way: str, mesh: DeviceMesh) -> dict[str, Cost]:
+        # FSDP2 sends beside the computing on streams of its own, which a CPU does not have.
+        of = partial(cost, traffic.sharded, cluster.device.type == "cuda", mesh=mesh)
+        return {way: of(), f"{way}-gradwire": of(compressed=True)}
 
     costs = {
         "ddp": cost(traffic.ddp),
@@ -32,9 +47,8 @@ def measure(cluster: Cluster, parameters: int | None) -> Survey:
     }
     # With one rank on each host, HSDP is DDP. It also needs hosts of one size.
     if inside and between and len(set(counts)) == 1:
-        hsdp = partial(traffic.hsdp, inside=cluster.inside, across=cluster.across)
-        costs |= {"hsdp": cost(hsdp), "hsdp-gradwire": cost(hsdp, compressed=True)}
-    costs |= {"fsdp2": cost(traffic.fsdp2), "fsdp2-gradwire": cost(traffic.fsdp2, compressed=True)}
+        costs |= sharded("hsdp", cluster.mesh_of_replicas())
+    costs |= sharded("fsdp2", cluster.mesh_of_all())
     site = None
     if between:
         costs["diloco"] = cost(traffic.outer_step)

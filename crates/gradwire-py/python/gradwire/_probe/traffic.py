@@ -3,24 +3,29 @@
 Each function takes a stand-in for a model's gradients, and returns the work to time.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from ..torch import DiLoCo, State, all_gather, all_reduce, compress, reduce_scatter
-from ..torch._channel.transport import plain_all_gather
+from ..torch import DiLoCo, compress
+from ..torch._private_torch import local
 from .model import LAST_SHARE
 
 Work = Callable[[], object]
 Group = dist.ProcessGroup | None
 ROWS_OF_A_LAYER = 1024
-# PyTorch 2.13 renamed this collective, and warns of the old name.
-plain_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+# FSDP2 waits for the link in each layer. More layers would make the probe slow on a long link.
+SHARDED_LAYERS = 4
+# FSDP2's weights cross as their changes. These are usual for a transformer under AdamW at 1e-4.
+WEIGHT_SIZE, WEIGHT_CHANGE = 0.02, 3e-5
 
 
 class Weights(torch.nn.Module):
@@ -56,29 +61,51 @@ def ddp(gradients: torch.Tensor, hook: str | None = None, group: Group = None) -
     return step
 
 
-def fsdp2(gradients: torch.Tensor, compressed: bool = False, group: Group = None) -> Work:
-    """The weights are gathered for each pass, and the gradients scattered, all in bf16."""
-    whole = gradients.bfloat16()
-    shard = whole.chunk(dist.get_world_size(group))[0].clone()
-    gathered, reduced = torch.empty_like(whole), torch.empty_like(shard)
-    if compressed:
-        gather: Work = partial(all_gather, gathered, shard, State("exact", group))
-        scatter: Work = partial(reduce_scatter, reduced, whole, State(process_group=group))
-    else:
-        gather = partial(plain_all_gather, gathered, shard, group=group)
-        scatter = partial(plain_reduce_scatter, reduced, whole, group=group)
-    return lambda: (gather(), gather(), scatter())
+class Layer(torch.nn.Module):
+    """Like `Weights`, for FSDP2, which frees the weights once the forward pass has left them."""
+
+    def __init__(self, gradient: torch.Tensor) -> None:
+        super().__init__()
+        self.weight = torch.nn.Parameter(WEIGHT_SIZE * torch.randn_like(gradient))
+        self.gradient = gradient.bfloat16()
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        result: torch.Tensor = HandOver.apply(x, self.weight, self.gradient)
+        return result
 
 
-def hsdp(gradients: torch.Tensor, inside: Group, across: Group, compressed: bool = False) -> Work:
-    """FSDP2 inside each host, and a mean of the float32 shards between hosts."""
-    sharded = fsdp2(gradients, group=inside)
-    shard = gradients.chunk(dist.get_world_size(inside))[0].clone()
+class HandOver(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: torch.Tensor, _: torch.Tensor, gradient: torch.Tensor) -> Any:
+        context.gradient = gradient
+        return x.clone()
+
+    @staticmethod
+    def backward(context: Any, x: torch.Tensor) -> Any:
+        return x, context.gradient, None
+
+
+def sharded(gradients: torch.Tensor, mesh: DeviceMesh, compressed: bool = False) -> Work:
+    """FSDP2 in bf16, or on a mesh of two dimensions HSDP, which averages in float32."""
+    model = torch.nn.Sequential(*map(Layer, gradients.chunk(SHARDED_LAYERS)))
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32 if mesh.ndim == 2 else None)
+    for part in [*model, model]:
+        fully_shard(part, mesh=mesh, mp_policy=policy)
     if compressed:
-        replicated: Work = partial(all_reduce, shard, State(process_group=across))
-    else:
-        replicated = partial(dist.all_reduce, shard, group=across)
-    return lambda: (sharded(), replicated())
+        compress(model)
+    changes = [WEIGHT_CHANGE * torch.randn_like(local(each)) for each in model.parameters()]
+    signs = itertools.cycle([1, -1])
+
+    def step() -> None:
+        model.zero_grad()
+        model(gradients.new_zeros((), requires_grad=True)).backward()
+        sign = next(signs)
+        for weight, change in zip(model.parameters(), changes, strict=True):
+            local(weight).add_(change, alpha=sign)
+
+    # The weights cross whole in the first step.
+    step()
+    return step
 
 
 def outer_step(gradients: torch.Tensor) -> Work:
