@@ -44,8 +44,8 @@ class Plan:
     @cached_property
     def misses_the_link(self) -> bool:
         """Whether these are some of a job's ranks on one host, where noise would gain nothing."""
-        is_part_of_the_job = self.link.ranks < dist.get_world_size()
-        return self.policy.codec is None and is_part_of_the_job and len(set(self.hosts)) == 1
+        is_one_host = self.policy.codec is None and len(set(self.hosts)) == 1
+        return is_one_host and self.link.ranks < dist.get_world_size()
 
     @cached_property
     def plain_between_hosts(self) -> float:
