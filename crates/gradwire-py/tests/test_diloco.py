@@ -102,10 +102,10 @@ def test_the_usual_momentum_rises_over_twenty_periods():
 def test_two_bits_send_a_sixteenth_and_leave_the_codecs_noise():
     changes, sent = [], []
     for settings in [{"codec": "exact"}, {}]:
-        model, optimizer, sites = probe([(64, 1024)], every=2, delay=0, **settings)
+        model, optimizer, sites = probe([(1024, 1024)], every=2, delay=0, **settings)
         for step in range(2):
             model.zero_grad()
-            model([noise((64, 1024), dist.get_rank(), step)]).backward()
+            model([noise((1024, 1024), dist.get_rank(), step)]).backward()
             optimizer.step()
         sites.synchronize()
         assert_same_on_all_ranks(weights(model))

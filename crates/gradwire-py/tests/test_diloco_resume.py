@@ -229,11 +229,19 @@ def test_a_new_first_site_takes_the_frozen_weights_of_those_that_have_a_state():
 
 
 @on_ranks
-@pytest.mark.parametrize("loop", ["left behind", "has a copy", "advanced", "follows the step"])
-def test_a_new_site_must_take_up_the_schedule_of_the_others(loop):
+@pytest.mark.parametrize(
+    "loop", ["left behind", "has a copy", "advanced", "follows the step", "passed"]
+)
+def test_a_new_site_takes_up_the_rate_of_the_others(loop):
     def scheduled():
-        model, optimizer, sites = job(Net(), fragments=1)
-        return model, optimizer, sites, torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 16)
+        optimizer = torch.optim.Adam((model := Net()).parameters(), 1e-2)
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
+        given = schedule if loop == "passed" else None
+        sites = DiLoCo(model, optimizer, 4, delay=0, scheduler=given)
+        optimizer.register_step_post_hook(lambda own, *_: used.append(own.param_groups[0]["lr"]))
+        return model, optimizer, sites, schedule
+
+    used = []
 
     def go_on(steps):
         for step in range(steps):
@@ -259,10 +267,12 @@ def test_a_new_site_must_take_up_the_schedule_of_the_others(loop):
             warnings.simplefilter("ignore")
             for _ in range(sites.step - schedule.last_epoch):
                 schedule.step()
-    refusal = pytest.raises(RuntimeError, match="from step 11, but their learning rates differ")
-    with refusal if loop in ("left behind", "has a copy") else contextlib.nullcontext():
-        go_on(5)
-        sites.synchronize()
+    go_on(12)
+    sites.synchronize()
+    # A site that only follows the others' rate hears of it once a turn.
+    is_following = dist.get_rank() == 2 and loop not in ("advanced", "passed")
+    expected = [0.01 / (1 + step) for step in range(11, 23)]
+    assert used[11:] == pytest.approx(expected, rel=0.1 if is_following else 1e-9)
 
 
 @on_ranks
@@ -311,15 +321,14 @@ def test_a_loop_that_ends_with_a_change_under_way_exits_cleanly(tmp_path):
 
 def lose_a_site(folder, dies):
     """Rank 2 stops after step 6: its process ends, or it only falls silent."""
-    group = dist.new_group()
-    model, optimizer, sites = job(process_group=group, fragments=1, delay=0)
+    model, optimizer, sites = job(fragments=1, delay=0)
     train(model, optimizer, range(4))
     synchronised = everything(model)[: len(weights(model))]
     train(model, optimizer, range(4, 6))
     dist.barrier()
     if not dies:
         # Set only now, so that a busy machine cannot run into it earlier.
-        group.set_timeout(timedelta(seconds=1))
+        sites._membership.line.groups[0].set_timeout(timedelta(seconds=1))
     if dist.get_rank() == 2 and dies:
         os._exit(1)
     if dist.get_rank() < 2:

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 from unittest import mock
 
 import pytest
@@ -76,6 +75,8 @@ def test_all_ranks_end_with_the_same_weights_and_buffers(layout):
 def test_one_copy_of_the_change_leaves_a_site(layout):
     model, optimizer, sites = site_job(layout, Net(), codec="exact")
     train(model, optimizer, range(4))
+    # Bytes are counted as they leave, which is in the background.
+    sites._turns.merge_all()
     dist.all_reduce(sent := torch.tensor(sites.bytes_sent, device=DEVICE))
     assert 1 <= sent / 2 / (4 * len(weights(model))) < 1.01
 
@@ -127,7 +128,7 @@ def test_ranks_of_a_site_that_load_states_of_different_steps_get_an_error():
 
 def test_groups_that_do_not_run_between_sites_are_named():
     model, optimizer, _ = job(DistributedDataParallel(Net()))
-    with pytest.warns(UserWarning, match="they are one site"):
+    with pytest.raises(ValueError, match="they are one site"):
         train(model, optimizer, [0])
     with pytest.raises(ValueError, match=r"their part of the model .* has shard 1 of 2"):
         site_job("fsdp", process_group=None)
@@ -137,13 +138,11 @@ def test_groups_that_do_not_run_between_sites_are_named():
         site_job("fsdp")[2].load_state_dict(job()[2].state_dict())
 
 
-def test_steps_inside_no_sync_are_local_steps_and_get_no_warning():
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", message=".*one site")
-        model, optimizer, sites = job(DistributedDataParallel(Net()))
-        with model.no_sync():
-            train(model, optimizer, range(3 + dist.get_rank()))
-        sites.synchronize()
+def test_steps_inside_no_sync_are_local_steps():
+    model, optimizer, sites = job(DistributedDataParallel(Net()))
+    with model.no_sync():
+        train(model, optimizer, range(3 + dist.get_rank()))
+    sites.synchronize()
     assert_same_on_all_ranks(weights(model))
 
 

@@ -1,5 +1,6 @@
 """What the adapters for training frameworks share."""
 
+import io
 import json
 import warnings
 from pathlib import Path
@@ -10,9 +11,10 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from ._arrays import FLOATS, dtype_name
-from .torch import State, compress
+from .torch import DiLoCo, State, compress
 from .torch._channel.transport import connect
 from .torch._private_torch import hooked_states
+from .torch._sites.site import WRAPPED_ACROSS_SITES
 from .torch._training import told
 
 ATTRIBUTE = "_gradwire_state"
@@ -38,6 +40,56 @@ def compressed(model: torch.nn.Module, optimizer: Any, settings: dict[str, Any])
     if dist.is_initialized() and not isinstance(model, DistributedDataParallel):
         setattr(model, ATTRIBUTE, state)
     return state
+
+
+def between_sites(
+    model: torch.nn.Module, optimizer: Any, schedulers: list[Any], settings: dict[str, Any]
+) -> DiLoCo:
+    """`schedulers` are those that the framework steps after each step of the optimizer."""
+    model = wrapped(model)
+    is_fixed = settings.get("rendezvous") is None and settings.get("process_group") is None
+    ranks = model.process_group.size() if isinstance(model, DistributedDataParallel) else 1
+    # DiLoCo itself can tell only after a step, which would send all gradients.
+    if is_fixed and ranks > 1 and ranks == dist.get_world_size():
+        raise ValueError(WRAPPED_ACROSS_SITES)
+    by_step = [each for each in schedulers if each and not hasattr(each, "patience")]
+    return DiLoCo(model, optimizer, **{"scheduler": by_step, **settings})
+
+
+def save_sites_into(folder: str | Path, sites: DiLoCo, number: int = 0) -> None:
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    torch.save(sites.state_dict(), _file(folder, number, "sites_"))
+
+
+def load_sites_from(folder: str | Path, sites: DiLoCo, number: int = 0) -> None:
+    """A DDP site may have grown, and its ranks all have the same state."""
+    own, first = _file(folder, number, "sites_"), _file(folder, number, "sites_", rank=0)
+    if file := next(filter(Path.exists, [own, first]), None):
+        sites.load_state_dict(torch.load(file, weights_only=True))
+    else:
+        warnings.warn(f"{folder} holds no state of DiLoCo's, so that starts anew", stacklevel=1)
+
+
+def with_all_shards(saved: dict[str, Any]) -> dict[str, Any]:
+    """For the first rank, each shard's saved state as the bytes of a file, which it never opens."""
+    (shard,) = saved.keys() - {"format"}
+    torch.save(saved, file := io.BytesIO())
+    own = torch.frombuffer(file.getbuffer(), dtype=torch.uint8)
+    if not dist.is_initialized():
+        return {shard: own}
+    link = connect()
+    shards, sizes = zip(*link.gather_json([shard, len(own)]), strict=True)
+    senders = {*map(shards.index, shards)}
+    theirs = [own.new_empty(n * (link.rank == 0 < r and r in senders)) for r, n in enumerate(sizes)]
+    link.swap([own if link.rank in senders - {0} else None], theirs)
+    return {shard: own} | {name: t for name, t in zip(shards, theirs, strict=True) if len(t)}
+
+
+def load_own_shard(files: dict[str, torch.Tensor], sites: DiLoCo) -> None:
+    shard = sites._site.shard
+    # With another shard's state, DiLoCo names what is missing.
+    file = files.get(shard, next(iter(files.values()))).cpu().numpy().tobytes()
+    sites.load_state_dict(torch.load(io.BytesIO(file), weights_only=True))
 
 
 def save_into(folder: str | Path, state: State, number: int = 0) -> None:
@@ -99,7 +151,8 @@ def _put_together(outline: bytes, values: torch.Tensor) -> dict[str, Any]:
     return {rank: tuple(kept) for rank, kept in json.loads(outline, object_hook=take).items()}
 
 
-def _file(folder: str | Path, number: int) -> Path:
+def _file(folder: str | Path, number: int, kind: str = "", rank: int | None = None) -> Path:
     """`number` tells the states of several models apart."""
-    rank = dist.get_rank() if dist.is_initialized() else 0
-    return Path(folder) / f"gradwire_{rank}{f'_{number}' * bool(number)}.pt"
+    if rank is None:
+        rank = dist.get_rank() if dist.is_initialized() else 0
+    return Path(folder) / f"gradwire_{kind}{rank}{f'_{number}' * bool(number)}.pt"

@@ -1,4 +1,4 @@
-"""Compression for Lightning's `Trainer`, under DDP or the FSDP2 of `ModelParallelStrategy`.
+"""Compression and local steps for Lightning, under DDP or the FSDP2 of `ModelParallelStrategy`.
 
 trainer = Trainer(strategy="ddp", callbacks=[gradwire.lightning.Compression()])
 """
@@ -8,9 +8,10 @@ import importlib.util
 from typing import Any
 
 from . import _frameworks
+from .torch import DiLoCo as Sites
 from .torch import State
 
-__all__ = ["Compression"]
+__all__ = ["Compression", "DiLoCo"]
 
 # Lightning is published under two names, and each one's trainer wants a callback of its own class.
 _NAMES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
@@ -48,6 +49,51 @@ class Compression(*_CALLBACKS):  # type: ignore[misc]
         if self._loaded or self.state is None:
             return self._loaded
         return _frameworks.with_all_residuals(self.state.state_dict())
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._loaded = state_dict
+
+
+class DiLoCo(*_CALLBACKS):  # type: ignore[misc]
+    """Makes the trainer's job a site. It takes the arguments of `gradwire.torch.DiLoCo`, apart from
+    the model and the optimizer, and its state goes into the trainer's checkpoints.
+
+    Schedulers with `interval="step"` follow the job's step. Training ends when that reaches
+    `max_steps`, or with this site's last epoch, and the sites then synchronize.
+    """
+
+    def __init__(self, **settings: Any) -> None:
+        self._settings = settings
+        self._loaded: dict[str, Any] = {}
+        self._is_synchronized = False
+        self.sites: Sites | None = None
+        """The sites, once training has begun."""
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        configs = trainer.lr_scheduler_configs
+        schedulers = [c.scheduler for c in configs if (c.interval, c.frequency) == ("step", 1)]
+        given = trainer.strategy.model, trainer.optimizers, schedulers
+        self.sites = _frameworks.between_sites(*given, self._settings)
+        if self._loaded:
+            _frameworks.load_own_shard(self._loaded, self.sites)
+        self._loaded, self._is_synchronized = {}, False
+
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
+        if self.sites and 0 < trainer.max_steps <= self.sites.step:
+            # The last checkpoint is written before `on_train_end`, and should have the mean.
+            self.on_train_end(trainer, pl_module)
+            trainer.should_stop = True
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if self.sites and not self._is_synchronized:
+            self._is_synchronized = True
+            self.sites.synchronize()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Lightning calls this on every rank, and keeps what the first one returns."""
+        if self._loaded or self.sites is None:
+            return self._loaded
+        return _frameworks.with_all_shards(self.sites.state_dict())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._loaded = state_dict

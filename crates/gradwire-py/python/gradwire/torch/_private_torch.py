@@ -9,8 +9,9 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from datetime import timedelta
+from typing import Any, NamedTuple, cast
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 import torch.distributed as dist
@@ -40,30 +41,40 @@ def nccl_options_like(group: dist.ProcessGroup, device: torch.device) -> Any:
     return options
 
 
-_gloo_twins: WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = WeakKeyDictionary()
+_own_groups: WeakSet[dist.ProcessGroup] = WeakSet()
 
 
-def over_gloo(group: dist.ProcessGroup, device: torch.device) -> dist.ProcessGroup:
-    """The group, if gloo serves both the CPU and this device in it, and otherwise one of gloo's
-    with the same ranks and timeout. `new_group` would need the ranks outside the group too."""
-    if {"cpu:gloo", f"{device.type}:gloo"} <= {*dist.get_backend_config(group).split(",")}:
-        return group
-    if group not in _gloo_twins:
-        c10d: Any = dist
-        backend: Any = group._get_backend(group._device_types[0])
-        place = c10d.PrefixStore("gradwire", group.get_group_store()), group.rank(), group.size()
-        twin, gloo = (
-            c10d.ProcessGroup(*place),
-            c10d.ProcessGroupGloo(*place, backend.options._timeout),
-        )
-        twin._set_default_backend(twin.BackendType.GLOO)
-        twin._register_backend(torch.device("cpu"), twin.BackendType.GLOO, gloo)
-        _gloo_twins[group] = twin
-    return _gloo_twins[group]
+def gloo_group(
+    store: Any, rank: int, size: int, timeout: timedelta, host: str | None = None
+) -> dist.ProcessGroup:
+    """A group that needs no default one, and listens at `host` or where gloo would."""
+    c10d: Any = dist
+    settings = timeout
+    if host is not None:
+        settings = options = c10d.ProcessGroupGloo._Options()
+        options._timeout, options._devices = timeout, [c10d.ProcessGroupGloo.create_device(host)]
+    gloo = c10d.ProcessGroupGloo(store, rank, size, settings)
+    group: Any = c10d.ProcessGroup(store, rank, size)
+    group._set_default_backend(group.BackendType.GLOO)
+    group._register_backend(torch.device("cpu"), group.BackendType.GLOO, gloo)
+    _own_groups.add(group)
+    return cast(dist.ProcessGroup, group)
+
+
+def gloo_twin(group: dist.ProcessGroup) -> dist.ProcessGroup:
+    """A new group with the same ranks and timeout. `new_group` would need all other ranks too."""
+    backend: Any = group._get_backend(group._device_types[0])
+    store, size = group.get_group_store(), group.size()
+    # No rank can ask for the next twin before all have joined this one.
+    number = (store.add("gradwire", 1) - 1) // size
+    own = dist.PrefixStore(f"gradwire {number}", store)  # type: ignore[attr-defined]
+    return gloo_group(
+        own, group.rank(), size, getattr(backend, "wrapped_pg", backend).options._timeout
+    )
 
 
 def backend_config(group: dist.ProcessGroup) -> str:
-    return "cpu:gloo,cuda:gloo" if group in _gloo_twins.values() else dist.get_backend_config(group)
+    return "cpu:gloo,cuda:gloo" if group in _own_groups else dist.get_backend_config(group)
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:

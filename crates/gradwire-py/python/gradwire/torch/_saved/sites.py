@@ -35,6 +35,8 @@ class Saved(NamedTuple):
     frozen: list[int]
     wanted: list[int]
     calm: list[int]
+    missed: int
+    """The job's steps that the site's loop has not counted."""
 
 
 class Model(NamedTuple):
@@ -84,6 +86,7 @@ def read(given: Mapping[str, Any], shard: str, model: Model) -> Saved:
 def _check(saved: Saved, model: Model) -> None:
     for name in Saved._fields[:5]:
         whole_number(getattr(saved, name), name)
+    whole_number(abs(saved.missed), "missed")
     numbers = {*saved.weights, *saved.edited, *saved.frozen, *saved.wanted}
     fits = (
         {*range(model.buffers.stop)} <= {*saved.weights} <= numbers <= {*range(len(model.tensors))}
@@ -140,5 +143,6 @@ def _from_1(old: Mapping[str, Any], model: Model) -> dict[str, Any]:
         "frozen": [],
         "wanted": buffers,
         "calm": [2**32] * model.buffers.start,
+        "missed": 0,
         "has_nan": True,
     }

@@ -1,9 +1,8 @@
 """Training between sites, which take local steps and seldom talk."""
 
 import contextlib
-import itertools
-from collections import deque
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,17 +10,20 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from .._private_torch import local, over_gloo, persistent_buffers
+from .._private_torch import local, persistent_buffers
 from .._saved import sites as saved_form
 from .._training import Optimizers
-from .arguments import checked
-from .averaging import numbers_in
+from .arguments import USUAL_TIMEOUT, check_membership, checked
+from .catch_up import LOADED, NEW, RUNNING, CatchUp
 from .clock import Clock
-from .peers import Peers, checksum, group_of
+from .elastic import Elastic
+from .line import Errand, Parted
+from .membership import Meeting, Membership, group_of
+from .peers import Peers, checksum
+from .rates import Rates
 from .site import Site, ranks_of
+from .timetable import Timetable
 from .turns import Turns
-
-MOST_RATIO_OF_RATES = 1.1
 
 
 class DiLoCo:
@@ -39,6 +41,9 @@ class DiLoCo:
     goes on (Streaming DiLoCo; Douillard and others, 2025), at 2 bits (MuLoCo; Thérien and others,
     2025). Make it alike on every rank. All sites start from the first site's weights.
 
+    With a `rendezvous`, each site starts by itself and steps at its own pace, and the job goes on
+    when sites come and go. Loop on `while sites.step < steps` then.
+
     Buffers, and whatever else changes outside the optimizer's step, are averaged exactly. So
     weights that you load, prune or freeze stay as you left them.
 
@@ -49,6 +54,12 @@ class DiLoCo:
         codec: A `rot` codec, or `exact`.
         process_group: A group or a one-dimensional mesh of ranks that hold the same part of the
             model, on all sites. By default all ranks.
+        rendezvous: The `host:port` of `gradwire rendezvous`, in the place of a process group.
+        timeout: With a rendezvous, the most seconds that a silent site costs the others: 60 by
+            default. A site that keeps them waiting for half of that is left behind.
+        min_sites: With a rendezvous, the sites that must be there before a job starts.
+        scheduler: One or a list that the loop steps after each step of the optimizer. They are
+            advanced by the job's steps that this site misses.
         fragments: The parts that are sent at different steps. By default 6, or `every` if less.
         delay: The steps that a change may travel before it is waited for. By default a third of
             `every`, and with 0 nothing overlaps.
@@ -66,6 +77,10 @@ class DiLoCo:
         codec: str = "rot2",
         process_group: dist.ProcessGroup | DeviceMesh | None = None,
         *,
+        rendezvous: str | None = None,
+        timeout: float | None = None,
+        min_sites: int | None = None,
+        scheduler: Any = None,
         fragments: int | None = None,
         delay: int | None = None,
         outer_lr: float = 0.8,
@@ -73,40 +88,61 @@ class DiLoCo:
         offload: bool = False,
     ) -> None:
         own = checked(every, codec, fragments, delay, outer_lr, outer_momentum)
-        group = group_of(process_group)
-        self._site = site = Site(model, optimizer, ranks_of(group), own.every)
-        self._peers = Peers("the sites", over_gloo(group, site.device), torch.device("cpu"))
-        self._inside = [Peers("the ranks of a site", each, site.device) for each in site.groups]
-        self._peers.check_alike(own._asdict() | site.facts())
+        check_membership(rendezvous, process_group, timeout, min_sites)
+        group = group_of(process_group) if rendezvous is None else None
+        self._site = site = Site(model, optimizer, ranks_of(group) if group else set(), own.every)
+        rates, facts = Rates(site.param_groups, scheduler, own.every), own._asdict() | site.facts()
+        self._peers: Peers | None = None
+        self._sent_before = 0
+        """The bytes of earlier rounds."""
         self._displaced: dict[int, tuple[Tensor, int]] = {}
         """Frozen parameters that gave way to the first site's, which may turn out to be new."""
-        for index, values in self._peers.fetch(tensors := site.tensors(), 0).items():
+        if rendezvous is None:
+            self._membership = Membership(site, group)
+            self._take_the_first_sites_weights(facts)
+        else:
+            timeout = timeout or USUAL_TIMEOUT
+            self._membership = Elastic(site, rendezvous, facts, timeout, min_sites or 1, own.every)
+        self._inside = [Peers("the ranks of a site", each) for each in self._membership.inside]
+        self._timetable = Timetable(own.every, own.fragments, rates)
+        self._turns = Turns(site, own, offload, self._timetable, self._membership)
+        self._place = group.rank() if group else saved_form.NO_SITE
+        self._origin = NEW
+        self._meeting: Meeting | None = self._meet()
+        self._awaited: Errand | None = None
+        self._has_left = False
+        self._failure: Exception | None = None
+        close = self._membership.close
+        self._clock = Clock(site.optimizers, self._before_step, self._after_step, close)
+
+    def _take_the_first_sites_weights(self, facts: dict[str, Any]) -> None:
+        site, peers = self._site, self._bind()
+        place = site.replicas and f"{site.replicas.rank()} of {site.replicas.size()}"
+        peers.check_alike(facts | {"their place among the DDP ranks of a site": place})
+        for index, values in peers.fetch(tensors := site.tensors(), 0).items():
             if index >= site.buffers.stop:
                 self._displaced[index] = tensors[index].to("cpu", copy=True), checksum(values)
             tensors[index].copy_(values)
 
-        self._turns = Turns(site, own, offload, self._peers.average, self._check_rates)
-        self._loaded_from: int | None = None
-        """The site that saved the state which this one has loaded."""
-        self._rates_unchecked_since: int | None = None
-        self._has_met = False
-        self._failure: Exception | None = None
-        self._clock = Clock(site.optimizers, self._before_step, self._after_step)
-
     @property
     def step(self) -> int:
-        """The local steps so far, with those that a GradScaler skipped."""
-        return self._turns.step
+        """The job's step, which is the fastest site's. Those that a GradScaler skips count too."""
+        return self._timetable.step
+
+    @property
+    def members(self) -> int:
+        """The sites that take part now. With a rendezvous, 0 until the first step."""
+        return self._membership.members
 
     @property
     def skipped(self) -> int:
         """The outer steps of fragments that were skipped, since a change was not finite."""
-        return self._turns.skipped + self._turns.unread_skips()
+        return self._timetable.skipped + self._turns.unread_skips()
 
     @property
     def bytes_sent(self) -> int:
         """The payload that this rank has sent to other sites for this object."""
-        return self._peers.channel.progress.bytes_sent
+        return self._sent_before + (self._peers.channel.progress.bytes_sent if self._peers else 0)
 
     def synchronize(self) -> None:
         """Gives every rank the sites' mean weights and buffers. Call it on every rank.
@@ -124,24 +160,46 @@ class DiLoCo:
             site.weights.look()
             # The codec's noise would be the last word on weights that the loop masks or clamps.
             site.weights.edited |= site.weights.calm < site.weights.habit
-            self._turns.average_all()
-            self._turns.step = max(self._peers.gather(self._turns.step))
-            # Integers have no average, and a buffer may be newer than this object.
-            for peers in [self._peers, *self._inside]:
-                peers.align([local(source()) for source in persistent_buffers(site.model)])
-            site.others.accept()
+        average = functools.partial(self._average_all, self._timetable.synchronized)
+        self._together(average, waits=True)
+        if self._membership.news(self.step, has_change=False).must_leave:
+            self._leave()
+
+    def _average_all(self, synchronized: int) -> None:
+        # A round may end just after the other sites have finished this call.
+        if self._timetable.synchronized > synchronized:
+            return
+        site, timetable, peers = self._site, self._timetable, self._bind()
+        self._turns.average_all()
+        # Integers have no average, and a buffer may be newer than this object.
+        buffers = [local(source()) for source in persistent_buffers(site.model)]
+        arrived: dict[int, Tensor] = {}
+
+        def finish(_: object) -> list[int]:
+            arrived.update(peers.fetch(buffers, 0))
+            return peers.gather(timetable.step)
+
+        self._membership.is_through(errand := self._membership.line.begin(finish), waits=True)
+        timetable.go_on_from(max(self._membership.result(errand)))
+        for index, values in arrived.items():
+            buffers[index].copy_(values)
+        for inside in self._inside:
+            inside.align(buffers)
+        site.others.accept()
+        timetable.synchronized += 1
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the outer state and of this site's weights, which loads with
         `weights_only=True`. It waits for no other rank, and also works after a site has died."""
-        is_new = not self._has_met and self._loaded_from is None
-        return saved_form.write(self._turns.snapshot(self._peers.rank, is_new), self._site.shard)
+        saved = self._turns.snapshot(self._place, is_new=self._origin == NEW)
+        return saved_form.write(saved, self._site.shard)
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Continues from `state_dict`, and sets the model's weights. If it raises, nothing changes.
 
         At the next step the sites compare their states, and all take that which is furthest on. So
-        before a job's first step, a site may load another's copy or none. Later, all must load.
+        before a job's first step, a site may load another's copy or none. Later, all sites of a
+        process group must load. With a rendezvous, a job goes back only if all its sites restart.
         """
         site = self._site
         own = saved_form.Model(site.tensors(), site.buffers, self._turns.arguments.fragments)
@@ -151,7 +209,11 @@ class DiLoCo:
                 if checksum(site.tensor(index)) == theirs:
                     site.tensor(index).copy_(values)
             self._turns.resume(loaded)
-        self._loaded_from, self._has_met = loaded.site, False
+        # Another site's copy says nothing of this one's scheduler.
+        if loaded.site != self._place and saved_form.NO_SITE not in (loaded.site, self._place):
+            self._turns.rates.missed = loaded.step
+        self._origin = LOADED
+        self._part()
 
     def _get_ready(self) -> None:
         if self._clock.is_stopped:
@@ -160,104 +222,99 @@ class DiLoCo:
             raise RuntimeError("an outer step has failed; start the job again") from self._failure
         if self._site.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("DiLoCo cannot count the optimizer steps that a CUDA graph replays")
-        if not self._has_met:
-            with self._talking():
-                self._meet()
-
-    def _meet(self) -> None:
-        """Brings all sites to the state of the one that is furthest on, before their first step.
-        Nothing changes until all of it has arrived, so a state never claims what it lacks."""
-        site, peers, turns = self._site, self._peers, self._turns
-        outer, averaging = turns.outer, turns.averaging
-        if is_loaded := self._loaded_from is not None:
-            has_weights = True
-            site.weights.look()
-            site.others.look()
-        else:
-            # The user may have loaded weights into the model since this object was made.
-            has_weights = bool(site.anywhere(site.weights.peek()[0].any()))
-            outer.anchor_at_the_weights()
-        site.copies.search()
-        outer.wait_for_copies()
-        places = [(each.part.start, each.due) for each in turns.under_way]
-        age = [
-            turns.outer_steps,
-            turns.step,
-            is_loaded + has_weights,
-            turns.skipped,
-            places,
-            averaging.wanted(),
-        ]
-        own = age, numbers_in(averaging.changed | site.edited), self._loaded_from == peers.rank
-        ages, changed, have_their_own = zip(*peers.gather(own), strict=True)
-        leader = ages.index(max(ages))
-        outer_steps, step, _, skipped, _, wanted = ages[leader]
-        kept = [*outer.anchors, *outer.momenta]
-        arrived = peers.fetch(kept, leader)
-        is_behind = bool(site.anywhere(any(place in site.trained for place in arrived)))
-        # Only if all sites have loaded the same moment can they go on exactly from it.
-        is_out_of_step = not is_loaded or ages.count(ages[0]) < len(ages)
-        is_resumed = not site.anywhere(any(peers.gather(is_behind)) or is_out_of_step)
-        stay = {*site.trained, *itertools.chain(*changed if is_resumed else [])}
-        others = [each for index, each in enumerate(site.tensors()) if index not in stay]
-        arrived |= {len(kept) + i: new for i, new in peers.fetch(others, leader).items()}
-        for inside in self._inside:
-            # Ranks at different steps would start different collectives, and hang.
-            inside.check_alike({"the step of their loaded state": step, "its age": outer_steps})
-
-        site.reshard()
-        kept += others
-        for place, values in arrived.items():
-            kept[place].copy_(values)
-        if is_behind:
-            site.weights.edited.zero_()
-            outer.restore_the_weights()
-            # This step's gradients belong to the weights that were replaced.
-            for gradient in (each.grad for each in site.parameters if each.grad is not None):
-                gradient.zero_()
-        turns.outer_steps, turns.step, turns.skipped = outer_steps, step, skipped
-        may_have_jumped = step and not (is_resumed and all(have_their_own))
-        self._rates_unchecked_since = step if may_have_jumped else None
-        averaging.changed[changed[leader]] = True
-        averaging.want(wanted)
-        averaging.note_sound()
-        site.others.accept()
-        self._has_met, self._displaced = True, {}
-        unmerged, turns.under_way = turns.under_way, deque()
-        for each in unmerged if is_resumed else []:
-            turns.send(each)
+        if self._origin != RUNNING:
+            self._together(lambda: None, waits=True)
 
     def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self._site.check_is_not_wrapped_across_sites()
         self._get_ready()
-        self._site.warn_of_one_site()
+        self._turns.rates.before_step(self.step)
         self._site.note_frozen(optimizer)
         self._site.weights.before_step()
 
     def _after_step(self) -> None:
-        self._turns.step += 1
+        timetable = self._timetable
+        timetable.count_step()
         self._site.weights.after_step()
-        if self._turns.has_work():
+        if self._has_left:
+            return
+        news, round = self._membership.news(timetable.step, has_change=True), timetable.round
+        if not self._meeting:
+            timetable.jump_to(max(timetable.step, news.step))
+            if news.is_parted:
+                self._part()
+        if news.must_leave:
+            self._together(self._hand_in, waits=True)
+            self._leave()
+        elif self._meeting or self._turns.has_work(news.horizon):
             self._site.check_no_new_parameters()
-            with self._talking():
-                self._turns.work()
+            # A horizon holds only in the round in which it was heard.
+            self._together(lambda: self._turns.work(news.horizon * (timetable.round == round)))
 
-    def _check_rates(self, is_training: bool) -> None:
-        """A site's step may jump when the sites meet, and its schedule does not jump with it.
-        A loop that works out its rate from `step` is right from its second step on."""
-        if (since := self._rates_unchecked_since) is None:
-            return
-        is_ready = is_training and self._turns.step > since + 1
-        everyone = self._peers.gather(self._site.rates() if is_ready else None)
-        if None in everyone:
-            return
-        self._rates_unchecked_since = None
-        groups = zip(*everyone, strict=False)
-        if any(max(rates) > MOST_RATIO_OF_RATES * min(rates) for rates in groups):
-            raise ValueError(
-                f"the sites went on from step {since}, but their learning rates differ: "
-                f"{everyone}. After loading, call synchronize(), and then advance each site's "
-                "scheduler to sites.step"
-            )
+    def _hand_in(self) -> None:
+        """Calls one more turn of every part, without waiting for their steps."""
+        horizon = self._timetable.step_of(len(self._turns.parts) - 1)
+        self._membership.call_turns(horizon)
+        self._turns.work(horizon)
+        self._turns.merge_all()
+
+    def _leave(self) -> None:
+        self._has_left = True
+        self._membership.leave()
+
+    def _together(self, work: Callable[[], None], waits: bool = False) -> None:
+        """Does the work once the sites have met, and again if they are parted in the middle."""
+        with self._talking():
+            while not self._has_left:
+                try:
+                    if self._advance_meeting(waits):
+                        work()
+                    return
+                except Parted:
+                    self._part()
+
+    def _part(self) -> None:
+        self._meeting, self._awaited = self._meet(), None
+
+    def _advance_meeting(self, waits: bool) -> bool:
+        while self._meeting:
+            must_wait = waits or self._membership.steps_left <= 0
+            if self._awaited and not self._membership.is_through(self._awaited, must_wait):
+                return False
+            if (errand := next(self._meeting, None)) is None:
+                self._meeting = None
+            self._awaited = errand
+        return True
+
+    def _bind(self) -> Peers:
+        group = self._membership.line.groups[0]
+        if self._peers is None or self._peers.link.group is not group:
+            self._sent_before, self._peers = self.bytes_sent, Peers("the sites", group)
+        return self._peers
+
+    def _meet(self) -> Meeting:
+        """Begins a round."""
+        turns, timetable, membership = self._turns, self._timetable, self._membership
+        membership.hang_up()
+        own = timetable.rounds, timetable.round, turns.arrived()
+        yield from membership.enter()
+        turns.average = (peers := self._bind()).average
+        everyone = yield from membership.ask(lambda: peers.gather(own))
+        newest = max(rounds for rounds, _, _ in everyone)
+        # A site merges a turn only once all have its mean, so none has merged more than this. A
+        # site that has missed a round merges nothing, since the job may have dropped those turns.
+        arrived = min(count for _, round, count in everyone if round == timetable.round)
+        turns.end_round(arrived if timetable.rounds == newest else 0)
+
+        catch_up = CatchUp(turns.outer, turns.averaging, timetable, membership, peers, self._inside)
+        unmerged = [[each.part.start, each.due] for each in turns.loaded]
+        is_resumed = yield from catch_up.run(self._origin, unmerged)
+        timetable.rounds, timetable.round = newest + 1, membership.begin_round()
+        timetable.merged = 0
+        self._origin, self._displaced = RUNNING, {}
+        loaded, turns.loaded = turns.loaded, []
+        for each in loaded:
+            (turns.send if is_resumed else turns.take_back)(each)
 
     @contextlib.contextmanager
     def _talking(self) -> Iterator[None]:
@@ -269,7 +326,8 @@ class DiLoCo:
                 yield
             except (RuntimeError, ValueError) as error:
                 self._failure = error
-                if self._has_met:
+                self._membership.close()
+                if self._origin == RUNNING:
                     self._turns.under_way.clear()
                     self._turns.outer.restore_the_weights()
                 raise RuntimeError(

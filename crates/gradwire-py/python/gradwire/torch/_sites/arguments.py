@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from ..._arrays import whole_number
 from ..._gradwire import codec_name
+from ..._rendezvous.roll import MOST_SITES
 
-USUAL_FRAGMENTS = 6
+USUAL_FRAGMENTS, USUAL_TIMEOUT = 6, 60
 USUAL_MOMENTUM, WARM_UP_PERIODS = 0.8, 20
 
 
@@ -26,6 +27,20 @@ class Arguments(NamedTuple):
         if self.outer_momentum is not None:
             return self.outer_momentum
         return USUAL_MOMENTUM * min((outer_steps // self.fragments + 1) / WARM_UP_PERIODS, 1)
+
+
+def check_membership(rendezvous: object, group: object, timeout: object, least: object) -> None:
+    if rendezvous is None:
+        if timeout is not None or least is not None:
+            raise ValueError("timeout and min_sites need a rendezvous; a process group has its own")
+    elif group is not None:
+        raise ValueError("pass either a rendezvous or a process_group, not both")
+    elif not isinstance(timeout, int | float | None):
+        raise TypeError(f"timeout must be a number of seconds, not {type(timeout).__name__}")
+    elif timeout is not None and not 1 <= timeout <= 86_400:
+        raise ValueError(f"timeout must be from 1 to 86400 seconds, not {timeout}")
+    elif least is not None and not 1 <= whole_number(least, "min_sites") <= MOST_SITES:
+        raise ValueError(f"min_sites must be from 1 to {MOST_SITES}, not {least}")
 
 
 def checked(

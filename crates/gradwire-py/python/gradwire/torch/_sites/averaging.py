@@ -64,6 +64,10 @@ class Averaging:
         site.edited &= ~self.is_wanted
         return torch.cat([flags, self._values()])
 
+    def take_back(self, sent: Tensor) -> None:
+        """What was sent will never be merged."""
+        self.site.edited |= sent[: self.count] > 0
+
     def message(self, sent: Tensor) -> Tensor:
         flags = self.site.total(sent[: self.count].clone()) > 0
         message = torch.cat([flags, sent[self.count :].where(self._spread(flags), 0)])

@@ -24,8 +24,9 @@ class Clock:
         optimizers: list[Optimizer],
         before: Callable[[Optimizer], None],
         tick: Callable[[], None],
+        stopped: Callable[[], None],
     ) -> None:
-        self.optimizers, self.before, self.tick = optimizers, before, tick
+        self.optimizers, self.before, self.tick, self.stopped = optimizers, before, tick, stopped
         self.stepped: set[Optimizer] = set()
         self.calls, self.is_stepping, self.is_stopped = 0, False, False
         # A compiled step must run the hooks as they are, and not trace them.
@@ -44,6 +45,7 @@ class Clock:
             hook.remove()
         for each in self.optimizers:
             delattr(each, ATTRIBUTE)
+        self.stopped()
 
     def enter(self, optimizer: Optimizer, *_: Any) -> None:
         if not _only_makes_its_state(optimizer):

@@ -34,6 +34,8 @@ class Watch:
         """How far the last step moved each tensor's samples."""
         self.addresses: list[int] = []
         self.is_stepping = False
+        self.most_growth: float | None = None
+        """What makes all tensors together this many times as large is no edit."""
         self.seen = self._measure()
 
     def look(self) -> None:
@@ -48,6 +50,9 @@ class Watch:
         now = self._measure()
         moved, noise = _sums(now - self.seen), _sums(now) * (ROUNDING if self.habit else 0)
         differs = ~(moved <= noise).all(1)
+        if self.most_growth:
+            before = self.seen[:, 0].sum()
+            differs &= ~(now[:, 0].sum() > self.most_growth * before) | (before == 0)
         is_small = moved[:, 1] <= 2 * self.stride + noise[:, 1]
         edited = self.edited | differs & ((self.calm >= self.habit) | ~is_small)
         return edited & now[:, 0].isfinite(), self.calm * ~differs, now

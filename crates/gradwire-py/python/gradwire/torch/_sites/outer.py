@@ -1,13 +1,60 @@
 """The outer state, its fragments, and the arithmetic of their outer steps."""
 
 import itertools
-from collections.abc import Iterator
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .bands import Band, cut, size_of
 from .site import Site
+
+MOST_TIMES_THE_USUAL = 4
+"""A site's change is cut down to this many times the median site's."""
+
+
+class Effort(NamedTuple):
+    """What is behind one site's change of a fragment."""
+
+    steps: float
+    ranks: float
+    norm: float
+
+    @property
+    def work(self) -> float:
+        return self.steps * self.ranks
+
+
+def factor_of(own: Effort, everyone: Sequence[Effort]) -> float:
+    """What a site multiplies its change by, before the sites take the mean."""
+    total = sum(each.work for each in everyone)
+    factor = own.work * len(everyone) / total if total else 1
+    # A site that has taken fewer steps has a smaller change, and would set too low a limit.
+    usual = [
+        each.norm * max(own.steps / each.steps, 1)
+        for each in everyone
+        if each.steps and 0 < each.norm < math.inf
+    ]
+    limit = MOST_TIMES_THE_USUAL * statistics.median_low(usual) if usual else math.inf
+    return factor * limit / own.norm if own.norm > limit else factor
+
+
+class Step(NamedTuple):
+    """The settings of one outer step."""
+
+    rate: float
+    momentum: float
+    share: float
+    """The part of the mean change that takes the step. The rest is only averaged."""
+
+
+def share_of(everyone: Sequence[Effort], every: int) -> float:
+    """While sites meet, a change may grow for many periods. The momentum would repeat all of it."""
+    steps = sum(each.steps * each.work for each in everyone)
+    return min(every * sum(each.work for each in everyone) / steps, 1) if steps else 1
 
 
 class Fragment:
@@ -50,17 +97,20 @@ class Fragment:
             view.sub_(weights).masked_fill_(self.site.edited[band.number], 0)
         return change
 
-    def merge(self, mean: Tensor, sent: Tensor, step: tuple[float, float] | None) -> Tensor:
+    def merge(self, mean: Tensor, sent: Tensor, step: Step | None) -> Tensor:
         """Moves the anchor by the sites' mean change, of which `sent` was this site's part, and
-        tells whether that was skipped. `step` has the rate and the momentum; None only averages."""
+        tells whether that was skipped. Without `step` it only averages."""
         is_skipped = self.site.anywhere(~mean.isfinite().all())
         anchor, momentum = self.fetched(self.anchor), self.fetched(self.momentum)
-        gathered = momentum + mean
         if step is None:
+            gathered = momentum + mean
             weights = moved = anchor - mean
         else:
-            gathered *= step[1]
-            moved = anchor.sub(gathered + mean, alpha=step[0])
+            stepped = mean * step.share if step.share < 1 else mean
+            gathered = (momentum + stepped).mul_(step.momentum)
+            moved = anchor.sub(gathered + stepped, alpha=step.rate)
+            if step.share < 1:
+                moved -= mean - stepped
             # The site keeps what it has learned while the change was under way.
             weights = moved - self.change(anchor).sub_(sent)
         # A branch on `is_skipped` would make the host wait for the GPU, and so for the link.

@@ -1,56 +1,32 @@
 """The calls that DiLoCo makes of a channel."""
 
-import atexit
-import contextlib
-import sys
-import zlib
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 from torch.futures import Future
 
+from ... import _lossless
+from ..._arrays import dtype_name
 from .._channel import Channel
 from .._channel.call import Call, Entry, Policy
 from .._channel.settings import Settings
+from .._channel.transport.gloo import GlooLink
 from .bands import EXACT_BELOW
 
-_under_way: list[Future[Tensor]] = []
-
-
-@atexit.register
-def _finish() -> None:
-    """A loop may end with changes under way. The other sites need them, and a thread that is still
-    sending when Python shuts down aborts the process. A site that has crashed waits for nobody."""
-    for arrival in [] if hasattr(sys, "last_value") else _under_way:
-        with contextlib.suppress(RuntimeError, ValueError):
-            arrival.wait()
-
-
-def group_of(given: Any) -> dist.ProcessGroup:
-    if not dist.is_initialized():
-        raise RuntimeError("call torch.distributed.init_process_group before making a DiLoCo")
-    if isinstance(given, DeviceMesh) and given.ndim != 1:
-        raise ValueError(
-            f"the mesh has {given.ndim} dimensions; pass the one that runs between sites, "
-            'as in mesh["sites"]'
-        )
-    group = given.get_group() if isinstance(given, DeviceMesh) else given or dist.group.WORLD
-    if group == dist.GroupMember.NON_GROUP_MEMBER:
-        raise ValueError("this rank is not in process_group")
-    if not isinstance(group, dist.ProcessGroup):
-        raise TypeError(f"process_group is a {type(given).__name__}, not a group or a mesh")
-    return group
+CPU = torch.device("cpu")
+PIECE_BYTES = 2**22
+"""A state travels in messages of about this size, each of which must arrive within the timeout."""
 
 
 class Peers:
-    """The ranks of a group, which an error calls `name`. Plain bytes are sent from `device`."""
+    """The ranks of a gloo group, which an error calls `name`."""
 
-    def __init__(self, name: str, group: dist.ProcessGroup, device: torch.device) -> None:
-        self.name, self.rank, self.device = name, group.rank(), device
+    def __init__(self, name: str, group: dist.ProcessGroup) -> None:
+        self.name, self.rank, self.link = name, group.rank(), GlooLink(group, CPU)
         self.channel = Channel(Settings(Policy("exact"), group))
 
     def average(
@@ -64,11 +40,10 @@ class Peers:
         )
         arrival = self.channel.call(call, "outer step", flat, flat, in_background=True)
         assert arrival is not None
-        _under_way[:] = [each for each in _under_way if not each.done()] + [arrival]
         return arrival
 
     def gather(self, own: Any) -> list[Any]:
-        return self.channel.gather_json(own, self.device)
+        return self.channel.gather_json(own, CPU)
 
     def check_alike(self, facts: Mapping[str, Any]) -> None:
         """Raises the same error on all ranks if they differ in one of the facts."""
@@ -81,26 +56,54 @@ class Peers:
                         f"and rank {rank} has {other.get(name)}"
                     )
 
-    def fetch(self, tensors: Sequence[Tensor], leader: int) -> dict[int, Tensor]:
+    def fetch(self, tensors: Sequence[Tensor], leader: int, asks: bool = True) -> dict[int, Tensor]:
         """The leader's values for those of this rank's tensors that differ, by their places in the
-        list. It changes none of them, and sends only those whose checksums differ somewhere."""
-        everyone = self.gather([checksum(each) for each in tensors])
-        if any(len(each) != len(tensors) for each in everyone):
-            raise ValueError(f"{self.name} differ in their number of buffers")
-        sent = [i for i, sums in enumerate(zip(*everyone, strict=True)) if len(set(sums)) > 1]
-        if not sent:
+        list. It changes none of them. A rank that does not ask is not kept waiting."""
+        if self.link.ranks == 1:
             return {}
-        whole = torch.cat([_bytes(tensors[index]).to(self.device) for index in sent])
-        self.channel.progress.step = 0
-        call = Call("broadcast", torch.uint8, (Entry((len(whole),), 0),), root=leader)
-        self.channel.call(call, "catching up", whole, whole, in_background=False)
-        return {
-            index: values.clone().view(tensors[index].dtype).view(tensors[index].shape)
-            for index, values in zip(
-                sent, whole.split([tensors[i].nbytes for i in sent]), strict=True
-            )
-            if everyone[self.rank][index] != everyone[leader][index]
-        }
+        sums = [checksum(each) for each in tensors] if asks or self.rank == leader else None
+        everyone, turn = self.gather(sums), self.link.next_turn()
+        if any(each is not None and len(each) != len(tensors) for each in everyone):
+            raise ValueError(f"{self.name} differ in their number of buffers")
+        theirs = everyone[leader]
+        takers = [rank for rank, each in enumerate(everyone) if each not in (None, theirs)]
+        sent = [i for i, each in enumerate(theirs) if any(everyone[r][i] != each for r in takers)]
+        if self.rank == leader:
+            self._send([tensors[index] for index in sent], takers, turn)
+        if self.rank not in takers:
+            return {}
+        arrived = [torch.empty(tensors[i].shape, dtype=tensors[i].dtype, device=CPU) for i in sent]
+        self._receive(arrived, leader, turn)
+        pairs = zip(sent, arrived, strict=True)
+        return {i: values for i, values in pairs if everyone[self.rank][i] != theirs[i]}
+
+    def _send(self, tensors: Sequence[Tensor], takers: list[int], turn: int) -> None:
+        for pieces in _messages(tensors):
+            packed = [
+                _lossless.encode(dtype_name(each.dtype), _lossless.bytes_of(each), None)
+                for each in pieces
+            ]
+            sizes = torch.tensor([len(each) for each in packed], device=CPU)
+            for message in sizes, torch.frombuffer(bytearray().join(packed), dtype=torch.uint8):
+                for work in self.link.post([(rank, message) for rank in takers], [], turn):
+                    work.wait()
+                self.channel.progress.count(len(takers) * message.nbytes, 0, 0)
+
+    def _receive(self, tensors: Sequence[Tensor], leader: int, turn: int) -> None:
+        def received(length: int, dtype: torch.dtype) -> Tensor:
+            message = torch.empty(length, dtype=dtype, device=CPU)
+            self.link.post([], [(leader, message)], turn)[0].wait()
+            return message
+
+        for pieces in _messages(tensors):
+            sizes = received(len(pieces), torch.int64).tolist()
+            if not all(0 < n <= 2 * t.nbytes + 4096 for n, t in zip(sizes, pieces, strict=True)):
+                raise ValueError("a site has announced more bytes than its tensors can take")
+            packed = received(sum(sizes), torch.uint8).split(sizes)
+            for each, own in zip(pieces, packed, strict=True):
+                _lossless.decode(
+                    dtype_name(each.dtype), own.numpy(), _lossless.bytes_of(each), False
+                )
 
     def align(self, tensors: Sequence[Tensor]) -> None:
         """Gives each tensor the first rank's values."""
@@ -108,9 +111,13 @@ class Peers:
             tensors[index].copy_(values)
 
 
+def _messages(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
+    """Cuts large tensors, and joins small ones, which would each cost round trips."""
+    pieces = [piece for t in tensors for piece in t.flatten().split(PIECE_BYTES // t.itemsize)]
+    starts = itertools.accumulate((each.nbytes for each in pieces), initial=0)
+    messages = itertools.groupby(zip(starts, pieces, strict=False), lambda p: p[0] // PIECE_BYTES)
+    return [[piece for _, piece in message] for _, message in messages]
+
+
 def checksum(tensor: Tensor) -> int:
-    return zlib.crc32(_bytes(tensor).cpu().numpy().data)
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.contiguous().view(-1).view(torch.uint8)
+    return _lossless.checksum(_lossless.bytes_of(tensor))

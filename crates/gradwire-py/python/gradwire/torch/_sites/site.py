@@ -1,7 +1,7 @@
 """This rank's part of a site: its tensors, and the ranks beside it under DDP or FSDP2."""
 
 import functools
-import warnings
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,11 +9,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from .._private_torch import has_step_hooks, local, persistent_buffers
 from .._training import listed, told, unwrapped
 from .copies import Copies
 from .edits import Watch, is_averaged
+
+WRAPPED_ACROSS_SITES = (
+    "DDP or FSDP already joins all ranks of DiLoCo's process group in every step, so they are one "
+    "site. Start each site as a job of its own and name a rendezvous, or give DDP or fully_shard "
+    "only the ranks of a site"
+)
 
 
 class Site:
@@ -21,7 +28,7 @@ class Site:
     the parameters that no optimizer steps."""
 
     def __init__(self, model: nn.Module, given: Any, between: set[int], every: int) -> None:
-        """`between` has the global ranks that exchange with this one."""
+        """`between` has the global ranks of a fixed group between the sites."""
         if not isinstance(model, nn.Module):
             raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
         self.model, self.optimizers = model, listed(given)
@@ -72,9 +79,13 @@ class Site:
         """The name of this rank's part of the model, which is also its key in a saved state."""
         self.replicas: dist.ProcessGroup | None = None
         """Ranks that hold the same weights as this one, and each send a share of them."""
-        self.around_all: list[Any] = []
+        self._is_one_site = False
+        self._hooks: list[RemovableHandle] = []
         self._find_mesh_groups(between)
         self._find_ddp_group(between)
+        apart = [each for each in self.groups if len(ranks_of(each) & between) <= 1]
+        self.ranks = math.prod(each.size() for each in apart)
+        """The ranks whose work is in this one's change."""
 
     def tensor(self, index: int) -> Tensor:
         return local(self.sources[index]())
@@ -98,31 +109,25 @@ class Site:
 
     def facts(self) -> dict[str, Any]:
         """What must be alike on the ranks that exchange with this one, named for an error."""
-        place = self.replicas and f"{self.replicas.rank()} of {self.replicas.size()}"
         return {
             "their part of the model (pass the process_group that runs between sites)": self.shard,
-            "their place among the DDP ranks of a site": place,
+            "the number of parameter groups": len(self.param_groups()),
             "the number of trained parameters": len(self.trained),
             "the number of parameters and buffers": len(self.sources),
             **{f"tensor {i}": f"{t.dtype} {list(t.shape)}" for i, t in enumerate(self.tensors())},
         }
 
-    def _param_groups(self) -> list[dict[str, Any]]:
+    def param_groups(self) -> list[dict[str, Any]]:
         return [group for each in self.optimizers for group in each.param_groups]
 
     def _optimized(self) -> dict[Tensor, None]:
-        return {p: None for own in self._param_groups() for p in own["params"] if p.requires_grad}
-
-    def rates(self) -> list[float]:
-        """Each group's learning rate, as a share of its first if a scheduler has noted that."""
-        groups = self._param_groups()
-        return [float(each.get("lr") or 0) / float(each.get("initial_lr") or 1) for each in groups]
+        return {p: None for own in self.param_groups() for p in own["params"] if p.requires_grad}
 
     def note_frozen(self, optimizer: Optimizer) -> None:
         """A loop with two optimizers may freeze the parameters of each while the other steps."""
         groups = optimizer.param_groups
         # A rate of zero for all is the start or the end of a schedule.
-        if any(map(_has_no_rate, groups)) and not all(map(_has_no_rate, self._param_groups())):
+        if any(map(_has_no_rate, groups)) and not all(map(_has_no_rate, self.param_groups())):
             groups = [each for each in groups if not _has_no_rate(each)]
         self.moving[optimizer] = {id(p) for own in groups for p in own["params"] if p.requires_grad}
 
@@ -155,7 +160,7 @@ class Site:
             for group, placement in zip(mesh.get_all_groups(), placements, strict=True):
                 if group.size() > 1 and group not in self.groups:
                     self.groups.append(group)
-                    self.around_all += [mesh] * (len(between) > 1 and between <= ranks_of(group))
+                    self._is_one_site |= len(between) > 1 and between <= ranks_of(group)
                 if group.size() > 1 and not placement.is_replicate():
                     splits[group] = f"{group.rank()} of {group.size()}"
         if splits:
@@ -168,23 +173,23 @@ class Site:
             group, named = ddp.process_group, ddp.module.named_parameters()
             reduced = {each for name, each in named if name not in ddp.parameters_to_ignore}
             if len(between) > 1 and between <= ranks_of(group):
-                self.around_all.append(ddp)
+                self._hooks.append(ddp.register_forward_pre_hook(self._note_forward))
             elif group.size() > 1:
                 # Where `between` holds the whole site, its collective sends one copy for each host.
-                is_apart = len(ranks_of(group) & between) == 1
+                is_apart = len(ranks_of(group) & between) <= 1
                 if is_apart and not self.groups and reduced.issuperset(self.parameters):
                     self.replicas = group
                 self.groups.append(group)
 
-    def warn_of_one_site(self) -> None:
+    def check_is_not_wrapped_across_sites(self) -> None:
         """Only a step shows whether the loop keeps DDP from reducing, with `no_sync`."""
-        wrappers, self.around_all = self.around_all, []
-        if any(getattr(each, "require_forward_param_sync", True) for each in wrappers):
-            warnings.warn(
-                "DDP or FSDP already joins all ranks of DiLoCo's process group in every step, so "
-                "they are one site. For several, give DDP or fully_shard only the ranks of a site",
-                stacklevel=1,
-            )
+        if self._is_one_site:
+            raise ValueError(WRAPPED_ACROSS_SITES)
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def _note_forward(self, ddp: Any, _inputs: Any) -> None:
+        self._is_one_site |= ddp.require_backward_grad_sync and torch.is_grad_enabled()
 
     def reshard(self) -> None:
         """FSDP2 may keep gathered weights after a forward pass, and would go on using them."""

@@ -1,6 +1,5 @@
 """When each part of the model leaves for the other sites, and when their answer is merged."""
 
-import itertools
 import warnings
 from collections import deque
 from collections.abc import Callable
@@ -15,77 +14,127 @@ from .._saved.sites import Saved
 from .arguments import Arguments
 from .averaging import Averaging, numbers_in
 from .bands import cut, size_of
-from .outer import Fragment, Outer
+from .line import Errand, gather_numbers
+from .membership import Membership
+from .outer import Effort, Fragment, Outer, Step, factor_of, share_of
 from .reading import Reading
 from .site import Site
+from .timetable import Timetable
+
+Average = Callable[[Tensor, list[tuple[int, ...]], str, int], Future[Tensor]]
 
 
 class Parcel(NamedTuple):
-    """A change on its way between the sites."""
+    """A part's change since its last turn."""
 
     part: Fragment | Averaging
     sent: Tensor
     due: int | None
     """The step after which it is merged, or None in `synchronize`."""
-    arrival: Future[Tensor] | None = None
-    first: int = 0
-    """Where the share begins that this rank sends for its site."""
+    steps: int
+    """The steps of this site's that are in it."""
+
+
+class Posted(NamedTuple):
+    """A parcel on its way between the sites. The errand's result is each site's `Note`."""
+
+    parcel: Parcel
+    errand: Errand
+    share: Tensor
+    """What this rank sends for its site. It turns into the sites' mean."""
+    first: int
+    """Where the share begins."""
+    rates: list[float]
+
+
+class Note(NamedTuple):
+    """What a site tells the others ahead of each parcel."""
+
+    is_training: bool
+    effort: Effort
+    rates: list[float]
+
+    @staticmethod
+    def read(numbers: list[float]) -> "Note":
+        return Note(bool(numbers[0]), Effort(*numbers[1:4]), numbers[4:])
 
 
 class Turns:
     """All sites send their parts in one order, and merge them in that order."""
+
+    average: Average
+    """Averages over the sites of the present round."""
 
     def __init__(
         self,
         site: Site,
         arguments: Arguments,
         offload: bool,
-        average: Callable[[Tensor, list[tuple[int, ...]], str, int], Future[Tensor]],
-        before_sending: Callable[[bool], None],
+        timetable: Timetable,
+        membership: Membership,
     ) -> None:
         self.site, self.arguments = site, arguments
-        self.average, self.before_sending = average, before_sending
-        every, count = arguments.every, arguments.fragments
-        self.outer = Outer(site, count, offload)
+        self.timetable, self.rates, self.membership = timetable, timetable.rates, membership
+        self.outer = Outer(site, arguments.fragments, offload)
         self.averaging = Averaging(site, self.outer.anchors, self.outer.momenta)
         self.parts: list[Fragment | Averaging] = [*self.outer.fragments, self.averaging]
-        self.phases = [*((index + 1) * every // count for index in range(count)), every]
-        """For each part, the step of a period after which it is sent, counted from 1."""
-        self.step = self.outer_steps = self.skipped = self._averaged = 0
-        self.under_way: deque[Parcel] = deque()
+        self._averaged = 0
+        self.under_way: deque[Posted] = deque()
+        self.loaded: list[Parcel] = []
+        """What was under way in a saved state."""
         self.skips: list[Reading] = []
 
-    def has_work(self) -> bool:
-        return bool(self._leaving()) or self._is_due()
+    def has_work(self, horizon: int) -> bool:
+        return self._is_called(horizon) or self._is_due()
 
-    def work(self) -> None:
-        """Does what is due after this step."""
+    def work(self, horizon: int) -> None:
+        """Does what is due after this step, and the turns up to the step `horizon`."""
+        delay = self.arguments.delay
         self.site.mark_frozen()
         self._review()
-        for part in self._leaving():
-            self._start(part, self.step + self.arguments.delay)
-        while self._is_due():
-            self._merge_oldest()
+        while self._is_called(horizon):
+            self._start(self.timetable.take_turn(), self.timetable.step + delay)
+        # Sites at their own pace wait only when the part's next turn has come.
+        while self._is_due() and self._merge_oldest(self.membership.keeps_time or not delay):
+            pass
         if all(each.is_immediate() for each in self.skips):
             self._review()
 
     def average_all(self) -> None:
         parts = self.parts
         self.site.mark_frozen()
-        self._merge_all()
+        self.merge_all()
         # A site that still trains answers with an outer step, and its weights move on. So
         # this goes round until every part has been averaged with all sites here.
-        sent = sum(phase <= self.step % self.arguments.every for phase in self.phases)
-        turns, self._averaged = itertools.cycle(parts[sent:] + parts[:sent]), 0
+        self._averaged = 0
         while self._averaged < len(parts):
             if self._averaged + len(self.under_way) < len(parts):
-                self._start(next(turns), due=None)
+                self._start(self.timetable.take_turn(), due=None)
             else:
                 self._merge_oldest()
         if {*self.averaging.wanted()} - {*self.averaging.chosen}:
-            self._start(self.averaging, due=None)
-            self._merge_all()
+            self._start(parts.index(self.averaging), due=None)
+            self.merge_all()
         self._review()
+
+    def arrived(self) -> int:
+        """The turns that all ranks of this site have merged, or have the mean of."""
+        ended = sum(each.errand.has_ended() for each in self.under_way)
+        return self.timetable.merged - self.membership.most(-ended)[0]
+
+    def end_round(self, arrived_everywhere: int) -> None:
+        """The other turns count on no site, so their changes are still in the weights."""
+        while self.timetable.merged < arrived_everywhere:
+            self._merge(self.under_way.popleft())
+        while self.under_way:
+            self.take_back(self.under_way.popleft().parcel)
+        if arrived_everywhere:
+            self._review()
+
+    def take_back(self, parcel: Parcel) -> None:
+        self.timetable.unsent[self.parts.index(parcel.part)] += parcel.steps
+        if isinstance(parcel.part, Averaging):
+            parcel.part.take_back(parcel.sent)
 
     def snapshot(self, rank: int, is_new: bool) -> Saved:
         """Changes nothing. A run that `is_new` starts from the weights that the model has now."""
@@ -96,25 +145,26 @@ class Turns:
         kept = {*range(site.buffers.stop), *numbers_in(edited | averaging.changed)}
         weights = {index: site.tensor(index) for index in sorted(kept)}
         return Saved(
-            self.step,
-            self.outer_steps,
-            self.skipped,
+            self.timetable.step,
+            self.timetable.outer_steps,
+            self.timetable.skipped,
             self.unread_skips(),
             rank,
             torch.cat([weights[i].flatten() for i in site.trained]) if is_new else outer.anchor,
             outer.momentum,
             weights,
-            unmerged=[(each.part.start, each.due or 0, each.sent) for each in self.under_way],
+            unmerged=[(each.part.start, each.due or 0, each.sent) for each in self.parcels()],
             edited=numbers_in(edited),
             frozen=site.frozen,
             wanted=averaging.wanted(),
             calm=(site.weights.calm if is_new else calm).tolist(),
+            missed=self.rates.missed,
         )
 
     def resume(self, saved: Saved) -> None:
         site, outer, averaging = self.site, self.outer, self.averaging
-        for arrival in filter(None, [each.arrival for each in self.under_way]):
-            arrival.wait()
+        self.membership.hang_up()
+        self.under_way.clear()
         site.reshard()
         outer.wait_for_copies()
         outer.anchor.copy_(saved.anchor)
@@ -127,36 +177,40 @@ class Turns:
         averaging.changed[list(saved.weights)] = True
         averaging.want(saved.wanted)
         averaging.choose()
-        self.step, self.outer_steps, self.skipped = saved[:3]
+        self.timetable.resume(saved.step, saved.missed)
+        self.timetable.outer_steps, self.timetable.skipped = saved.outer_steps, saved.skipped
+        every = self.arguments.every
         self.skips = [Reading(torch.tensor(saved.unreported, device="cpu"))]
         # With other fragments, a change that was under way stays in the weights until its turn.
         by_place = {(part.start, size_of(part.bands)): part for part in self.parts}
-        self.under_way = deque(
-            Parcel(by_place[start, len(sent)], sent.to(site.device, site.wide), due)
+        self.loaded = [
+            Parcel(by_place[start, len(sent)], sent.to(site.device, site.wide), due, every)
             for start, due, sent in saved.unmerged
             if (start, len(sent)) in by_place
-        )
+        ]
 
-    def _leaving(self) -> list[Fragment | Averaging]:
-        phase = (self.step - 1) % self.arguments.every + 1
-        return [part for part, own in zip(self.parts, self.phases, strict=True) if own == phase]
+    def parcels(self) -> list[Parcel]:
+        return self.loaded + [each.parcel for each in self.under_way]
 
     def _is_due(self) -> bool:
-        return bool(self.under_way) and (self.under_way[0].due or 0) <= self.step
+        return bool(self.under_way) and (self.under_way[0].parcel.due or 0) <= self.timetable.step
 
-    def _start(self, part: Fragment | Averaging, due: int | None) -> None:
+    def _is_called(self, horizon: int) -> bool:
+        return self.timetable.step_of(0) <= max(self.timetable.step, horizon)
+
+    def _start(self, place: int, due: int | None) -> None:
+        part = self.parts[place]
         self.site.copies.search()
-        self.before_sending(due is not None)
-        # After a load with other arguments, the part may still be under way.
-        while any(each.part is part for each in self.under_way):
+        while any(each.parcel.part is part for each in self.under_way):
             self._merge_oldest()
         # Edited weights are averaged while nothing else can move them.
         wanted = self.averaging.wanted() if part is self.averaging else []
         if has_weights := any(index in self.site.trained for index in wanted):
-            self._merge_all()
-        self.send(Parcel(part, part.change(), due))
+            self.merge_all()
+        self.send(Parcel(part, part.change(), due, self.timetable.unsent[place]))
+        self.timetable.unsent[place] = 0
         if has_weights:
-            self._merge_all()
+            self.merge_all()
 
     def send(self, parcel: Parcel) -> None:
         part, values, codec = parcel.part, parcel.sent, self.arguments.codec
@@ -164,35 +218,56 @@ class Turns:
             values, codec = part.message(values), "exact"
         bands, first = part.bands, 0
         if (replicas := self.site.replicas) is not None:
-            # The ranks of a DDP site hold the same change, so each sends one share of it.
-            shares = cut(bands, replicas.size())
-            bands = shares[replicas.rank()]
-            first = sum(map(size_of, shares[: replicas.rank()]))
-        # One more value tells whether any site is still training, and not in `synchronize`.
-        is_training = parcel.due is not None
-        values = pad(values[first:][: size_of(bands)], (0, 1), value=is_training)
-        step = self.outer_steps + sum(isinstance(each.part, Fragment) for each in self.under_way)
-        arrival = self.average(values, [*(band.shape for band in bands), (1,)], codec, step)
-        self.under_way.append(parcel._replace(arrival=arrival, first=first))
+            # The ranks of a DDP site hold the same change, so none sends what another does.
+            shares = cut(bands, self.membership.speakers)[: replicas.rank() + 1]
+            bands = shares.pop() if replicas.rank() < len(shares) else []
+            first = sum(map(size_of, shares))
+        share = values[first:][: size_of(bands)].clone()
+        norm, is_training = Reading(share.norm()), parcel.due is not None
+        step = self.timetable.outer_steps + sum(
+            isinstance(e.part, Fragment) for e in self.parcels()
+        )
+        line, average, rates = self.membership.line, self.average, self.rates.note(is_training)
 
-    def _merge_all(self) -> None:
+        def exchange(let_the_next_begin: Callable[[], None]) -> list[list[float]]:
+            own = Effort(parcel.steps, self.site.ranks, float(norm.value()))
+            notes = gather_numbers(line.groups[0], [is_training, *own, *rates])
+            factor = factor_of(own, [Note.read(each).effort for each in notes])
+            if isinstance(part, Fragment) and factor != 1:
+                share.mul_(factor)
+            if bands:
+                arrival = average(share, [band.shape for band in bands], codec, step)
+                let_the_next_begin()
+                arrival.wait()
+            return notes
+
+        self.under_way.append(Posted(parcel, line.begin(exchange), share, first, self.rates.own()))
+
+    def merge_all(self) -> None:
         while self.under_way:
             self._merge_oldest()
 
-    def _merge_oldest(self) -> None:
-        part, sent, due, arrival, first = self.under_way.popleft()
-        assert arrival is not None
-        message, own = arrival.wait(), self.arguments
-        mean, are_all_here = message[:-1], due is None and not message[-1].item()
+    def _merge_oldest(self, waits: bool = True) -> bool:
+        if is_through := self.membership.is_through(self.under_way[0].errand, waits):
+            self._merge(self.under_way.popleft())
+        return is_through
+
+    def _merge(self, posted: Posted) -> None:
+        (part, sent, *_), errand, mean, first, rates = posted
+        notes, own = [Note.read(each) for each in self.membership.result(errand)], self.arguments
+        are_all_here = not any(each.is_training for each in notes)
         self._averaged = self._averaged + 1 if are_all_here else 0
+        self.timetable.merged += 1
+        self.rates.hear([each.rates for each in notes], rates)
         if self.site.replicas is not None:
             mean = self.site.total(pad(mean, (first, len(sent) - first - len(mean))))
         if isinstance(part, Averaging):
             return part.merge(mean, sent)
         # Sites agree on the count of outer steps, but not on the step once one of them has stopped.
-        step = None if are_all_here else (own.outer_lr, own.momentum_after(self.outer_steps))
-        self.skips.append(Reading(part.merge(mean, sent, step)))
-        self.outer_steps += 1
+        share = share_of([each.effort for each in notes], own.every)
+        step = Step(own.outer_lr, own.momentum_after(self.timetable.outer_steps), share)
+        self.skips.append(Reading(part.merge(mean, sent, None if are_all_here else step)))
+        self.timetable.outer_steps += 1
 
     def unread_skips(self) -> int:
         return sum(int(each.value()) for each in self.skips)
@@ -202,19 +277,19 @@ class Turns:
         skips, self.skips = self.unread_skips(), []
         if not skips:
             return
-        self.skipped += skips
+        self.timetable.skipped += skips
         self.site.clear_broken_optimizer_state()
         self.averaging.heal()
         is_sound = all(each.change().isfinite().all() for each in self.outer.fragments)
         if self.site.anywhere(not is_sound):
             self.outer.restore_the_weights()
             # A merge expects the weights to hold the change that was sent.
-            for part, sent, *_ in self.under_way:
+            for part, sent, *_ in self.parcels():
                 if isinstance(part, Fragment):
                     part.write(part.fetched(part.anchor) - sent.nan_to_num(0, 0, 0))
         warnings.warn(
-            f"DiLoCo skipped an outer step on all sites by step {self.step}, since a site's "
-            f"weights were not finite ({self.skipped} skipped so far)",
+            f"DiLoCo skipped an outer step on all sites by step {self.timetable.step}, since a "
+            f"site's weights were not finite ({self.timetable.skipped} skipped so far)",
             RuntimeWarning,
             stacklevel=1,
         )
