@@ -1,4 +1,4 @@
-//! `gradwire probe` up to the point where Python takes over. The Python package tests the rest.
+//! `probe` and `rendezvous` up to the point where Python takes over. The package tests the rest.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -97,5 +97,17 @@ fn its_own_environment_comes_first_if_that_has_the_packages() {
         symlink(own.join("gradwire"), &link).unwrap();
         let printed = text(&sandbox.program(link).arg("probe").output().unwrap());
         assert!(printed.starts_with(chosen), "{printed}");
+    }
+}
+
+#[test]
+fn the_rendezvous_is_on_loopback_unless_told_otherwise() {
+    let sandbox = sandbox_with_python(0);
+    for (arguments, address) in [("", "127.0.0.1:29400"), (" --bind [::]:7", "[::]:7")] {
+        let printed = sandbox.run(&format!("rendezvous{arguments}"));
+        assert_eq!(
+            printed.trim(),
+            format!("active -m gradwire._rendezvous {address}")
+        );
     }
 }

@@ -14,6 +14,7 @@ mod pack;
 mod pieces;
 mod probe;
 mod python;
+mod rendezvous;
 mod rewrite;
 mod run;
 mod terminal;
@@ -48,6 +49,8 @@ enum Command {
     Doctor(doctor::Args),
     /// Measure a job's links and recommend a way to train; start it with torchrun, mpirun or srun
     Probe(probe::Args),
+    /// Serve the meeting point of training sites that come and go
+    Rendezvous(rendezvous::Args),
 }
 
 fn main() -> ExitCode {
@@ -62,6 +65,7 @@ fn main() -> ExitCode {
         Ok(Command::Bench(args)) => bench::run(&args),
         Ok(Command::Doctor(args)) => doctor::run(&args),
         Ok(Command::Probe(args)) => probe::run(&args),
+        Ok(Command::Rendezvous(args)) => rendezvous::run(&args),
         Err(mistake) if mistake.use_stderr() => mistake.exit(),
         Err(help) => terminal::printed(help.print()),
     };
