@@ -44,6 +44,13 @@ def test_a_library_user_builds_no_command_line_parser(crate):
     assert ("clap" in built_for(crate)) == (crate in ("gpu-select", "gradwire"))
 
 
+@pytest.mark.parametrize("crate", ["quantize", "grad-reduce"])
+def test_without_its_default_features_a_crate_builds_nothing_of_cuda(crate):
+    cuda = {"cudarc", "gpu-device", "ptx-jit"}
+    assert cuda <= built_for(crate)
+    assert not cuda & built_for(crate, "--no-default-features")
+
+
 PACKAGE = Path(__file__).parents[1] / "crates/gradwire-py/python/gradwire/torch"
 
 

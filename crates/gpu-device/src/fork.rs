@@ -1,13 +1,19 @@
 //! Noticing that this process is a fork of one that had started the driver.
 
-use std::sync::Once;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::{Error, Result};
 
 static FORKED: AtomicBool = AtomicBool::new(false);
 
+/// Windows has no fork.
+#[cfg(not(unix))]
+pub(crate) fn watch_for_fork() {}
+
+#[cfg(unix)]
 pub(crate) fn watch_for_fork() {
+    use std::sync::Once;
+
     extern "C" fn in_child() {
         FORKED.store(true, Ordering::Relaxed);
     }

@@ -1,7 +1,7 @@
 #![doc = include_str!("../README.md")]
 
-#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
-compile_error!("gpu-device supports only 64-bit Linux");
+#[cfg(not(target_pointer_width = "64"))]
+compile_error!("gpu-device supports only 64-bit systems");
 
 mod compute_mode;
 mod device;

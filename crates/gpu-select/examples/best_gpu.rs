@@ -1,9 +1,11 @@
-//! Shows how each GPU scores, then locks the best.
+//! Shows how each GPU scores, then takes the best.
 
 use gpu_select::{Preference, Selector};
 
 fn main() -> anyhow::Result<()> {
-    let selector = Selector::new().prefer(Preference::NoSharing);
+    let selector = Selector::new()
+        .lock(Selector::CAN_LOCK)
+        .prefer(Preference::NoSharing);
     for candidate in selector.survey()?.candidates() {
         let gpu = candidate.gpu();
         if let Some(rejection) = candidate.rejection() {
@@ -13,6 +15,6 @@ fn main() -> anyhow::Result<()> {
         }
     }
     let selection = selector.select()?;
-    println!("locked {}: {}", selection.gpu().uuid(), selection.reason());
+    println!("chose {}: {}", selection.gpu().uuid(), selection.reason());
     Ok(())
 }

@@ -111,8 +111,8 @@ impl Bid {
         if scene.request.visible.as_ref().is_some_and(Vec::is_empty) {
             return Err(all_hidden());
         }
-        let only_reads = selector.unlocked && selector.wait == Wait::Never;
-        scene.follow_folder(!only_reads)?;
+        let queues = selector.wait != Wait::Never && Selector::CAN_LOCK;
+        scene.follow_folder(queues || !selector.unlocked)?;
         let mut ticket = Ticket::new(Owner::this_process(selector.label.as_deref()));
         let needs = scene.request.needs;
         ticket.bytes = needs.share.map(|_| needs.room());

@@ -1,6 +1,7 @@
 //! Why no GPU was chosen.
 
 use std::path::PathBuf;
+use std::process::Command;
 use std::time::Duration;
 use std::{fmt, io};
 
@@ -58,6 +59,12 @@ pub enum Error {
         /// What the system said.
         cause: io::Error,
     },
+    /// A lock or a share of memory was asked for where [`Selector::CAN_LOCK`](crate::Selector::CAN_LOCK)
+    /// is false.
+    #[error(
+        "GPUs can be locked only on Linux; to choose one without a lock, use `Selector::lock(false)`"
+    )]
+    LocksUnsupported,
     /// The request makes no sense, on any machine or on this one.
     #[error("{reason}")]
     #[non_exhaustive]
@@ -65,8 +72,7 @@ pub enum Error {
         /// What is wrong with it.
         reason: String,
     },
-    /// [`Selection::exec`](crate::Selection::exec) or [`spawn`](crate::Selection::spawn) could not
-    /// start the command.
+    /// [`Selection::spawn`](crate::Selection::spawn) or `exec` could not start the command.
     #[error("cannot run {program:?}: {cause}")]
     #[non_exhaustive]
     Exec {
@@ -109,7 +115,7 @@ impl Error {
             Self::Unsuitable(_) => ErrorKind::Unsuitable,
             Self::Busy(_) | Self::TimedOut { .. } => ErrorKind::Busy,
             Self::Driver { .. } | Self::LockDir { .. } => ErrorKind::Broken,
-            Self::Invalid { .. } | Self::Exec { .. } => ErrorKind::Invalid,
+            Self::Invalid { .. } | Self::Exec { .. } | Self::LocksUnsupported => ErrorKind::Invalid,
         }
     }
 
@@ -122,6 +128,13 @@ impl Error {
     pub(crate) fn invalid(reason: impl Into<String>) -> Self {
         Self::Invalid {
             reason: reason.into(),
+        }
+    }
+
+    pub(crate) fn exec(command: &Command, cause: io::Error) -> Self {
+        Self::Exec {
+            program: command.get_program().into(),
+            cause,
         }
     }
 

@@ -1,8 +1,6 @@
-//! Tells processes apart, and finds their ancestors and open files, through `/proc`.
+//! Tells processes apart, and finds their ancestors, through `/proc`. Without it, none is found.
 
-use std::fs::{self, Metadata};
-use std::hash::{BuildHasher, RandomState};
-use std::os::unix::fs::MetadataExt;
+use std::fs;
 use std::path::PathBuf;
 
 /// The kernel gives its first PID namespace this fixed name.
@@ -54,27 +52,11 @@ impl Process {
         let (boot, started) = (boot.trim(), self.started);
         Some(format!("{boot} {} {started}", namespace()?.display()))
     }
-
-    /// Whether it has a lock file open. Only root can tell that of another user's process.
-    pub(crate) fn has_open(self, file: FileId) -> bool {
-        let descriptors = fs::read_dir(format!("/proc/{}/fd", self.pid));
-        let is_lock = |target: PathBuf| target.extension().is_some_and(|end| end == "lock");
-        (descriptors.into_iter().flatten().flatten())
-            // Other files are not looked at, since one on a dead network mount would block.
-            .filter(|link| fs::read_link(link.path()).is_ok_and(is_lock))
-            .any(|link| fs::metadata(link.path()).is_ok_and(|open| FileId::of(&open) == file))
-    }
 }
 
 /// A file's device and inode, which do not depend on the path to it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct FileId(u64, u64);
-
-impl FileId {
-    pub(crate) fn of(file: &Metadata) -> Self {
-        Self(file.dev(), file.ino())
-    }
-}
+pub(crate) struct FileId(pub(crate) u64, pub(crate) u64);
 
 fn namespace() -> Option<PathBuf> {
     fs::read_link("/proc/self/ns/pid").ok()
@@ -83,9 +65,4 @@ fn namespace() -> Option<PathBuf> {
 /// Whether this process is outside any container, so that NVML's process ids are those of `/proc`.
 pub(crate) fn is_on_host() -> bool {
     namespace().is_some_and(|name| name.as_os_str() == HOST_NAMESPACE)
-}
-
-/// Text that no other call gives, in this process or another.
-pub(crate) fn unique_token() -> String {
-    format!("{:016x}", RandomState::new().hash_one(std::process::id()))
 }

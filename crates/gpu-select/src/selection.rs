@@ -1,11 +1,6 @@
 //! The GPUs that were chosen, and handing them to a command.
 
-use std::io;
-use std::os::fd::OwnedFd;
-use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
-
-use rustix::io::{FdFlags, fcntl_setfd};
 
 use crate::lock::Lease;
 use crate::{Candidate, Error, Gpu, Result, Selector, reason};
@@ -98,65 +93,31 @@ impl Selection {
     }
 
     /// Replaces this process with `command`, confined to these GPUs. The locks last while the command
-    /// or a descendant that inherited them lives, and selections inside it get these GPUs.
+    /// or a descendant that inherited them lives, and selections inside it get these GPUs. Only Linux
+    /// has this call.
     ///
     /// # Errors
     ///
     /// It returns only on failure: [`Error::Exec`], or as [`Selection::environment`] does.
-    pub fn exec(
-        mut self,
-        command: &mut Command,
-        export: Export,
-    ) -> Result<std::convert::Infallible> {
+    #[cfg(target_os = "linux")]
+    pub fn exec(self, command: &mut Command, export: Export) -> Result<std::convert::Infallible> {
         command.envs(self.environment(export)?);
-        let mut descriptors = Vec::new();
-        if let Some(lease) = &mut self.lease {
-            descriptors = lease.prepare_job(command)?;
-            lease.tie_to(std::process::id())?;
-        }
-        let cause = keep_across_exec(&descriptors).map_or_else(|error| error, |()| command.exec());
-        Err(cannot_run(command, cause))
+        Lease::exec(self.lease, command)
     }
 
     /// Starts `command` as a child, confined to these GPUs, and gives it the locks. They last as
-    /// after [`exec`](Self::exec), whatever becomes of this process.
+    /// after `exec`, whatever becomes of this process.
     ///
     /// # Errors
     ///
     /// [`Error::Exec`], or as [`Selection::environment`] does.
-    pub fn spawn(mut self, mut command: Command, export: Export) -> Result<Child> {
+    pub fn spawn(self, mut command: Command, export: Export) -> Result<Child> {
         command.envs(self.environment(export)?);
-        if let Some(lease) = &mut self.lease {
-            let descriptors = lease.prepare_job(&mut command)?;
-            // The records are written before the child starts. It may make a selection of its own
-            // at once, and must then find its job's token in them.
-            lease.write_records()?;
-            // SAFETY: the closure only calls `fcntl`, which is allowed between fork and exec.
-            unsafe { command.pre_exec(move || keep_across_exec(&descriptors)) };
+        match self.lease {
+            Some(lease) => lease.spawn(command),
+            None => command
+                .spawn()
+                .map_err(|cause| Error::exec(&command, cause)),
         }
-        let child = command
-            .spawn()
-            .map_err(|cause| cannot_run(&command, cause))?;
-        if let Some(mut lease) = self.lease {
-            if let Err(error) = lease.tie_to(child.id()) {
-                tracing::warn!(
-                    "the job's locks will last only as long as its descriptors: {error}"
-                );
-            }
-            lease.leave_to_job();
-        }
-        Ok(child)
-    }
-}
-
-fn keep_across_exec(descriptors: &[OwnedFd]) -> io::Result<()> {
-    let keep = |descriptor| fcntl_setfd(descriptor, FdFlags::empty());
-    Ok(descriptors.iter().try_for_each(keep)?)
-}
-
-fn cannot_run(command: &Command, cause: io::Error) -> Error {
-    Error::Exec {
-        program: command.get_program().into(),
-        cause,
     }
 }

@@ -72,6 +72,11 @@ pub struct Selector {
 }
 
 impl Selector {
+    /// Whether this system has the locks and the queue, as only Linux does. Elsewhere GPUs can be
+    /// surveyed and chosen, and a request for a lock is [`Error::LocksUnsupported`]. A portable
+    /// program passes this to [`lock`](Self::lock).
+    pub const CAN_LOCK: bool = lock::ARE_SUPPORTED;
+
     /// The default request.
     pub fn new() -> Self {
         Self::default()

@@ -123,6 +123,7 @@ pub enum Error {
     Codec(#[from] quantize::Error),
 
     /// The GPU or one of NVIDIA's libraries failed.
+    #[cfg(feature = "cuda")]
     #[error(transparent)]
     Device(#[from] gpu_device::Error),
 }

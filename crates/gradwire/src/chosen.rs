@@ -7,7 +7,8 @@ use gpu_select::Selection;
 
 use crate::Skipped;
 
-/// A GPU that is locked, open and checked, or the CPU. The lock lasts until this is dropped.
+/// A GPU that is locked, open and checked, or the CPU. The lock lasts until this is dropped, and
+/// only Linux has one.
 ///
 /// It displays as `CPU`, or as a GPU's name and CUDA's index for it.
 #[derive(Debug)]

@@ -24,7 +24,7 @@ const RETRY: Duration = Duration::from_millis(500);
 ///     .open()?;
 /// # Ok::<(), gradwire::Error>(())
 /// ```
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 #[must_use]
 pub struct DeviceRequest {
     choice: DeviceChoice,
@@ -33,8 +33,15 @@ pub struct DeviceRequest {
     options: DeviceOptions,
 }
 
+impl Default for DeviceRequest {
+    fn default() -> Self {
+        Self::new(DeviceChoice::default())
+    }
+}
+
 impl DeviceRequest {
-    /// A request with no further conditions.
+    /// A request with no further conditions. It locks the GPU where the system has
+    /// [the locks](Selector::CAN_LOCK).
     pub fn new(choice: DeviceChoice) -> Self {
         let wait = match choice {
             DeviceChoice::Wait => Wait::Forever,
@@ -43,7 +50,8 @@ impl DeviceRequest {
         Self {
             choice,
             wait,
-            ..Self::default()
+            selector: Selector::new().lock(Selector::CAN_LOCK),
+            options: DeviceOptions::default(),
         }
     }
 

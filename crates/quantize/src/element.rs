@@ -4,8 +4,19 @@ use std::fmt::{self, Debug};
 use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Shl, Shr, Sub};
 
 use bytemuck::Pod;
-use gpu_device::cudarc::driver::{DeviceRepr, ValidAsZeroBits};
 use half::{bf16, f16, slice::HalfFloatSliceExt};
+
+use crate::cuda_traits::{DeviceRepr, ValidAsZeroBits};
+
+/// `a * b + c`, rounded once. On Windows `f32::mul_add` calls the C library, and MinGW's rounds
+/// more than once, which would give other decoded bits than on any other system.
+#[inline]
+pub(crate) fn fused_multiply_add(a: f32, b: f32, c: f32) -> f32 {
+    #[cfg(windows)]
+    return libm::fmaf(a, b, c);
+    #[cfg(not(windows))]
+    return a.mul_add(b, c);
+}
 
 /// An [`Element`] as a value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

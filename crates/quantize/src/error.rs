@@ -130,10 +130,12 @@ pub enum Error {
     },
 
     /// The driver failed.
+    #[cfg(feature = "cuda")]
     #[error(transparent)]
     Device(#[from] gpu_device::Error),
 
     /// A kernel could not be loaded or launched.
+    #[cfg(feature = "cuda")]
     #[error(transparent)]
     Kernel(#[from] ptx_jit::Error),
 }

@@ -2,8 +2,7 @@
 
 use std::fmt;
 
-use gpu_device::DevicePtr;
-
+use crate::cuda_traits::DevicePtr;
 use crate::{Element, Error, Layout, Result};
 
 /// How far a seed advances with each of [`Encode::steps`]. The seeds in between are for the inputs of a sum.

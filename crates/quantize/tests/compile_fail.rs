@@ -1,4 +1,6 @@
 //! Programs that would touch a buffer in flight do not compile.
+// It starts Cargo, which a test under Wine cannot do.
+#![cfg(not(windows))]
 
 #[test]
 fn a_buffer_in_flight_cannot_be_touched() {

@@ -1,6 +1,7 @@
 //! Descriptors against the real cuDNN, with no GPU.
 
 mod agreement;
+#[cfg(target_os = "linux")]
 mod linked;
 
 use cudnn_tensor::{BackendDescriptor, BackendOptions, Descriptor, Error, Layout};
@@ -56,6 +57,7 @@ fn a_refusal_carries_cudnns_explanation() {
 }
 
 #[cfg(target_env = "gnu")]
+#[cfg(target_os = "linux")]
 #[test]
 #[ignore = "needs cuDNN"]
 fn setting_and_dropping_leak_nothing() {

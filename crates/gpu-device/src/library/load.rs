@@ -3,22 +3,19 @@
 use std::ffi::c_int;
 use std::path::{Path, PathBuf};
 
-use libloading::os::unix::Library as Handle;
+use libloading::Library as Handle;
 
-use super::dl::{address_of, file_of, open};
 use super::search::{self, Location};
-use super::{Library, LoadedLibrary, alias};
+use super::{Library, LoadedLibrary, address_of, system};
 use crate::{Error, Result};
 
 const CUDA_ERROR_STUB_LIBRARY: c_int = 34;
 
 pub(super) fn find(library: Library) -> Result<LoadedLibrary> {
-    let names = library.names();
-    let bare = format!("lib{}.so", names.stem);
-    let [newer, older] = names.abi.map(|abi| format!("{bare}.{abi}"));
+    let bare = system::unversioned_name(library);
+    let [newer, older] = system::file_names(library);
     let mut attempts = Attempts {
         library,
-        bare: &bare,
         rejected: Vec::new(),
         stub: None,
     };
@@ -27,12 +24,9 @@ pub(super) fn find(library: Library) -> Result<LoadedLibrary> {
     files.dedup();
 
     // The bare name comes first: if it is loaded, it is what cudarc calls.
-    // For NVML, which cudarc does not call, that name may be the toolkit's stub.
-    let first = (library != Library::Nvml).then_some(&bare);
-    for name in first.iter().chain(&files) {
-        if let Some(loaded) = open(name.as_ref(), libc::RTLD_NOLOAD)
-            .ok()
-            .and_then(|handle| attempts.accept(handle))
+    for name in bare.iter().chain(files.iter().copied()) {
+        if let Some(loaded) =
+            system::already_loaded(name).and_then(|handle| attempts.accept(handle, name.as_ref()))
         {
             return Ok(loaded);
         }
@@ -43,7 +37,7 @@ pub(super) fn find(library: Library) -> Result<LoadedLibrary> {
     let mut searched = Vec::new();
     if library == Library::Driver {
         // The driver's ABI has never changed, and the stub is installed under this name only.
-        files.push(&bare);
+        files.extend(&bare);
     }
     // NVML is also sought in the driver's folder. That needs the driver loaded, so it is put off
     // until all other locations have failed.
@@ -63,11 +57,12 @@ pub(super) fn find(library: Library) -> Result<LoadedLibrary> {
                 Location::Folder(_) => continue,
             };
             let needs_13 = (*file == newer && newer != older)
-                || path.parent().is_some_and(|lib| lib.ends_with("cu13/lib"));
+                || path
+                    .ancestors()
+                    .take(4)
+                    .any(|folder| folder.ends_with("nvidia/cu13"));
             if old_driver && needs_13 {
-                attempts
-                    .rejected
-                    .push(format!("{}: CUDA 13 needs driver R580", path.display()));
+                attempts.reject(&path, "CUDA 13 needs driver R580");
             } else if let Some(loaded) = attempts.try_file(&path) {
                 return Ok(loaded);
             }
@@ -94,67 +89,46 @@ pub(super) fn find(library: Library) -> Result<LoadedLibrary> {
 }
 
 /// One search, with the reasons why the files that it found would not do.
-struct Attempts<'a> {
+struct Attempts {
     library: Library,
-    bare: &'a str,
     rejected: Vec<String>,
     stub: Option<PathBuf>,
 }
 
-impl Attempts<'_> {
+impl Attempts {
     fn try_file(&mut self, path: &Path) -> Option<LoadedLibrary> {
-        match open(path, 0) {
-            Ok(handle) => self.accept(handle).map(|loaded| LoadedLibrary {
-                opened_in: Some(std::process::id()),
-                ..loaded
-            }),
-            Err(why) => {
-                let absent =
-                    why.starts_with(&format!("{}: cannot open", path.display())) && !path.exists();
-                if !absent {
-                    self.rejected.push(format!("{}: {why}", path.display()));
-                }
-                None
-            }
-        }
+        let opened = system::open(self.library, path);
+        let handle = opened.map_err(|why| self.reject(path, &why)).ok()??;
+        Some(LoadedLibrary {
+            opened_in: Some(std::process::id()),
+            ..self.accept(handle, path)?
+        })
     }
 
-    fn accept(&mut self, handle: Handle) -> Option<LoadedLibrary> {
+    /// `name` is what the library was asked for by.
+    fn accept(&mut self, handle: Handle, name: &Path) -> Option<LoadedLibrary> {
         let landmark = self.library.names().landmark;
         let Some(address) = address_of(&handle, landmark) else {
-            self.rejected
-                .push(format!("a {} that lacks {landmark}", self.bare));
+            self.reject(name, &format!("it lacks {landmark}"));
             return None;
         };
-        let path = file_of(address);
+        let path = system::file_of(address);
         if self.library == Library::Driver && is_stub(&handle) {
             self.stub = Some(path);
             return None;
         }
-        if self.library == Library::Nvrtc {
-            load_nvrtc_builtins(&path);
-        }
-        let resolves = || {
-            open(self.bare.as_ref(), 0)
-                .is_ok_and(|bare| address_of(&bare, landmark) == Some(address))
-        };
-        if self.library != Library::Nvml
-            && let Err(why) = alias::install(self.bare, &path)
-            && !resolves()
-        {
-            self.rejected.push(format!(
-                "{}: cannot load it as {}: {why}",
-                path.display(),
-                self.bare
-            ));
-            return None;
-        }
+        let adopted = system::adopt(self.library, &path, address);
+        adopted.map_err(|why| self.reject(&path, &why)).ok()?;
         Some(LoadedLibrary {
             library: self.library,
             path,
-            handle: handle.into(),
+            handle,
             opened_in: None,
         })
+    }
+
+    fn reject(&mut self, path: &Path, why: &str) {
+        self.rejected.push(format!("{}: {why}", path.display()));
     }
 }
 
@@ -164,16 +138,5 @@ fn is_stub(driver: &Handle) -> bool {
         let version =
             driver.get::<unsafe extern "C" fn(*mut c_int) -> c_int>(b"cuDriverGetVersion");
         version.is_ok_and(|version| version(&mut 0) == CUDA_ERROR_STUB_LIBRARY)
-    }
-}
-
-/// Loads `libnvrtc-builtins` from NVRTC's folder. NVRTC opens that library by its bare name when it
-/// first compiles, which fails outside the system's search path unless it is already loaded.
-fn load_nvrtc_builtins(nvrtc: &Path) {
-    let folder = nvrtc.parent().unwrap_or(nvrtc);
-    for builtins in search::entries_starting(folder, "libnvrtc-builtins.so.") {
-        if let Err(why) = open(&builtins, libc::RTLD_NODELETE) {
-            tracing::debug!("cannot load {}: {why}", builtins.display());
-        }
     }
 }

@@ -1,11 +1,18 @@
 //! Finding and loading NVIDIA's libraries.
+#![cfg_attr(
+    not(any(target_os = "linux", windows)),
+    allow(dead_code, reason = "nothing is found")
+)]
 
-mod alias;
-mod dl;
 mod load;
 mod names;
 mod search;
+#[cfg_attr(target_os = "linux", path = "linux/mod.rs")]
+#[cfg_attr(windows, path = "windows.rs")]
+#[cfg_attr(not(any(target_os = "linux", windows)), path = "no_driver.rs")]
+mod system;
 
+use std::ffi::c_void;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, OnceLock, PoisonError};
 
@@ -58,7 +65,7 @@ impl LoadedLibrary {
 
     /// Whether this process may have got it from its parent, through a fork.
     pub(crate) fn may_be_inherited(&self) -> bool {
-        self.opened_in != Some(std::process::id())
+        cfg!(unix) && self.opened_in != Some(std::process::id())
     }
 
     /// Looks up a function. The pointer is valid until the process ends.
@@ -93,4 +100,15 @@ impl LoadedLibrary {
             .into_iter()
             .try_for_each(|name| unsafe { self.symbol::<*const ()>(name) }.map(drop))
     }
+}
+
+fn address_of(handle: &libloading::Library, symbol: &str) -> Option<*mut c_void> {
+    // SAFETY: any symbol has an address.
+    let symbol = unsafe { handle.get::<*mut c_void>(symbol.as_bytes()) };
+    symbol.ok().map(|symbol| *symbol)
+}
+
+/// The system's own words, which libloading keeps in the error's source.
+fn cause_of(error: libloading::Error) -> String {
+    std::error::Error::source(&error).map_or_else(|| error.to_string(), ToString::to_string)
 }

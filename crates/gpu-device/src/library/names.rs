@@ -10,15 +10,17 @@ pub(super) const SETTING: &str = "GPU_DEVICE_LIBRARY_PATH";
 /// [`load`](Self::load) takes a copy that the process already has, so as to share PyTorch's.
 /// Otherwise it takes the first that loads from:
 ///
-/// 1. the folders in `GPU_DEVICE_LIBRARY_PATH`, separated by colons;
+/// 1. the folders in `GPU_DEVICE_LIBRARY_PATH`, separated as those of `PATH` are;
 /// 2. pip's `nvidia-*` wheels in the active virtual or conda environment, and conda's own packages;
 /// 3. `CUDA_HOME` and `CUDA_PATH`;
-/// 4. the system's search path, which includes `LD_LIBRARY_PATH`;
-/// 5. `/usr/local/cuda`, and the wheels of the `python3` on `PATH` and of `pip install --user`.
+/// 4. the system's search path, which includes `LD_LIBRARY_PATH`, or `PATH` on Windows;
+/// 5. `/usr/local/cuda` or the folders of cuDNN's installer for Windows, and the wheels of the
+///    Python on `PATH` and of `pip install --user`.
 ///
 /// The driver is sought in 1 and 4, and where WSL, NixOS and GKE put it. NVML is sought there
 /// too, and beside the driver. CUDA 13's libraries are
-/// preferred to CUDA 12's in the same folder, unless the driver is too old for them.
+/// preferred to CUDA 12's in the same folder, unless the driver is too old for them. On macOS
+/// nothing is found.
 ///
 /// # Using cudarc's bindings
 ///
@@ -32,6 +34,9 @@ pub(super) const SETTING: &str = "GPU_DEVICE_LIBRARY_PATH";
 /// // Calls of those two through `cudarc::nccl` now reach that library, and cannot panic.
 /// # Ok::<(), gpu_device::Error>(())
 /// ```
+///
+/// Windows cannot give a DLL a second name. There, a cudarc that binds CUDA 12 does not reach CUDA 13's
+/// cuBLAS and NVRTC, whose files are named for their version. Use `symbol` for those, as these crates do.
 ///
 /// For a function that cudarc's bindings lack, use [`symbol`](super::LoadedLibrary::symbol). That also
 /// avoids turning on a cudarc feature, which makes a `dynamic-linking` program link the library.
@@ -63,7 +68,7 @@ pub(super) struct Names {
     title: &'static str,
     /// The `cublas` of `libcublas.so`.
     pub(super) stem: &'static str,
-    /// The number after `.so.` in CUDA 13 and in CUDA 12.
+    /// The number in its file's name in CUDA 13 and in CUDA 12.
     pub(super) abi: [u32; 2],
     /// Its folder under `site-packages/nvidia`. Most CUDA 13 wheels share `cu13` instead.
     pub(super) wheel_folder: &'static str,
@@ -88,6 +93,15 @@ impl Library {
     /// How to get the library, as a clause that starts with "install".
     pub fn remedy(self) -> String {
         let wheel = match self {
+            _ if cfg!(not(any(target_os = "linux", windows))) => {
+                return "install the program on Linux or Windows, since NVIDIA makes no CUDA \
+                        driver for this system"
+                    .into();
+            }
+            Self::Nccl if cfg!(windows) => {
+                return "install the program on Linux or WSL, since NVIDIA ships no NCCL for Windows"
+                    .into();
+            }
             Self::Driver => {
                 return "install NVIDIA's driver, R525 or later (a container needs `--gpus all`)"
                     .into();

@@ -1,9 +1,11 @@
-use std::os::unix::process::ExitStatusExt;
-
+use gpu_device::Device;
 use gpu_device::cudarc::driver::result;
-use gpu_device::{CudaContext, Device, During, Error};
+#[cfg(unix)]
+use gpu_device::{During, Error};
 
-use crate::process::{holds_after_fork, output_of};
+#[cfg(unix)]
+use crate::process::holds_after_fork;
+use crate::process::output_of;
 use crate::{alone, open};
 
 fn launch_illegal_access(device: &Device) {
@@ -21,6 +23,7 @@ fn launch_illegal_access(device: &Device) {
 
 #[test]
 #[ignore = "needs a GPU"]
+#[cfg(unix)]
 fn a_forked_child_gets_an_error_that_names_the_fork() {
     alone(|| {
         let device = open();
@@ -40,9 +43,10 @@ fn a_forked_child_gets_an_error_that_names_the_fork() {
 
 #[test]
 #[ignore = "needs a GPU"]
+#[cfg(unix)]
 fn the_fork_is_named_if_the_parent_used_cuda_through_another_library() {
     alone(|| {
-        let _theirs = CudaContext::new(0).unwrap();
+        let _theirs = gpu_device::CudaContext::new(0).unwrap();
         assert!(holds_after_fork(|| matches!(
             Device::open(0),
             Err(Error::Forked { .. })
@@ -119,7 +123,7 @@ fn an_illegal_access_aborts_the_process_on_request_unsanitized() {
         },
     );
     if let Some(output) = output {
-        assert_eq!(output.status.signal(), Some(libc::SIGABRT));
+        assert!(crate::process::has_aborted(&output), "{}", output.status);
         assert!(String::from_utf8_lossy(&output.stderr).contains("CUDA_ERROR_ILLEGAL_ADDRESS"));
     }
 }

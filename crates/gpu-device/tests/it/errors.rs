@@ -1,10 +1,10 @@
-use std::os::unix::process::ExitStatusExt;
-
 use gpu_device::cudarc::driver::sys::CUresult;
 use gpu_device::{Device, During, Error};
 
 use crate::fake_driver;
-use crate::process::{holds_after_fork, isolated, output_of};
+#[cfg(unix)]
+use crate::process::holds_after_fork;
+use crate::process::{isolated, output_of};
 
 #[test]
 fn an_ordinary_error_names_its_operation_and_spares_the_context() {
@@ -26,6 +26,7 @@ fn an_ordinary_error_names_its_operation_and_spares_the_context() {
 }
 
 #[test]
+#[cfg(unix)]
 fn a_forked_child_gets_an_error_that_names_the_fork() {
     isolated(fake_driver("well"), || {
         let device = Device::open(0).unwrap();
@@ -48,6 +49,7 @@ fn a_forked_child_gets_an_error_that_names_the_fork() {
 }
 
 #[test]
+#[cfg(unix)]
 fn the_fork_is_named_if_the_parent_used_cuda_through_another_library() {
     isolated(fake_driver("uninitialised"), || {
         gpu_device::Library::Driver.load().unwrap();
@@ -97,7 +99,7 @@ fn a_lost_context_aborts_the_process_on_request() {
             .check_health();
     });
     if let Some(output) = output {
-        assert_eq!(output.status.signal(), Some(libc::SIGABRT));
+        assert!(crate::process::has_aborted(&output), "{}", output.status);
         assert!(String::from_utf8_lossy(&output.stderr).contains("CUDA_ERROR_ILLEGAL_ADDRESS"));
     }
 }

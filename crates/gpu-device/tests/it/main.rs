@@ -1,26 +1,32 @@
 //! Tests against stand-ins for NVIDIA's libraries.
+#![cfg(any(target_os = "linux", windows))]
 
+#[cfg(target_os = "linux")]
 #[path = "../support/build.rs"]
 mod build;
 #[path = "../support/process.rs"]
 mod process;
+#[cfg(target_os = "linux")]
 #[path = "../recorder/mod.rs"]
 mod recorder;
 
 mod devices;
 mod errors;
+#[cfg_attr(windows, path = "libraries_on_windows.rs")]
 mod libraries;
 mod memory;
 mod pinned;
+#[cfg(target_os = "linux")]
 mod recorded;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 use std::sync::OnceLock;
 
 /// An empty folder for one test's files.
 fn scratch(name: &str) -> PathBuf {
-    let folder = Path::new(env!("CARGO_TARGET_TMPDIR"))
+    let folder = std::path::absolute(env!("CARGO_TARGET_TMPDIR"))
+        .unwrap()
         .join("gpu-device")
         .join(name);
     if folder.exists() {
@@ -36,6 +42,9 @@ fn fake_driver(behaviour: &str) -> impl FnOnce(&mut Command) {
     move |command| {
         let folder = FOLDER.get_or_init(|| {
             let folder = scratch("driver");
+            #[cfg(windows)]
+            stand_in::install(&folder.join("nvcuda.dll"));
+            #[cfg(target_os = "linux")]
             build::shared_library(build::DRIVER, &folder, "libcuda.so.1", "current");
             folder
         });

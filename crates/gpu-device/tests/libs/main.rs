@@ -1,4 +1,5 @@
 //! Programs that choose their own way of linking, built by cargo and run on the fake driver.
+#![cfg(target_os = "linux")]
 
 #[path = "../support/build.rs"]
 mod build;

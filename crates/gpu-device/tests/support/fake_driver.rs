@@ -78,7 +78,7 @@ export! {
 
     cuDeviceGetCount(out: *mut i32) { put(out, 3) }
     cuDeviceGet(out: *mut i32, ordinal: i32) { put(out, ordinal) }
-    cuDeviceGetName(out: *mut u8) { copy(out, b"Fake GPU\0".as_ptr(), 9) }
+    cuDeviceGetName(out: *mut u8) { copy(out, c"Fake GPU".as_ptr().cast(), 9) }
     cuDeviceTotalMem_v2(out: *mut usize) { put(out, MEMORY) }
     cuDeviceGetUuid(out: *mut [u8; 16], device: u8) { put(out, [0xa0 + device; 16]) }
     cuDeviceGetUuid_v2(out: *mut [u8; 16], device: u8) { put(out, [if device == 2 && role(2).is_none() { 0xee } else { 0xa0 + device }; 16]) }

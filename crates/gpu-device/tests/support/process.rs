@@ -33,6 +33,7 @@ pub(crate) fn isolated(prepare: impl FnOnce(&mut Command), body: impl FnOnce()) 
 }
 
 /// Forks, and tells whether `check` held in the child.
+#[cfg(unix)]
 pub(crate) fn holds_after_fork(check: impl FnOnce() -> bool) -> bool {
     // SAFETY: the child runs only `check`, and leaves without returning into the harness.
     unsafe {
@@ -45,4 +46,14 @@ pub(crate) fn holds_after_fork(check: impl FnOnce() -> bool) -> bool {
         libc::waitpid(child, &mut status, 0);
         status == 0
     }
+}
+
+/// Whether a process ended through `std::process::abort`.
+#[allow(dead_code, reason = "only some tests abort")]
+pub(crate) fn has_aborted(output: &Output) -> bool {
+    #[cfg(unix)]
+    return std::os::unix::process::ExitStatusExt::signal(&output.status) == Some(libc::SIGABRT);
+    // This is `STATUS_STACK_BUFFER_OVERRUN`, which Windows gives for every fast failure.
+    #[cfg(windows)]
+    return output.status.code() == Some(0xc000_0409_u32.cast_signed());
 }

@@ -1,28 +1,21 @@
 //! The lock folder, which all users of a host share. Nothing in it is trusted.
-//!
-//! A lock is an open-file-description lock (`F_OFD_SETLK`). Like `flock`, it passes through `fork`
-//! and `exec` and ends with its last descriptor. Unlike `flock`, it can be tested without being
-//! taken, so a look never makes another's attempt fail.
+#![cfg_attr(
+    not(target_os = "linux"),
+    allow(dead_code, reason = "no lock is ever read or taken")
+)]
 
-mod cancel;
-mod check;
 mod claim;
-mod file;
-mod folder;
-mod lease;
-mod queue;
-mod range;
 pub(crate) mod record;
-mod seat;
-mod turn;
+mod status;
+#[cfg_attr(target_os = "linux", path = "linux/mod.rs")]
+#[cfg_attr(not(target_os = "linux"), path = "unsupported.rs")]
+mod system;
+mod waiter;
 
-pub(crate) use cancel::cancel;
-pub use check::LockDirStatus;
-pub(crate) use check::check;
-pub(crate) use claim::{Claim, claims, has_new_sharer};
-pub(crate) use folder::{Folder, folder_path};
-pub(crate) use lease::{Card, Lease, enclosing_jobs};
-pub use queue::Waiter;
-pub(crate) use queue::{Queue, QueueSlot};
-pub(crate) use seat::SHARE_SLOTS;
-pub(crate) use turn::Turn;
+pub(crate) use claim::{Card, Claim, SHARE_SLOTS};
+pub use status::LockDirStatus;
+pub(crate) use system::{
+    ARE_SUPPORTED, Folder, Lease, Queue, QueueSlot, Turn, cancel, check, claims, enclosing_jobs,
+    folder_path, has_new_sharer,
+};
+pub use waiter::Waiter;

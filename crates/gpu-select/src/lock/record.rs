@@ -6,6 +6,7 @@ use std::time::{Duration, SystemTime};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::system;
 use crate::holder::{Account, Holder};
 use crate::process::Process;
 use crate::text::printable;
@@ -70,13 +71,10 @@ impl Owner {
             .file_name()
             .unwrap_or_default()
             .to_string_lossy();
-        // The user database is not asked, since it may be across a network.
-        let user = std::env::var("USER")
-            .unwrap_or_else(|_| format!("uid {}", rustix::process::getuid().as_raw()));
         let short = |text: &str| text.chars().take(TEXT_LIMIT).collect();
         let label = short(label.unwrap_or(&program));
         Self {
-            user: short(&user),
+            user: short(&system::user()),
             pid: std::process::id(),
             label,
             since: 0,
@@ -121,11 +119,9 @@ impl CardRecord {
 
 impl Ticket {
     pub(crate) fn new(owner: Owner) -> Self {
-        let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
-        let arrival = Duration::try_from(now).unwrap_or_default().as_nanos() as u64;
         Self {
             owner,
-            arrival,
+            arrival: system::monotonic_time().as_nanos() as u64,
             ..Self::default()
         }
     }

@@ -1,9 +1,7 @@
 //! Asks NVML about the cards, which makes no CUDA context.
 
 use gpu_device::{Capability, Library};
-use nvml_wrapper::enum_wrappers::device::{
-    Clock, ComputeMode, P2pCapabilitiesIndex, P2pStatus, TopologyLevel,
-};
+use nvml_wrapper::enum_wrappers::device::{Clock, ComputeMode, P2pCapabilitiesIndex, P2pStatus};
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
 
@@ -215,6 +213,18 @@ pub(super) fn closeness(nvml: &Nvml, a: &Gpu, b: &Gpu) -> f64 {
     ) {
         return 1.0;
     }
+    closeness_over_pci(&a, b)
+}
+
+/// NVML knows the PCI tree only on Linux.
+#[cfg(not(target_os = "linux"))]
+fn closeness_over_pci(_: &Device<'_>, _: Device<'_>) -> f64 {
+    0.0
+}
+
+#[cfg(target_os = "linux")]
+fn closeness_over_pci(a: &Device<'_>, b: Device<'_>) -> f64 {
+    use nvml_wrapper::enum_wrappers::device::TopologyLevel;
     match a.topology_common_ancestor(b) {
         Ok(TopologyLevel::Internal) => 0.5,
         Ok(TopologyLevel::Single) => 0.4,

@@ -1,4 +1,5 @@
 //! The real NVML against the real driver. No kernel runs, so there is nothing to sanitize.
+#![cfg(target_os = "linux")]
 
 #[path = "../support/installed.rs"]
 mod installed;

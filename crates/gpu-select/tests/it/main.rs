@@ -1,4 +1,5 @@
 //! The command and the library, in real processes, on doubles of NVIDIA's libraries.
+#![cfg(target_os = "linux")]
 
 mod choosing;
 mod command;

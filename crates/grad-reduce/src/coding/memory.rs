@@ -1,10 +1,7 @@
 //! The memory that stands behind a schedule's buffer names during one call.
 
 use std::ops::Range;
-use std::sync::Arc;
 use std::{ptr, slice};
-
-use gpu_device::{CudaStream, ForeignSlice};
 
 use super::{Buffer, Region};
 use crate::{Error, Result};
@@ -62,7 +59,7 @@ impl RawBytes {
 
     /// Returns how many values of type `X` these bytes hold, after checking that the address is
     /// neither null nor misaligned, as a slice needs.
-    fn count<X>(self) -> Result<usize> {
+    pub(super) fn count<X>(self) -> Result<usize> {
         let is_aligned = self.address != 0 && self.address.is_multiple_of(size_of::<X>() as u64);
         if self.len > 0 && !is_aligned {
             let cause = "it is not aligned to the size of its values; pass a copy of it";
@@ -83,13 +80,6 @@ impl RawBytes {
     pub(crate) unsafe fn write<'a, X>(self) -> Result<&'a mut [X]> {
         // SAFETY: `count` checks the address, and the caller vouches for the rest.
         Ok(unsafe { slice::from_raw_parts_mut(self.pointer(), self.count::<X>()?) })
-    }
-
-    /// # Safety
-    /// This must be device memory whose other uses are ordered with `stream`.
-    pub(crate) unsafe fn on<X>(self, stream: &Arc<CudaStream>) -> Result<ForeignSlice<X>> {
-        // SAFETY: `count` checks the address, and the caller vouches for the rest.
-        Ok(unsafe { ForeignSlice::new(stream, self.address, self.count::<X>()?) })
     }
 }
 

@@ -1,6 +1,9 @@
 //! The arithmetic of a collective, as data: each [`Coding`] is one call of a codec, or one copy.
 
 mod copies;
+mod cpu;
+#[cfg(feature = "cuda")]
+mod gpu;
 mod memory;
 mod processor;
 mod region;

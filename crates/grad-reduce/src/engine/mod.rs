@@ -5,12 +5,14 @@ mod group;
 mod mpi;
 #[cfg(feature = "nccl")]
 pub(crate) mod nccl;
+#[cfg(feature = "cuda")]
 mod pinned;
 #[cfg(feature = "threads")]
 mod threads;
 mod transport;
 
 pub use group::Group;
+#[cfg(feature = "cuda")]
 pub(crate) use pinned::ThroughPinned;
 pub use transport::Transport;
 

@@ -4,6 +4,7 @@ mod background;
 mod block;
 mod core;
 mod cpu;
+#[cfg(feature = "cuda")]
 mod gpu;
 mod saved;
 mod state;
@@ -11,6 +12,7 @@ mod wire;
 
 pub use background::Pending;
 pub use cpu::CpuReducer;
+#[cfg(feature = "cuda")]
 pub use gpu::GpuReducer;
 use quantize::Element;
 

@@ -14,16 +14,16 @@ pub struct Host(pub(super) u64);
 impl Host {
     /// The host that `GRADWIRE_HOST` names, or else the one that this process is on.
     ///
-    /// That is known by its host name together with its kernel's boot id. So two machines with one
+    /// That is known by its host name together with, on Linux, its kernel's boot id. So two machines with one
     /// name are two hosts, and so are two containers with different names on one machine.
     pub fn current() -> Self {
         match env::var_os("GRADWIRE_HOST").filter(|name| !name.is_empty()) {
             Some(name) => Self::named(&name.to_string_lossy()),
             None => {
                 // A wrong guess about hosts changes the traffic and the noise, but not the mean.
-                let read = |file| fs::read_to_string(format!("/proc/sys/kernel/{file}"));
-                let [kernel, name] = ["random/boot_id", "hostname"].map(read);
-                Self::found(&kernel.unwrap_or_default(), &name.unwrap_or_default())
+                let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id");
+                let name = gethostname::gethostname();
+                Self::found(&boot_id.unwrap_or_default(), &name.to_string_lossy())
             }
         }
     }

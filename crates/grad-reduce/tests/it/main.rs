@@ -2,6 +2,7 @@
 
 mod hosts;
 mod recipes;
+#[cfg(target_os = "linux")]
 mod recorded;
 mod scale;
 mod state;

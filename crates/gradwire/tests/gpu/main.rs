@@ -1,4 +1,5 @@
 //! The facade and the command on a real GPU.
+#![cfg(target_os = "linux")]
 
 #[path = "../support/mod.rs"]
 mod support;

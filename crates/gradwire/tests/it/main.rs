@@ -1,4 +1,5 @@
 //! Tests of the facade and the command that need no GPU.
+#![cfg(target_os = "linux")]
 
 mod bad_input;
 mod bench;

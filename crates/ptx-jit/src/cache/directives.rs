@@ -64,7 +64,11 @@ pub(super) fn leads_outside(text: &[u8]) -> bool {
     let mut pieces = line
         .split(|byte| b"(,<\\".contains(byte))
         .map(<[u8]>::trim_ascii);
-    pieces.any(|piece| !piece.starts_with(b"\"") && (piece.starts_with(b"/") || goes_up(piece)))
+    let is_absolute = |piece: &[u8]| match piece {
+        [_drive, b':'] | [_drive, b':', b'/', ..] => cfg!(windows),
+        _ => piece.starts_with(b"/"),
+    };
+    pieces.any(|piece| !piece.starts_with(b"\"") && (is_absolute(piece) || goes_up(piece)))
 }
 
 pub(super) fn header_name(text: &[u8]) -> Option<Include> {

@@ -5,7 +5,6 @@
 
 use std::collections::HashSet;
 use std::ffi::OsString;
-use std::fs::Metadata;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -13,7 +12,8 @@ use walkdir::WalkDir;
 use xxhash_rust::xxh3::Xxh3Default;
 
 use super::directives::{Include, header_name, leads_outside};
-use super::scan::{FileId, Scan, Scans, id, stamp};
+use super::scan::{Scan, Scans};
+use super::system::{FileId, id, stamp};
 use crate::Program;
 
 /// Changes with the layout of an entry, or with what is hashed.
@@ -179,16 +179,16 @@ impl<'a> Search<'a> {
 
     /// Adds the file, unless it is known, and tells whether there is one.
     fn visit(&mut self, path: &Path) -> bool {
-        let Some(file) = path.metadata().ok().filter(Metadata::is_file) else {
+        let Some(file) = id(path).filter(|_| path.is_file()) else {
             return false;
         };
         self.digest.add(path.as_os_str().as_encoded_bytes());
         let folder = folder(path);
         if self
             .seen_on_disk
-            .insert((id(&file), folder.metadata().as_ref().ok().map(id)))
+            .insert((FileId::clone(&file), id(&folder)))
         {
-            let Some(scan) = self.scans.read(path, &file) else {
+            let Some(scan) = self.scans.read(path, file) else {
                 return false;
             };
             self.files.push((scan, folder));
@@ -214,7 +214,7 @@ impl<'a> Search<'a> {
             }
             let is_ours = || super::is_cache_file(entry.path());
             if entry.file_type().is_file() && !is_ours() {
-                let stamp = stamp(&entry.path().metadata().ok()?);
+                let stamp = stamp(entry.path())?;
                 self.digest
                     .add(format!("{:?} {stamp:?}", entry.path()).as_bytes());
             }

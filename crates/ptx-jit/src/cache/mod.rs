@@ -4,9 +4,11 @@ mod directives;
 mod entry;
 mod key;
 mod scan;
+#[cfg_attr(unix, path = "unix.rs")]
+#[cfg_attr(windows, path = "windows.rs")]
+mod system;
 
-use std::io::{self, Read, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 use std::{env, fs};
@@ -39,16 +41,14 @@ impl Cache {
         }
     }
 
-    /// The cache in `PTX_JIT_CACHE_DIR`, or else in `ptx-jit` under `XDG_CACHE_HOME` or `~/.cache`.
+    /// The cache in `PTX_JIT_CACHE_DIR`, or else in `ptx-jit` under `XDG_CACHE_HOME` or `~/.cache`,
+    /// or `LOCALAPPDATA` on Windows.
     /// There is none if `PTX_JIT_CACHE_DIR` is set but empty, or the home folder does not exist.
     pub fn user() -> Option<Self> {
         if let Some(folder) = env::var_os("PTX_JIT_CACHE_DIR") {
             return (!folder.is_empty()).then(|| Self::new(folder));
         }
-        let caches = (env::var_os("XDG_CACHE_HOME").map(PathBuf::from))
-            .filter(|folder| folder.is_absolute())
-            .or_else(|| Some(env::home_dir().filter(|home| home.is_dir())?.join(".cache")))?;
-        Some(Self::new(caches.join("ptx-jit")))
+        Some(Self::new(system::user_caches()?.join("ptx-jit")))
     }
 
     /// Sets the size past which the entries that were used longest ago are removed.
@@ -65,16 +65,13 @@ impl Cache {
 
     pub(crate) fn get(&self, key: Key) -> Option<Compiled> {
         let path = self.path(key);
-        let mut file = fs::File::open(&path).ok()?;
-        let mut bytes = Vec::new();
-        file.read_to_end(&mut bytes).ok()?;
-        let compiled = entry::decode(key, &bytes);
+        let compiled = entry::decode(key, &fs::read(&path).ok()?);
         if compiled.is_none() {
             tracing::warn!("ignoring the damaged cache entry {}", path.display());
         }
         // Eviction removes the oldest files first, so a hit renews the file's date. That fails in a
         // read-only cache, which is no reason to refuse the hit.
-        let _ = file.set_modified(SystemTime::now());
+        let _ = system::touch(&path);
         compiled
     }
 
@@ -97,11 +94,8 @@ impl Cache {
             return Ok(());
         }
         fs::create_dir_all(&self.folder)?;
-        let mut file = tempfile::Builder::new()
+        let mut file = system::shared_file()
             .suffix(PARTIAL_SUFFIX)
-            // A temporary file is private by default, which would hide the entry from others who
-            // share the folder. The umask still applies.
-            .permissions(fs::Permissions::from_mode(0o644))
             .tempfile_in(&self.folder)?;
         file.write_all(bytes)?;
         file.as_file().set_modified(SystemTime::now())?;

@@ -3,6 +3,8 @@
 mod api;
 mod compiled;
 mod program;
+#[cfg(windows)]
+mod windows;
 
 use std::ffi::{CString, OsString, c_void};
 use std::path::{Path, PathBuf};
@@ -63,6 +65,9 @@ impl Compiler {
         let api =
             unsafe { Api::new(|name| library.get::<*const c_void>(name).map(|symbol| *symbol)) };
         std::mem::forget(library);
+        // SAFETY: the caller vouches for this installation of NVRTC.
+        #[cfg(windows)]
+        unsafe { windows::load_builtins_beside(path) }.map_err(failed)?;
         Self::new(api.map_err(failed)?, path)
     }
 
@@ -168,7 +173,12 @@ impl Compiler {
         };
         let options = options
             .iter()
-            .map(|option| c_text(option.as_encoded_bytes()))
+            .map(|option| {
+                #[cfg(windows)]
+                return c_text(&windows::encoded(option));
+                #[cfg(not(windows))]
+                return c_text(option.as_encoded_bytes());
+            })
             .collect::<Result<Vec<_>>>()?;
         let instances = program
             .instances

@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs;
+#[cfg(unix)]
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -174,6 +175,7 @@ fn eight_processes_leave_one_sound_entry() {
 
 #[test]
 #[ignore = "needs NVRTC"]
+#[cfg(unix)]
 fn a_missing_or_read_only_home_compiles_anyway() {
     let root = tempdir().unwrap();
     let home = |name| root.path().join(name);
@@ -193,7 +195,11 @@ fn a_missing_or_read_only_home_compiles_anyway() {
 #[test]
 #[ignore = "needs NVRTC"]
 fn the_users_cache_is_where_the_environment_says() {
-    for (variable, inside) in [("HOME", ".cache/ptx-jit"), ("XDG_CACHE_HOME", "ptx-jit")] {
+    #[cfg(unix)]
+    let places = [("HOME", ".cache/ptx-jit"), ("XDG_CACHE_HOME", "ptx-jit")];
+    #[cfg(windows)]
+    let places = [("LOCALAPPDATA", "ptx-jit")];
+    for (variable, inside) in places {
         let folder = tempdir().unwrap();
         finish(start(variable, folder.path()));
         assert_eq!(entries(&folder.path().join(inside)).len(), 1);
@@ -202,6 +208,7 @@ fn the_users_cache_is_where_the_environment_says() {
 
 #[test]
 #[ignore = "needs NVRTC"]
+#[cfg(unix)]
 fn an_entry_is_as_readable_as_the_users_other_files() {
     let folder = tempdir().unwrap();
     compile(&nvrtc(12).with_cache(Cache::new(folder.path())), 1);

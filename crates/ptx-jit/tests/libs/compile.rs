@@ -69,6 +69,7 @@ fn headers_paths_defines_and_instances_all_apply() {
 
 #[test]
 #[ignore = "needs NVRTC"]
+#[cfg(not(windows))] // There NVRTC accepts the mark.
 fn a_byte_order_mark_in_a_header_file_is_named() {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("marked.h"), "\u{feff}#pragma once\n").unwrap();

@@ -4,6 +4,7 @@
 //! and the others are held to its error.
 
 use crate::codec::{BLOCK, Width};
+use crate::element::fused_multiply_add;
 use crate::rows::Rows;
 
 pub(crate) const LINE: usize = 128;
@@ -137,8 +138,6 @@ pub(super) fn decode(width: Width, rows: Rows, keys: [u32; 2], packed: &[u8]) ->
     let scales = super::rows::scales(scale, rows, &packed[width.block_bytes()..]);
     // Adding zero turns the negative zeros of an empty block into plain ones.
     std::array::from_fn(|i| {
-        (block[i] as f32)
-            .mul_add(scales[i], 0.0)
-            .clamp(-limit, limit)
+        fused_multiply_add(block[i] as f32, scales[i], 0.0).clamp(-limit, limit)
     })
 }

@@ -6,6 +6,7 @@ mod layout;
 mod lossless;
 mod pipeline;
 mod quality;
+#[cfg(target_os = "linux")]
 mod recorded;
 mod threads;
 

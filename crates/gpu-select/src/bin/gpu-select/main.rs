@@ -1,23 +1,29 @@
 //! The `gpu-select` command.
+#![cfg_attr(
+    not(target_os = "linux"),
+    allow(dead_code, reason = "only `list` works without locks")
+)]
 
 mod args;
+#[cfg(target_os = "linux")]
 mod each;
+#[cfg(target_os = "linux")]
+mod run;
+#[cfg(target_os = "linux")]
 mod signals;
 mod table;
 mod terminal;
 mod units;
 
-use std::ffi::OsStr;
 use std::io::{self, IsTerminal, Write};
-use std::path::Path;
-use std::process::{Command, ExitCode};
+use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
 use clap::Parser;
-use gpu_select::{Error, ErrorKind, Selector, Wait};
+use gpu_select::{Error, ErrorKind};
 
-use crate::args::{Action, Cli, List, Mistake, Run};
+use crate::args::{Action, Cli, List, Mistake};
 use crate::terminal::{printed, say};
 
 const REFRESH: Duration = Duration::from_secs(1);
@@ -33,10 +39,18 @@ fn main() -> ExitCode {
 fn dispatch() -> Result<ExitCode> {
     match Cli::try_parse().map(|cli| cli.action) {
         Ok(Action::List(args)) => list(&args)?,
-        Ok(Action::Run(args)) => run(&args)?,
+        #[cfg(target_os = "linux")]
+        Ok(Action::Run(args)) => run::run(&args)?,
+        #[cfg(target_os = "linux")]
         Ok(Action::Each(args)) => return each::run(&args),
+        #[cfg(target_os = "linux")]
         Ok(Action::Supervise(args)) => return each::supervisor::run(&args),
-        Ok(Action::Cancel { pid }) => Selector::new().cancel(pid)?,
+        #[cfg(target_os = "linux")]
+        Ok(Action::Cancel { pid }) => gpu_select::Selector::new().cancel(pid)?,
+        #[cfg(not(target_os = "linux"))]
+        Ok(_) => anyhow::bail!(Mistake(
+            "GPUs can be locked only on Linux, so only `list` works here".into()
+        )),
         Err(mistake) if mistake.use_stderr() => mistake.exit(),
         Err(help) => printed(help.print())?,
     }
@@ -64,46 +78,6 @@ fn list(args: &List) -> Result<()> {
         // refreshes.
         survey = selector.survey()?;
     }
-}
-
-fn run(args: &Run) -> Result<()> {
-    let (request, program, arguments) = (&args.request, &args.command[0], &args.command[1..]);
-    let export = request.export()?;
-    let selector = request.selector(
-        Wait::Never,
-        request.label(|| label(program, arguments.first())),
-    );
-    let selection = selector.select_with_progress(|shortage| {
-        if !request.quiet {
-            say(format_args!("waiting: {shortage}"));
-        }
-    })?;
-    if request.verbose {
-        say(format_args!("chose {}", selection.reason()));
-    }
-    let mut command = Command::new(program);
-    signals::pass_on_settings(command.args(arguments));
-    let Err(error) = selection.exec(&mut command, export);
-    // A failed `exec` leaves `SIGPIPE` at the command's setting. It is ignored again, so that
-    // printing the error to a closed pipe cannot kill this process and hide its exit status.
-    signals::ignore(libc::SIGPIPE);
-    Err(error.into())
-}
-
-/// Names the program and its script, as in `python train.py`.
-/// Options stay out of the lock files, since they may hold secrets.
-fn label(program: &OsStr, argument: Option<impl AsRef<Path>>) -> String {
-    let script = argument
-        .as_ref()
-        .map(AsRef::as_ref)
-        .filter(|path| path.is_file());
-    let names = [Some(Path::new(program)), script]
-        .into_iter()
-        .filter_map(|path| path?.file_name());
-    names
-        .map(OsStr::to_string_lossy)
-        .collect::<Vec<_>>()
-        .join(" ")
 }
 
 /// 69 and 75 are those of `sysexits.h`, and 125 to 127 those of `env` and `timeout`.

@@ -1,5 +1,8 @@
 //! The `gradwire` command.
 
+#[cfg(not(target_os = "linux"))]
+compile_error!("the `gradwire` command needs Linux; the library builds here with `--lib`");
+
 mod bench;
 mod compare;
 mod device;

@@ -31,7 +31,7 @@ impl Lanes for Portable {
         mul(a, b): f32 = std::ops::Mul::mul;
         min(a, b): f32 = f32::min;
         max(a, b): f32 = f32::max;
-        mul_add(a, b, c): f32 = f32::mul_add;
+        mul_add(a, b, c): f32 = crate::element::fused_multiply_add;
         and(a, b): u32 = std::ops::BitAnd::bitand;
         xor(a, b): u32 = std::ops::BitXor::bitxor;
         add_bits(a, b): u32 = u32::wrapping_add;

@@ -10,7 +10,8 @@ use rustix::fs::{AtFlags, CWD, Mode, OFlags, RenameFlags};
 use rustix::io::Errno;
 
 use super::range::Range;
-use crate::process::{FileId, unique_token};
+use super::unique_token;
+use crate::process::FileId;
 use crate::{Error, Result};
 
 /// The default lock folder. It is under `/tmp` because some systems close `/run/lock` to users, and

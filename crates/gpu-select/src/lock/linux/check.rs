@@ -1,35 +1,15 @@
 //! Diagnoses the lock folder.
 
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, AtFlags};
 
 use super::file::LockFile;
 use super::folder::Folder;
 use super::turn::TURN;
-use crate::Result;
+use crate::{LockDirStatus, Result};
 
 const MOST_FILES_REPORTED: usize = 8;
-
-/// A lock folder that this user can use, from [`Selector::check_lock_dir`](crate::Selector::check_lock_dir).
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct LockDirStatus {
-    path: PathBuf,
-    warnings: Vec<String>,
-}
-
-impl LockDirStatus {
-    /// Where it is.
-    pub fn path(&self) -> &Path {
-        &self.path
-    }
-
-    /// What could go wrong for other users or for some cards: one line each, with its remedy.
-    pub fn warnings(&self) -> &[String] {
-        &self.warnings
-    }
-}
 
 pub(crate) fn check(folder: &Folder) -> Result<LockDirStatus> {
     let path = folder.path();

@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 
 use super::folder::{Folder, publish};
 use super::range::{self, Range};
-use super::record;
+use crate::lock::record;
 use crate::process::FileId;
 
 /// Another user may have put anything under a name. With these flags, opening it follows no link,

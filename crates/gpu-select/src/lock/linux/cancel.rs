@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::folder::Folder;
-use super::queue::{Queue, Waiter};
+use super::queue::Queue;
 use super::turn::Turn;
 use crate::process::Process;
-use crate::{Error, Result};
+use crate::{Error, Result, Waiter};
 
 /// How long to wait for the waiter to leave the queue. A sweep takes longer to exit, since it gives
 /// its running jobs time to end, but it leaves the queue first.

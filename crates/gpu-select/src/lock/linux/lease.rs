@@ -7,14 +7,15 @@ use std::process::Command;
 
 use rustix::io::fcntl_dupfd_cloexec;
 
-use super::claim::{self, Claim};
 use super::file::LockFile;
 use super::folder::{FOLDER_VARIABLE, Folder};
+use super::holders;
 use super::range::{Mode, Range};
-use super::record::CardRecord;
-use super::seat::{SHARE_SLOTS, Seat};
+use super::seat::Seat;
+use super::unique_token;
 use crate::Result;
-use crate::process::unique_token;
+use crate::lock::record::CardRecord;
+use crate::lock::{Card, Claim, SHARE_SLOTS};
 
 /// Holds the token by which a job knows its own locks.
 const JOB_VARIABLE: &str = "GPU_SELECT_JOB";
@@ -27,17 +28,6 @@ const FIRST_INHERITED: i32 = 100;
 pub(crate) fn enclosing_jobs() -> Vec<String> {
     let tokens = [INNER_JOB_VARIABLE, JOB_VARIABLE].map(std::env::var);
     tokens.into_iter().flatten().collect()
-}
-
-/// A card that has been chosen.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Card<'a> {
-    pub(crate) uuid: &'a str,
-    /// The claims that it had then.
-    pub(crate) known: &'a [Claim],
-    /// Whether the caller holds a share of it already. Nobody can then hold it whole, and the caller
-    /// looks for new sharers itself, once it has taken all its shares.
-    pub(crate) is_ours: bool,
 }
 
 /// The locks of one selection.
@@ -93,12 +83,12 @@ impl Lease {
         let mut rivals = if is_ours {
             Vec::new()
         } else {
-            claim::shares(&self.folder, uuid)
+            holders::shares(&self.folder, uuid)
         };
         rivals.retain(|rival| {
             rival.slot != own_slot && rival.within() == self.record.within.as_deref()
         });
-        let is_unchanged = claim::are_known(&rivals, known);
+        let is_unchanged = holders::are_known(&rivals, known);
         if is_nested {
             return Ok(is_whole || is_unchanged);
         }
@@ -115,7 +105,7 @@ impl Lease {
             && file.try_lock(mode)?
             && file.is_at(&self.folder, &card.file_name())
             && (is_ours
-                || claim::whole_holder(&self.folder, uuid, Some(&file), &rivals)?.is_none());
+                || holders::whole_holder(&self.folder, uuid, Some(&file), &rivals)?.is_none());
         if is_taken {
             self.keep(card, file);
         }
@@ -131,7 +121,7 @@ impl Lease {
                 continue;
             };
             if file.try_lock(Mode::Exclusive)?
-                && claim::sharer(&self.folder, seat, Some(&file)).is_none()
+                && holders::sharer(&self.folder, seat, Some(&file)).is_none()
             {
                 file.write(&self.record)?;
                 self.keep(seat, file);
@@ -164,7 +154,7 @@ impl Lease {
 
     /// Gives `command` the variables by which selections inside it find these locks. Returns copies
     /// of the descriptors for it to inherit, which still have close-on-exec set.
-    pub(crate) fn prepare_job(&mut self, command: &mut Command) -> Result<Vec<OwnedFd>> {
+    pub(super) fn prepare_job(&mut self, command: &mut Command) -> Result<Vec<OwnedFd>> {
         let token = unique_token();
         match self.record.within {
             Some(_) => command.env(INNER_JOB_VARIABLE, &token),
@@ -181,17 +171,17 @@ impl Lease {
     }
 
     /// Ties the locks to a process for all its life, even if it closes its descriptors.
-    pub(crate) fn tie_to(&mut self, pid: u32) -> Result<()> {
+    pub(super) fn tie_to(&mut self, pid: u32) -> Result<()> {
         self.record.tie_to(pid);
         self.write_records()
     }
 
     /// Closes this process's descriptors without unlocking, so that the job's copies keep the locks.
-    pub(crate) fn leave_to_job(mut self) {
+    pub(super) fn leave_to_job(mut self) {
         self.files.drain(..).for_each(LockFile::close_locked);
     }
 
-    pub(crate) fn write_records(&self) -> Result<()> {
+    pub(super) fn write_records(&self) -> Result<()> {
         let written = (self.files.iter()).try_for_each(|file| file.write(&self.record));
         written.map_err(|cause| self.folder.error(cause))
     }

@@ -7,9 +7,8 @@ use std::time::{Duration, Instant};
 use super::file::LockFile;
 use super::folder::Folder;
 use super::range::Mode;
-use super::record::Ticket;
-use crate::process::FileId;
-use crate::{Holder, Result};
+use crate::lock::record::Ticket;
+use crate::{Result, Waiter};
 
 const SLOTS: usize = 4096;
 const HEARTBEAT: Duration = Duration::from_millis(500);
@@ -29,71 +28,15 @@ fn slot_of(name: &str) -> Option<usize> {
     (slot < SLOTS && name == slot_name(slot)).then_some(slot)
 }
 
-/// Somebody in the queue.
-#[derive(Debug, Clone, PartialEq)]
-pub struct Waiter {
-    holder: Holder,
-    ticket: Ticket,
-    stopped: bool,
-    pub(super) file: Option<FileId>,
-}
-
 impl Waiter {
-    pub(crate) fn new(ticket: Ticket, stopped: bool) -> Self {
-        Self {
-            holder: Holder::from(&ticket.owner),
-            ticket,
-            stopped,
-            file: None,
-        }
-    }
-
     fn read(folder: &Folder, slot: usize) -> Option<Self> {
         let file = LockFile::open(folder, &slot_name(slot)).ok()??;
         if !file.is_locked().ok()? {
             return None;
         }
-        Some(Self {
-            file: Some(file.id()),
-            ..Self::new(file.read()?, file.age() > SILENCE)
-        })
-    }
-
-    /// Who it is, and since when it waits.
-    pub fn holder(&self) -> &Holder {
-        &self.holder
-    }
-
-    /// How many GPUs it wants.
-    pub fn wanted(&self) -> usize {
-        self.ticket.wanted
-    }
-
-    /// The bytes that it needs on each GPU if it will share them, or `None` if it wants them whole.
-    pub fn memory(&self) -> Option<u64> {
-        self.ticket.bytes
-    }
-
-    /// The token of the job for whose cards it waits, or `None` if it waits for the host's.
-    pub(crate) fn within(&self) -> Option<&str> {
-        self.ticket.within.as_deref()
-    }
-
-    /// Whether it has stopped responding, as after Ctrl-Z. It keeps its place, and others pass it.
-    pub fn is_stopped(&self) -> bool {
-        self.stopped
-    }
-
-    /// The cards on which this waiter goes before later requests. There are none if all its usable
-    /// cards together are too few. It is then waiting for a process outside the queue, which may
-    /// never end, and must not hold others up meanwhile.
-    pub(crate) fn usable_cards(&self) -> &[String] {
-        let cards = &self.ticket.cards;
-        if self.stopped || cards.len() < self.ticket.wanted {
-            &[]
-        } else {
-            cards
-        }
+        let mut waiter = Self::new(file.read()?, file.age() > SILENCE);
+        waiter.file = Some(file.id());
+        Some(waiter)
     }
 }
 

@@ -1,9 +1,7 @@
 //! Names the locks of a card. Every version of this crate must agree on these names and bytes.
 
 use super::range::Range;
-
-/// How many shares a card can have, counting the selections inside its jobs.
-pub(crate) const SHARE_SLOTS: u16 = 1024;
+use crate::lock::SHARE_SLOTS;
 
 /// One lock on a card: a file of the lock folder, and a byte of the folder itself.
 /// Both are locked together, because a lock on the byte outlasts a deleted file.
