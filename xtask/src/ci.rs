@@ -14,7 +14,7 @@ use walkdir::WalkDir;
 
 use crate::python::Python;
 use crate::tools::{Group, Tools};
-use crate::{api, downstream, features, installs, ptx, run as execute, shaped, workspace};
+use crate::{api, downstream, features, installs, ptx, run as execute, shaped, systems, workspace};
 
 struct Step {
     name: &'static str,
@@ -51,6 +51,7 @@ const STEPS: &[Step] = &[
     step(Lane::BesideRust, "doc", doc),
     step(Lane::BesideRust, "api", |on| api::check(&on.packages)),
     step(Lane::BesideRust, "downstream", |_| downstream::check()),
+    step(Lane::BesideRust, "systems", |_| systems::check()),
     step(Lane::BesidePython, "package", |_| Python::build().map(drop)),
     step(Lane::BesidePython, "mypy", mypy),
 ];
@@ -151,9 +152,13 @@ fn fmt(options: &Options) -> Result<()> {
             .args(["fmt", "--check"])
             .args(options.scope("--all")),
     )?;
-    // These two are outside the workspace.
+    // These are outside the workspace.
     if options.packages.is_empty() {
-        for manifest in ["fuzz/Cargo.toml", downstream::MANIFEST] {
+        for manifest in [
+            "fuzz/Cargo.toml",
+            "examples/candle/Cargo.toml",
+            downstream::MANIFEST,
+        ] {
             execute(Command::new("cargo").args(["fmt", "--check", "--manifest-path", manifest]))?;
         }
     }

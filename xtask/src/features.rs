@@ -15,14 +15,18 @@ pub(crate) fn check(packages: &[String]) -> Result<()> {
             continue;
         }
         let optional = package.features.keys().map(String::as_str);
-        let optional = optional.filter(|name| *name != "default" && !CUDARC_NEEDS.contains(name));
-        for feature in [""].into_iter().chain(optional) {
+        let optional = optional
+            .filter(|name| !["default", "cuda"].contains(name) && !CUDARC_NEEDS.contains(name));
+        let with_cudarc = [""].into_iter().chain(optional);
+        let with_cudarc = with_cudarc.map(|name| format!("{},{name}", CUDARC_NEEDS.join(",")));
+        let without_cuda = package.features.contains_key("cuda").then(String::new);
+        for features in with_cudarc.chain(without_cuda) {
             execute(
                 tools
                     .command("cargo")?
                     .args(["clippy", "--quiet", "--locked", "--no-default-features"])
                     .arg(format!("--package={}", package.name))
-                    .arg(format!("--features={},{feature}", CUDARC_NEEDS.join(",")))
+                    .arg(format!("--features={features}"))
                     .args(["--", "--deny=warnings"]),
             )?;
         }

@@ -9,6 +9,7 @@ mod installs;
 mod ptx;
 mod python;
 mod shaped;
+mod systems;
 mod tools;
 mod wheel;
 mod workspace;
