@@ -36,9 +36,7 @@ def overlap(forward: Callable[[], object]) -> float:
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
         forward()
         torch.cuda.synchronize()
-    work = [
-        each for each in trace.events() or [] if each.device_type == torch.autograd.DeviceType.CUDA
-    ]
+    work = [each for each in trace.events() or [] if each.device_type.name == "CUDA"]
     stream = next(each.device_resource_id for each in work if "layer_norm" in each.name)
     own, others = (
         [e.time_range for e in work if (e.device_resource_id == stream) == is_own]

@@ -8,6 +8,7 @@ import gradwire.accelerate
 import gradwire.lightning
 import gradwire.torch
 import gradwire.transformers
+import gradwire.vllm
 
 
 def is_error(item):
@@ -34,7 +35,7 @@ def test_the_names_and_arguments_are_those_on_record():
             )
             lines += [describe(f"{path}.{n}", member) for n, member in members if n[0] != "_"]
     # The adapters' other members are their frameworks' own.
-    for module in [gradwire.accelerate, gradwire.lightning, gradwire.transformers]:
+    for module in [gradwire.accelerate, gradwire.lightning, gradwire.transformers, gradwire.vllm]:
         lines += [describe(f"{module.__name__}.{n}", getattr(module, n)) for n in module.__all__]
     listing = Path(__file__).parent / "data/interface.txt"
     if os.environ.get("INSTA_UPDATE") == "always":

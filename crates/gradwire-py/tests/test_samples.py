@@ -18,8 +18,8 @@ SAMPLES = [
     pytest.param(code, id=f"{page.relative_to(ROOT)}-{index}")
     for page in sorted(PAGES)
     for index, code in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
-    # test_diloco_rendezvous.py runs that one.
-    if "rendezvous=" not in code
+    # test_diloco_rendezvous.py runs the one, and the other needs a whole engine of vLLM.
+    if "rendezvous=" not in code and "vllm" not in code
 ]
 
 

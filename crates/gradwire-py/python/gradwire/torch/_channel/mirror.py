@@ -9,8 +9,7 @@ from torch import Tensor
 
 from ... import _arrays, _lossless
 from ..._gradwire import Among, Schedule, host_memory
-from .transport import Link
-from .transport.route import SEND
+from .transport.link import SEND, Link
 
 Stage = Callable[[str], AbstractContextManager[object]]
 Peek = Callable[[], Tensor | None]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from .crossings import Tally
 from .progress import Progress
 from .sample import Gauge, Sample
-from .transport.route import ON_THE_LINK
+from .transport.link import ON_THE_LINK
 
 WORST_SHOWN = 5
 WIDEST_COLUMN = 30

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..._gradwire import Among
 from .mirror import Changes, Mirror, Stage
-from .transport.route import SEND
+from .transport.link import SEND, Letters
 
 WINDOW_BYTES = 2**26
 """Of one rank's own shards. While it packs them, a GPU holds them and their bases."""
@@ -129,7 +129,9 @@ class Windows:
         if {*all_facts} != {facts}:
             return None
 
-        sends, receives, arrivals = [], [], []
+        sends: Letters = []
+        receives: Letters = []
+        arrivals = []
         for (mirror, shard), encoding, sizes in zip(
             shards.items(), encodings, all_sizes, strict=False
         ):

@@ -7,9 +7,9 @@ from ..._private_torch import backend_config
 from .gloo import GlooLink
 from .link import Job, Link, MoverOf, Poll, finished, plain_all_gather
 from .nccl import NcclLink
-from .route import ON_THE_LINK, Route
+from .route import Route
 
-__all__ = ["ON_THE_LINK", "Job", "Link", "MoverOf", "Poll", "Route"]
+__all__ = ["Job", "Link", "MoverOf", "Poll", "Route"]
 __all__ += ["connect", "finished", "plain_all_gather"]
 
 

@@ -17,6 +17,8 @@ from ...._gradwire import Among, Exchange, Pace, Recipe, Schedule, Vote
 Letters = list[tuple[int, torch.Tensor]]
 """Bytes to send or to fill, each with the other rank."""
 MOST_STAGED = 2**26
+ON_THE_LINK = SEND, WAIT = "send", "wait"
+"""The names under which a job's time on the link is measured."""
 
 # PyTorch 2.13 renamed this collective, and warns of the old name.
 plain_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor

@@ -7,9 +7,7 @@ import torch
 
 from ...._arrays import Place, extent
 from ...._gradwire import Codings, Exchange, Recipe, Schedule
-from .link import Link, MoverOf
-
-ON_THE_LINK = SEND, WAIT = "send", "wait"
+from .link import SEND, WAIT, Link, MoverOf
 
 
 class Route:
