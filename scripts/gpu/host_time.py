@@ -29,7 +29,7 @@ from gradwire.torch._channel.transport import Job, Route
 from gradwire.torch._channel.transport.link import Letters
 from gradwire.torch._channel.transport.nccl import Circles, NcclLink
 from gradwire.torch._channel.windows import Windows
-from gradwire.torch._private_torch import named_stage
+from gradwire.torch._private_torch import named_section
 
 SEATS, GBIT, DDP_BUCKET_BYTES = 8, 100, 25 * 2**20
 # Llama 3's shapes.
@@ -196,7 +196,7 @@ class Changes:
         torch.cuda.synchronize()
         began = time.perf_counter()
         with torch.cuda.stream(self.link.side):
-            sent, _ = self.windows.gather(self.mirror, own, whole, self.in_backward, named_stage)
+            sent, _ = self.windows.gather(self.mirror, own, whole, self.in_backward, named_section)
         seconds = time.perf_counter() - began
         torch.cuda.synchronize()
         assert torch.equal(whole.view(self.link.ranks, -1), own.expand(self.link.ranks, -1))
@@ -235,7 +235,7 @@ def measure(name: str, layout: Any, hosts: int, has_groups: bool, optimizer: str
         lengths = [sum(end - start for start, end in each) for each in route.schedule.residuals]
         tensors = input, output, *memory[1, VOCABULARY * WIDTH :][: sum(lengths)].split(lengths)
         job = Job(
-            partial(route.run, (0, 0), (*tensors, None), stage=named_stage), tensors, output, 0
+            partial(route.run, (0, 0), (*tensors, None), section=named_section), tensors, output, 0
         )
         torch.cuda.synchronize()
         began = time.perf_counter()

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from gradwire._gradwire import Pace, Recipe
 from gradwire.torch._channel import transport
 from gradwire.torch._channel.call import Entry, Policy
-from gradwire.torch._private_torch import named_stage
+from gradwire.torch._private_torch import named_section
 from ranks import DEVICE
 
 pytestmark = pytest.mark.ranks(size=4)
@@ -32,7 +32,7 @@ def move(link, dtype, entries, collective, input, output, root=0):
     route = transport.Route(link, recipe, link.poll(recipe, (0, 0), {}).hosts())
 
     def work(place, mover_of):
-        route.run((0, 0), (input, output, None, None, None), place, mover_of, named_stage)
+        route.run((0, 0), (input, output, None, None, None), place, mover_of, named_section)
 
     link.run(transport.Job(work, (input, output), output, link.next_turn()))
     return route.traffic[0]

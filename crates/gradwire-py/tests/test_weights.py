@@ -113,7 +113,7 @@ def test_a_wrong_or_damaged_update_is_refused_and_changes_nothing():
 
 
 def test_a_size_past_the_limit_is_refused_before_it_is_allocated():
-    huge = form.Piece(["w"], "float32", [2**30, 2**30], None, None, 0, b"")
+    huge = form.Portion(["w"], "float32", [2**30, 2**30], None, None, 0, b"")
     with pytest.raises(ValueError, match=f"{2**62} bytes, over the limit"):
         WeightReceiver().apply(form.write(form.Part(1, 0, 1, [huge])))
     with pytest.raises(ValueError, match="over the limit of 1000"):

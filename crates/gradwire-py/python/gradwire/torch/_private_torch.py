@@ -27,8 +27,8 @@ untraced = _disable_dynamo
 _UNNAMED = nullcontext()
 
 
-def named_stage(name: str) -> AbstractContextManager[object]:
-    """Names a stage in PyTorch's profiler. That costs microseconds, so only while one runs."""
+def named_section(name: str) -> AbstractContextManager[object]:
+    """Names a section in PyTorch's profiler. That costs microseconds, so only while one runs."""
     is_profiling = profiler._is_profiler_enabled
     return profiler.record_function(f"gradwire::{name}") if is_profiling else _UNNAMED
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.futures import Future
 
 from ..._arrays import Place
-from .._private_torch import after_backward, is_in_backward, named_stage
+from .._private_torch import after_backward, is_in_backward, named_section
 from .._training import Stepper, told
 from . import crossings
 from .call import Call
@@ -42,8 +42,8 @@ class Channel:
     """Owns the plans, the vote, the step, the residuals and the counters of one run.
 
     A step is a direct call, or a backward pass with all its gradients. The ranks vote at the start
-    of each step, and on each new plan. Residuals and gauges are kept for each *slot*: the label of
-    a direct call, or the key of a model's plan.
+    of each step, and on each new plan. Residuals and gauges are kept for each *account*: the label
+    of a direct call, or the key of a model's plan.
     """
 
     def __init__(self, settings: Settings, seed: int = 0) -> None:
@@ -56,7 +56,7 @@ class Channel:
         self._plans: dict[Hashable, Plan] = {}
         self.residuals: dict[Hashable, Residuals] = {}
         self._uncounted: deque[Poll] = deque()
-        self._slot_of: dict[int, Hashable] = {}
+        self._account_of: dict[int, Hashable] = {}
         """Where each parameter's gradient was last reduced, by the parameter's key."""
         self._in_pass: set[int] = set()
         """The keys of the parameters that the running backward pass has reduced."""
@@ -79,7 +79,7 @@ class Channel:
         for key, stepper in steppers.items():
             self.choices.agree(key, stepper)
         self.notes.pop("residuals", None)
-        self._forget({*self._slot_of.values()})
+        self._forget({*self._account_of.values()})
         for stale in self._in_pass, self.residuals, self._uncounted:
             stale.clear()
         if dist.is_initialized():
@@ -192,8 +192,8 @@ class Channel:
 
     def _gather_changes(self, plan: Plan, mirror: Mirror, shard: Tensor, whole: Tensor) -> None:
         sample = self._sample(plan, plan.coded, WEIGHTS, plan.key, False)
-        stage = sample.stage if sample else named_stage
-        between, inside = self.windows.gather(mirror, shard, whole, is_in_backward(), stage)
+        section = sample.section if sample else named_section
+        between, inside = self.windows.gather(mirror, shard, whole, is_in_backward(), section)
         self.progress.count(between, inside, plan.plain_bytes)
         crossings.count(between, inside, plan.plain_between_hosts)
         if sample:
@@ -237,7 +237,7 @@ class Channel:
         for heard in connect(group, like.device).gather_json(self.choices.heard()):
             for key, stepper in heard:
                 self.choices.agree(key, Stepper(*stepper))
-                self._forget([self._slot_of.get(key)])
+                self._forget([self._account_of.get(key)])
 
     def _end_backward(self) -> None:
         self.end_pass()
@@ -269,22 +269,22 @@ class Channel:
     def _round(self, label: str) -> tuple[int, int]:
         return self.progress.seed, 0 if label == WEIGHTS else self.progress.step
 
-    def _forget(self, slots: Iterable[Hashable]) -> None:
-        for slot in slots:
+    def _forget(self, accounts: Iterable[Hashable]) -> None:
+        for account in accounts:
             for kept in self._plans, self.residuals, self.gauges:
-                kept.pop(slot, None)
+                kept.pop(account, None)
 
-    def _lacks_residuals(self, plan: Plan, slot: Hashable) -> bool:
+    def _lacks_residuals(self, plan: Plan, account: Hashable) -> bool:
         if not plan.recipe.has_error_feedback or (plan.hosts and plan.misses_the_link):
             return False
-        residuals = self.residuals.get(slot)
+        residuals = self.residuals.get(account)
         return not (residuals and plan.hosts and residuals.schedule is plan.coded.schedule)
 
     def _vote(
         self,
         plan: Plan,
         label: str,
-        slot: Hashable,
+        account: Hashable,
         shapes: Shapes | None,
         waits: bool,
         memory_order: int = 0,
@@ -293,7 +293,7 @@ class Channel:
         link, settings = plan.link, self.settings
         if link.ranks == 1:
             return None
-        lacks = self._lacks_residuals(plan, slot)
+        lacks = self._lacks_residuals(plan, account)
         if self._is_capturing():
             # The ranks agreed on this plan before, and a replay could not act on a vote.
             if self._is_warming(label):
@@ -325,11 +325,11 @@ class Channel:
             )
         if label == GRADIENTS:
             # The residuals of these parameters leave the buffers that held them.
-            self._forget({self._slot_of.get(key) for key in plan.call.members} - {slot})
-            self._slot_of.update(dict.fromkeys(plan.call.members, slot))
-        if self._lacks_residuals(plan, slot):
+            self._forget({self._account_of.get(key) for key in plan.call.members} - {account})
+            self._account_of.update(dict.fromkeys(plan.call.members, account))
+        if self._lacks_residuals(plan, account):
             shapes = shapes or {f"parameter {each.key}": each.shape for each in plan.call.entries}
-            self.residuals[slot] = self._adopted_residuals(plan, shapes)
+            self.residuals[account] = self._adopted_residuals(plan, shapes)
         return None
 
     def _adopted_residuals(self, plan: Plan, shapes: Shapes) -> Residuals:
@@ -375,7 +375,7 @@ class Channel:
         self,
         plan: Plan,
         label: str,
-        slot: Hashable,
+        account: Hashable,
         input: Tensor,
         output: Tensor,
         in_background: bool,
@@ -389,7 +389,7 @@ class Channel:
             return finished(output) if in_background else None
         is_exact = plan.misses_the_link or self._is_warming(label)
         route, when = plan.exact if is_exact else plan.coded, self._round(label)
-        residuals = self.residuals[slot] if route.recipe.has_error_feedback else None
+        residuals = self.residuals[account] if route.recipe.has_error_feedback else None
         scale = None if residuals is None else self._loss_scale(plan)
 
         replays, steps, replayed = self._replays, None, None
@@ -404,23 +404,23 @@ class Channel:
         if not replayed:
             crossings.count(*route.traffic, plan.plain_between_hosts)
 
-        sample = None if replayed else self._sample(plan, route, label, slot, is_exact)
-        stage = sample.stage if sample else named_stage
+        sample = None if replayed else self._sample(plan, route, label, account, is_exact)
+        section = sample.section if sample else named_section
 
         def work(place: Place, mover_of: MoverOf) -> None:
             if replays:
                 replays.count(begins_step, replayed, plan.plain_between_hosts)
             if sample and input.is_floating_point():
                 first = link.rank * input.numel() * (plan.call.collective == "all_gather")
-                with named_stage("sample"):
+                with named_section("sample"):
                     sample.measure_error(route.recipe, input, first, place, when[1])
             if residuals is None:
-                route.run(when, (input, output, None, None, steps), place, mover_of, stage)
+                route.run(when, (input, output, None, None, steps), place, mover_of, section)
             else:
-                with stage("feedback"):
+                with section("feedback"):
                     loaded = residuals.load(input, scale)
-                route.run(when, (input, output, *loaded, steps), place, mover_of, stage)
-                with stage("feedback"):
+                route.run(when, (input, output, *loaded, steps), place, mover_of, section)
+                with section("feedback"):
                     residuals.store(loaded)
             if sample:
                 sample.finish()
@@ -440,11 +440,11 @@ class Channel:
         return link.start(job) if in_background else link.run(job)
 
     def _sample(
-        self, plan: Plan, route: Route, label: str, slot: Hashable, is_exact: bool
+        self, plan: Plan, route: Route, label: str, account: Hashable, is_exact: bool
     ) -> Sample | None:
-        gauge = self.gauges.get(slot)
+        gauge = self.gauges.get(account)
         if gauge is None or gauge.is_exact != is_exact:
-            gauge = _keep(self.gauges, slot, Gauge(is_exact, holds_weights=label == WEIGHTS))
+            gauge = _keep(self.gauges, account, Gauge(is_exact, holds_weights=label == WEIGHTS))
         return gauge.sample(self.progress.step, lambda: plan.sample(route, label, is_exact))
 
 

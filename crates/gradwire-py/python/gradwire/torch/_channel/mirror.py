@@ -11,7 +11,7 @@ from ... import _arrays, _lossless
 from ..._gradwire import Among, Schedule, host_memory
 from .transport.link import SEND, Link
 
-Stage = Callable[[str], AbstractContextManager[object]]
+Section = Callable[[str], AbstractContextManager[object]]
 Peek = Callable[[], Tensor | None]
 """Gives the bytes of this rank's shard before its gather, if all ranks can know them by then."""
 SPARED = 0.1
@@ -80,12 +80,12 @@ class Mirror:
         base = own.to(self.link.device, non_blocking=True) if self.version else None
         return _lossless.Encoding(self.dtype, shard, base)
 
-    def fill(self, whole: Tensor, shard: Tensor | None, stage: Stage) -> int:
+    def fill(self, whole: Tensor, shard: Tensor | None, section: Section) -> int:
         """Writes every rank's shard into `whole`, in order with the current stream. This rank's own
         comes from the copy too, unless it is given. Returns the bytes sent inside the host."""
         link, slots = self.link, whole.view(torch.uint8).view(self.link.ranks, -1).unbind()
         pending, self.pending, version, self.version = self.pending, [], self.version, 0
-        with stage("decode"):
+        with section("decode"):
             self._wait_for(self.stored)
             for owner in self.kept if shard is None else self.others:
                 slots[owner].copy_(self.copies[owner], non_blocking=True)
@@ -104,7 +104,7 @@ class Mirror:
             return 0
         sends = [(rank, slots[owner]) for owner in self.kept for rank in self.neighbours]
         receives = [each for each in zip(self.relays, slots, strict=True) if each[0] != link.rank]
-        with stage(SEND):
+        with section(SEND):
             link.trade(sends, receives, Among.ThisHost, self.schedule)
         return len(sends) * self.shard_bytes
 

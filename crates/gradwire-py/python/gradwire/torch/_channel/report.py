@@ -118,9 +118,9 @@ def _seconds(samples: Sequence[Sample]) -> tuple[float, float]:
     """The time in which any job codes, and that in which any job sends or waits for messages."""
     totals = [0.0, 0.0] if samples else [math.nan, math.nan]
     for device, first in {sample.device: sample for sample in samples}.items():
-        stages = [stage for s in samples if s.device == device for stage in s.seconds(first)]
+        sections = [section for s in samples if s.device == device for section in s.seconds(first)]
         for on_link in False, True:
-            totals[on_link] += _covered(s[1:] for s in stages if (s[0] in ON_THE_LINK) == on_link)
+            totals[on_link] += _covered(s[1:] for s in sections if (s[0] in ON_THE_LINK) == on_link)
     return totals[0], totals[1]
 
 

@@ -1,4 +1,4 @@
-"""Measures a few of the jobs, for the report: the time of each stage, and the codec's error.
+"""Measures a few of the jobs, for the report: the time of each section, and the codec's error.
 
 On a GPU, times are events and errors are copied to pinned memory, so nothing waits for the GPU.
 """
@@ -16,7 +16,7 @@ import torch
 
 from ..._arrays import Place, extent
 from ..._gradwire import Recipe
-from .._private_torch import named_stage, norms
+from .._private_torch import named_section, norms
 from .lines import Lines
 
 PERIOD = 256
@@ -45,8 +45,8 @@ class Sample:
     ) -> None:
         """`link_bytes` are this rank's share of the slowest link's, uncompressed and as sent."""
         self.tensors, self.link_bytes, self.device = tensors, link_bytes, device
-        self.stages: list[tuple[str, Any, Any]] = []
-        """Each stage's name, start and end: seconds on a CPU, and events on a GPU."""
+        self.sections: list[tuple[str, Any, Any]] = []
+        """Each section's name, start and end: seconds on a CPU, and events on a GPU."""
         self.owners: list[int] = []
         self.norms = torch.empty(0, device="cpu")
         """For each of the `owners`, the norms of a piece of that tensor and of its error."""
@@ -59,11 +59,11 @@ class Sample:
         return torch.cuda.current_stream(self.device).record_event(torch.cuda.Event(True))
 
     @contextmanager
-    def stage(self, name: str) -> Iterator[None]:
+    def section(self, name: str) -> Iterator[None]:
         start = self._now()
-        with named_stage(name):
+        with named_section(name):
             yield
-        self.stages.append((name, start, self._now()))
+        self.sections.append((name, start, self._now()))
 
     def measure_error(
         self, recipe: Recipe, values: torch.Tensor, first: int, place: Place, seed: int
@@ -118,8 +118,8 @@ class Sample:
                 yield self.tensors[owner], norm * norm, error * error
 
     def seconds(self, since: "Sample") -> Iterator[tuple[str, float, float]]:
-        """Each stage's name, start and end, from the end of a sample on the same device."""
-        for name, *moments in self.stages:
+        """Each section's name, start and end, from the end of a sample on the same device."""
+        for name, *moments in self.sections:
             start, end = (
                 each - since.end if isinstance(each, float) else since.end.elapsed_time(each) / 1e3
                 for each in moments
@@ -128,8 +128,8 @@ class Sample:
 
 
 class Gauge:
-    """Decides in which steps a slot is sampled, and keeps the last two steps' samples, since the
-    newer may still be running. FSDP gathers a module's weights twice in a step."""
+    """Decides in which steps an account is sampled, and keeps the last two steps' samples, since
+    the newer may still be running. FSDP gathers a module's weights twice in a step."""
 
     def __init__(self, is_exact: bool, holds_weights: bool) -> None:
         self.is_exact, self.holds_weights = is_exact, holds_weights

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..._gradwire import Among
-from .mirror import Changes, Mirror, Stage
+from .mirror import Changes, Mirror, Section
 from .transport.link import SEND, Letters
 
 WINDOW_BYTES = 2**26
@@ -51,27 +51,27 @@ class Windows:
         self._for_backward.discard(mirror)
 
     def gather(
-        self, mirror: Mirror, shard: Tensor, whole: Tensor, in_backward: bool, stage: Stage
+        self, mirror: Mirror, shard: Tensor, whole: Tensor, in_backward: bool, section: Section
     ) -> tuple[int, int]:
         """Runs in order with the current stream. Returns the bytes between and inside hosts."""
         self._numbers.setdefault(mirror, len(self._numbers))
         # The backward pass needs the weights that the forward pass had.
         if in_backward and mirror in self._for_backward:
             self._for_backward.remove(mirror)
-            return 0, mirror.fill(whole, None, stage)
+            return 0, mirror.fill(whole, None, section)
         shard, looks_ahead = shard.view(torch.uint8), self._is_in_pass and not in_backward
         window, between = self._sent.pop(mirror, None), 0
         if window is None:
             shards = self._window({mirror: shard}, mirror) if looks_ahead else {mirror: shard}
-            sent = self._send(shards, stage)
-            if sent is None and (sent := self._send({mirror: shard}, stage)) is None:
+            sent = self._send(shards, section)
+            if sent is None and (sent := self._send({mirror: shard}, section)) is None:
                 raise RuntimeError("the ranks gather the weights of different modules")
             between = sent
             del self._sent[mirror], shards
-        inside = mirror.fill(whole, shard, stage)
+        inside = mirror.fill(whole, shard, section)
         if window and not window.is_followed:
             window.is_followed = True
-            between += self._send(self._window({}, window.last), stage) or 0
+            between += self._send(self._window({}, window.last), section) or 0
         if looks_ahead:
             if self._previous:
                 self._after[self._previous] = mirror
@@ -96,7 +96,7 @@ class Windows:
             shards[mirror], last, room = shard, mirror, room - mirror.shard_bytes
         return shards
 
-    def _send(self, shards: dict[Mirror, Tensor], stage: Stage) -> int | None:
+    def _send(self, shards: dict[Mirror, Tensor], section: Section) -> int | None:
         """Returns the bytes that this rank sends, or None if the ranks' copies are out of step."""
         if not shards:
             return 0
@@ -106,7 +106,7 @@ class Windows:
             for shard in shards.values():
                 shard.record_stream(link.side)
         with torch.cuda.stream(link.side):
-            sent = self._exchange(shards, stage)
+            sent = self._exchange(shards, section)
         if sent is not None:
             self._sent.update(dict.fromkeys(shards, Window(next(reversed(shards)))))
             return sent
@@ -117,12 +117,12 @@ class Windows:
             stale.clear()
         return None
 
-    def _exchange(self, shards: dict[Mirror, Tensor], stage: Stage) -> int | None:
+    def _exchange(self, shards: dict[Mirror, Tensor], section: Section) -> int | None:
         first, versions = next(iter(shards)), [mirror.version for mirror in shards]
         link, facts = first.link, hash((*map(self._numbers.get, shards), *versions))
-        with stage("encode"):
+        with section("encode"):
             encodings = [mirror.encode(shard) for mirror, shard in shards.items()]
-        with stage(SEND):
+        with section(SEND):
             rest = encodings[0].size.new_full([1 + WINDOW_LAYERS - len(shards)], facts)
             told = link.gather_tensor(torch.cat([*(each.size for each in encodings), rest]))
             *all_sizes, all_facts = told.view(link.ranks, -1).T.tolist()
@@ -137,7 +137,7 @@ class Windows:
         ):
             same, mirror.version = encoding.size_if_unchanged if mirror.version else -1, 0
             if sizes[link.rank] != same:
-                with stage("encode"):
+                with section("encode"):
                     packed = encoding.packed(sizes[link.rank])
                     mirror.store([(link.rank, shard)])
                 sends += [(relay, packed) for relay in mirror.own_relays]
@@ -145,7 +145,7 @@ class Windows:
             parts = shard.new_empty(sum(lengths.values())).split([*lengths.values()])
             arrivals.append(dict(zip(lengths, parts, strict=True)))
             receives += arrivals[-1].items()
-        with stage(SEND):
+        with section(SEND):
             link.trade(sends, receives, Among.Hosts, first.schedule)
         arrived = torch.cuda.current_stream(link.device).record_event() if link.on_gpu else None
         for mirror, version, by_owner in zip(shards, versions, arrivals, strict=True):

@@ -17,7 +17,7 @@ from ..._lossless import bytes_of, checksum
 from .._channel.transport import connect
 from . import folder as files
 from . import tensors
-from .update import DTYPES, Piece, read
+from .update import DTYPES, Portion, read
 
 Update = bytes | bytearray | memoryview
 
@@ -59,9 +59,9 @@ class WeightReceiver:
         if sorted(part[:3] for part in parts) != [(number, i, count) for i in range(count)]:
             found = [f"part {p.index} of {p.count} of update {p.number}" for p in parts]
             raise ValueError(f"an update needs one part from each rank of the trainer, not {found}")
-        by_name: dict[str, list[Piece]] = defaultdict(list)
-        for piece in (piece for part in parts for piece in part.pieces):
-            by_name[piece.names[0]].append(piece)
+        by_name: dict[str, list[Portion]] = defaultdict(list)
+        for portion in (portion for part in parts for portion in part.portions):
+            by_name[portion.names[0]].append(portion)
         old = self._targets()
         self._check(by_name.values(), old)
 
@@ -125,13 +125,13 @@ class WeightReceiver:
             )
         return targets
 
-    def _check(self, by_tensor: Iterable[list[Piece]], targets: dict[str, Tensor]) -> None:
+    def _check(self, by_tensor: Iterable[list[Portion]], targets: dict[str, Tensor]) -> None:
         size, names = 0, set()
-        for pieces in by_tensor:
-            tied, dtype, shape = pieces[0].names, DTYPES[pieces[0].dtype], pieces[0].shape
-            are_alike = all(each[:3] == pieces[0][:3] for each in pieces)
-            if not are_alike or sum(map(Piece.size, pieces)) != math.prod(shape):
-                raise ValueError(f"the update's pieces of {tied[0]!r} do not make up one tensor")
+        for portions in by_tensor:
+            tied, dtype, shape = portions[0].names, DTYPES[portions[0].dtype], portions[0].shape
+            are_alike = all(each[:3] == portions[0][:3] for each in portions)
+            if not are_alike or sum(map(Portion.size, portions)) != math.prod(shape):
+                raise ValueError(f"the update's portions of {tied[0]!r} do not make up one tensor")
             size += math.prod(shape) * dtype.itemsize
             names.update(tied)
             for name in [] if self._model is None else targets.keys() & tied:
@@ -147,28 +147,30 @@ class WeightReceiver:
                 f"the update's tensors have {size} bytes, over the limit of {self._limit}"
             )
 
-    def _decoded(self, pieces: list[Piece], old: dict[str, Tensor], number: int) -> Tensor | None:
+    def _decoded(
+        self, portions: list[Portion], old: dict[str, Tensor], number: int
+    ) -> Tensor | None:
         """The tensor after the update, in host memory, or None if it stays as it is."""
-        name, dtype, shape = pieces[0].names[0], DTYPES[pieces[0].dtype], pieces[0].shape
+        name, dtype, shape = portions[0].names[0], DTYPES[portions[0].dtype], portions[0].shape
         before = old.get(name)
         if before is not None and _holds(before, dtype, shape):
             new = before.detach().to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
         else:
             before, new = None, torch.zeros(shape, dtype=dtype, device="cpu")
-        for piece in pieces:
-            box = new[piece.slices()].contiguous()
+        for portion in portions:
+            box = new[portion.slices()].contiguous()
             values = bytes_of(box)
-            if piece.base is not None and (before is None or checksum(values) != piece.base):
+            if portion.base is not None and (before is None or checksum(values) != portion.base):
                 raise ValueError(
                     f"update {number} changes other weights than those of {name!r} here; the last "
                     f"that was applied is {self.number or 'none'}. Send an update(whole=True)"
                 )
-            _lossless.decode(piece.dtype, piece.packed, values, piece.base is not None)
-            if checksum(values) != piece.checksum:
+            _lossless.decode(portion.dtype, portion.packed, values, portion.base is not None)
+            if checksum(values) != portion.checksum:
                 raise ValueError(f"the update is damaged: {name!r} does not get its checksum")
-            if box.data_ptr() != new[piece.slices()].data_ptr():
-                new[piece.slices()] = box
-        return None if all(piece.base == piece.checksum for piece in pieces) else new
+            if box.data_ptr() != new[portion.slices()].data_ptr():
+                new[portion.slices()] = box
+        return None if all(portion.base == portion.checksum for portion in portions) else new
 
 
 def _holds(tensor: Tensor, dtype: torch.dtype, shape: list[int]) -> bool:

@@ -15,7 +15,7 @@ from ..._lossless import Bytes, bytes_of, checksum
 from .._channel.transport import connect
 from . import folder as files
 from . import tensors
-from .update import DTYPES, Part, Piece, write
+from .update import DTYPES, Part, Portion, write
 
 
 class WeightSender:
@@ -48,23 +48,23 @@ class WeightSender:
         if any(map(tensors.is_sharded, tensors.named(model).values())):
             self._trainers = connect(process_group)
         self._place = (self._trainers.rank, self._trainers.ranks) if self._trainers else (0, 1)
-        self._sent: dict[str, tuple[Piece, Bytes]] = {}
+        self._sent: dict[str, tuple[Portion, Bytes]] = {}
         self._number = 0
         self._published: tuple[Path, int, int] | None = None
         """The folder, the last number that was written there, and that of its last whole model."""
 
     def update(self, whole: bool = False) -> bytearray:
         """This rank's part of the next update. With `whole`, that needs no earlier one."""
-        pieces, sent = [], {}
-        for piece, values in self._pieces():
-            before, base = self._sent.get(piece.names[0], (None, None))
-            if whole or before is None or before[:4] != piece[:4]:
+        portions, sent = [], {}
+        for portion, values in self._portions():
+            before, base = self._sent.get(portion.names[0], (None, None))
+            if whole or before is None or before[:4] != portion[:4]:
                 before = base = None
-            packed = _lossless.encode(piece.dtype, values, base)
-            pieces.append(piece._replace(base=before and before.checksum, packed=packed))
-            sent[piece.names[0]] = piece, values
+            packed = _lossless.encode(portion.dtype, values, base)
+            portions.append(portion._replace(base=before and before.checksum, packed=packed))
+            sent[portion.names[0]] = portion, values
         self._sent, self._number = sent, self._number + 1
-        return write(Part(self._number, *self._place, pieces))
+        return write(Part(self._number, *self._place, portions))
 
     def publish(self, folder: str | os.PathLike[str], whole_every: int = 50) -> None:
         """Writes the next update into a folder, for `WeightReceiver.catch_up`.
@@ -81,14 +81,17 @@ class WeightSender:
             # A trainer that was started again goes on from the folder's last number.
             own = max(self._number, files.last_number(path))
             self._number = max(self._trainers.gather_json(own)) if self._trainers else own
-            self._sent, last_whole = {p.names[0]: (p, values) for p, values in self._pieces()}, None
+            self._sent, last_whole = (
+                {p.names[0]: (p, values) for p, values in self._portions()},
+                None,
+            )
             self._number += 1
         if last_whole is None or self._number - last_whole >= every:
-            pieces = [
-                piece._replace(packed=_lossless.encode(piece.dtype, values, None))
-                for piece, values in self._sent.values()
+            portions = [
+                portion._replace(packed=_lossless.encode(portion.dtype, values, None))
+                for portion, values in self._sent.values()
             ]
-            update, last_whole = write(Part(self._number, *self._place, pieces)), self._number
+            update, last_whole = write(Part(self._number, *self._place, portions)), self._number
             files.write(path, self._number, files.WHOLE, *self._place, update)
             files.clear(path)
         self._published = path, self._number, last_whole
@@ -107,7 +110,7 @@ class WeightSender:
         data = torch.frombuffer(update, dtype=torch.uint8)
         link.swap([data if peer in workers else None for peer in range(link.ranks)], [])
 
-    def _pieces(self) -> Iterable[tuple[Piece, Bytes]]:
+    def _portions(self) -> Iterable[tuple[Portion, Bytes]]:
         names = defaultdict(list)
         for name, tensor in tensors.named(self._model).items():
             names[tensor].append(name)
@@ -120,4 +123,4 @@ class WeightSender:
                     raise TypeError(f"cannot send {tied[0]}, which holds {dtype}")
                 values = bytes_of(own[0].detach().to(dtype).to("cpu", copy=True))
                 fields = dtype_name(dtype), list(tensor.shape), own[1]
-                yield Piece(tied, *fields, None, checksum(values), b""), values
+                yield Portion(tied, *fields, None, checksum(values), b""), values

@@ -25,7 +25,7 @@ DTYPES: dict[str, torch.dtype] = {
 }
 
 
-class Piece(NamedTuple):
+class Portion(NamedTuple):
     """A tensor, or the box of it that one rank of a sharded trainer holds."""
 
     names: list[str]
@@ -53,13 +53,13 @@ class Part(NamedTuple):
     number: int
     index: int  # type: ignore[assignment]
     count: int  # type: ignore[assignment]
-    pieces: Sequence[Piece]
+    portions: Sequence[Portion]
 
 
 def write(part: Part) -> bytearray:
-    listed = [piece._replace(packed=len(piece.packed)) for piece in part.pieces]
-    header = json.dumps(part._replace(pieces=listed), separators=(",", ":")).encode()
-    update = bytearray().join([bytes(FRAME.size), header, *(each.packed for each in part.pieces)])
+    listed = [portion._replace(packed=len(portion.packed)) for portion in part.portions]
+    header = json.dumps(part._replace(portions=listed), separators=(",", ":")).encode()
+    update = bytearray().join([bytes(FRAME.size), header, *(each.packed for each in part.portions)])
     FRAME.pack_into(update, 0, MAGIC, 0, VERSION, len(header))
     whole = checksum(np.frombuffer(update, np.uint8)[CHECKED_FROM:])
     FRAME.pack_into(update, 0, MAGIC, whole, VERSION, len(header))
@@ -81,24 +81,24 @@ def read(update: Any) -> Part:
     try:
         *numbers, listed = json.loads(data[FRAME.size :][:length].tobytes())
         number, index, count = (whole_number(each, "a number") for each in numbers)
-        pieces, data = [], data[FRAME.size + length :]
-        for piece in (_checked(Piece(*fields)) for fields in listed):
-            if piece.packed > len(data):
-                raise ValueError(f"it lacks bytes of {piece.names[0]!r}")
-            pieces.append(piece._replace(packed=data[: piece.packed]))
-            data = data[piece.packed :]
+        portions, data = [], data[FRAME.size + length :]
+        for portion in (_checked(Portion(*fields)) for fields in listed):
+            if portion.packed > len(data):
+                raise ValueError(f"it lacks bytes of {portion.names[0]!r}")
+            portions.append(portion._replace(packed=data[: portion.packed]))
+            data = data[portion.packed :]
     except (RecursionError, TypeError, ValueError) as error:
         raise ValueError(f"the update's header is wrong: {error}") from None
-    return Part(number, index, count, pieces)
+    return Part(number, index, count, portions)
 
 
-def _checked(piece: Piece) -> Piece:
-    names, shape, box = piece.names, piece.shape, piece.box
-    if not isinstance(names, list) or {*map(type, names)} != {str} or piece.dtype not in DTYPES:
+def _checked(portion: Portion) -> Portion:
+    names, shape, box = portion.names, portion.shape, portion.box
+    if not isinstance(names, list) or {*map(type, names)} != {str} or portion.dtype not in DTYPES:
         raise ValueError("a tensor has no name, or an unknown type")
     if not isinstance(shape, list) or len(shape) > 64 or any(type(n) is not int for n in shape):
         raise ValueError(f"{names[0]!r} has no shape")
     for size, (start, end) in zip(shape, box or [[0, size] for size in shape], strict=True):
         if not whole_number(start, "a start") <= whole_number(end, "an end") <= size < 2**48:
             raise ValueError(f"a box of {names[0]!r} does not fit its shape {shape}")
-    return piece._replace(packed=whole_number(piece.packed, "a size"))
+    return portion._replace(packed=whole_number(portion.packed, "a size"))

@@ -21,7 +21,7 @@ class Route:
         tensors: Sequence[torch.Tensor | None],
         place: Place,
         mover_of: MoverOf,
-        stage: Callable[[str], AbstractContextManager[object]],
+        section: Callable[[str], AbstractContextManager[object]],
     ) -> None:
         """`tensors` are the input, the output, the sender's residual, the owner's, and a count on
         the GPU that is added to the step."""
@@ -29,11 +29,11 @@ class Route:
         memory = [(0, 0) if each is None else extent(each) for each in (*tensors, mover.scratch)]
         for step in self.steps:
             if isinstance(step, Codings):
-                with stage(step.kind):
+                with section(step.kind):
                     step.run(place, when, memory)
             elif isinstance(step, Exchange):
-                with stage(SEND):
+                with section(SEND):
                     mover.start(step)
             else:
-                with stage(WAIT):
+                with section(WAIT):
                     mover.finish()
