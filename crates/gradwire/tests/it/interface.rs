@@ -49,7 +49,9 @@ fn the_json_keys_are_as_released() {
 #[test]
 fn the_samples_in_the_manual_run() {
     let sandbox = sandbox();
-    sandbox.save("gradients.safetensors", &Model::mixed());
+    for name in ["gradients", "step-100", "step-200"] {
+        sandbox.save(&format!("{name}.safetensors"), &Model::mixed());
+    }
     for page in ["README.md", "../../docs/commands.md"] {
         let text =
             std::fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join(page)).unwrap();

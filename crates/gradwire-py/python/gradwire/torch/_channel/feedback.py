@@ -38,6 +38,8 @@ class Residuals:
         self.sizes, self.roots = Sizes(None, [0.0, 0.0]), [max(n, 1) ** 0.5 for n in lengths]
         self.owed: Callable[[], list[float]] | None = None
         """Waits for the norms of what the last job left, without the loss scale."""
+        self.first_sizes: Callable[[], list[float]] | None = None
+        """Waits for the usual sizes, in the one step in which the device has worked them out."""
         self.idle = Event()
         """Set once the last job that uses these has ended, where jobs run side by side."""
         self.idle.set()
@@ -49,12 +51,14 @@ class Residuals:
     def settle(self) -> None:
         self.idle.wait()
         self.link.wait_for_jobs()
+        self._take_first_sizes()
 
     def load(self, gradient: torch.Tensor, scale: torch.Tensor | None) -> list[torch.Tensor]:
         """The residuals to add to this gradient, in its loss scale and in the codecs' type."""
         old = scale if self.sizes.scale is None else self.sizes.scale
         self.sizes.scale = old if scale is None else scale
-        if self._is_spike((self.owed or self._measure(self.tensors, old))(), gradient):
+        self._take_first_sizes()
+        if self._is_spike((self.owed or self._read(self._norms(self.tensors, old)))(), gradient):
             for tensor in self.tensors:
                 tensor.zero_()
         elif scale is not None and old is not None and old is not scale:
@@ -68,31 +72,48 @@ class Residuals:
         for tensor, new in zip(self.tensors, loaded, strict=True):
             if new is not tensor or self.decay != 1:
                 torch.mul(new, self.decay, out=tensor)
-        self.owed = self._measure(self.tensors, self.sizes.scale)
+        self.owed = self._read(self._norms(self.tensors, self.sizes.scale))
 
-    def _measure(
-        self, tensors: list[torch.Tensor], scale: torch.Tensor | None
-    ) -> Callable[[], list[float]]:
-        """Starts to take norms. They are read a step later, so a GPU never runs out of work."""
+    def _norms(self, tensors: list[torch.Tensor], scale: torch.Tensor | None) -> torch.Tensor:
         found = torch.stack(norms(tensors, 2, dtype=self.wide))
-        found = (found if scale is None else found / scale).to("cpu", non_blocking=True)
-        if not tensors[0].is_cuda:
+        return found if scale is None else found / scale
+
+    def _read(self, numbers: torch.Tensor) -> Callable[[], list[float]]:
+        """Starts to fetch numbers. They are read a step later, so the host waits for no rank."""
+        found = numbers.to("cpu", non_blocking=True)
+        if not numbers.is_cuda:
             return found.tolist
         arrival = torch.cuda.current_stream(self.link.device).record_event()
         return lambda: arrival.synchronize() or found.tolist()  # type: ignore[func-returns-value]
 
     def _is_spike(self, owed: list[float], gradient: torch.Tensor) -> bool:
         """Also follows the usual sizes."""
-        is_spike, usual = False, self.sizes.usual
+        is_spike, usual, first = False, self.sizes.usual, {}
         for kind, size in enumerate(map(operator.truediv, owed, self.roots)):
-            least = SLOWEST * usual[kind]
-            if size and not usual[kind]:
-                # The first residual has no usual size yet, and is held against the next gradient.
-                (norm,) = self._measure([gradient.detach()], self.sizes.scale)()
-                usual[kind] = norm / gradient.numel() ** 0.5 if math.isfinite(norm) else 0.0
-            is_spike |= not size <= SPIKE * usual[kind]
-            usual[kind] = max(least, min(FASTEST * usual[kind], size))
+            # The very first call takes this path too, since to load a kernel later would wait.
+            if (size or self.owed is None) and not usual[kind]:
+                first[kind] = size if math.isfinite(size) else math.inf
+            else:
+                is_spike |= not size <= SPIKE * usual[kind]
+                usual[kind] = max(SLOWEST * usual[kind], min(FASTEST * usual[kind], size))
+        if first:
+            self._judge_first(first, gradient)
         return is_spike
+
+    def _judge_first(self, sizes: dict[int, float], gradient: torch.Tensor) -> None:
+        """The first residual has no usual size yet, so the device holds it against the gradient."""
+        norm = self._norms([gradient.detach()], self.sizes.scale).nan_to_num_(0, 0, 0)
+        yardstick = norm / gradient.numel() ** 0.5
+        for tensor in self.tensors:
+            tensor.masked_fill_(SPIKE * yardstick < max(sizes.values()), 0)
+        kinds = range(len(self.tensors))
+        usual = [(FASTEST * yardstick).clamp_(max=sizes.get(kind, 0)) for kind in kinds]
+        self.first_sizes = self._read(torch.cat(usual))
+
+    def _take_first_sizes(self) -> None:
+        if self.first_sizes:
+            self.sizes.usual[:] = map(max, self.sizes.usual, self.first_sizes())
+            self.first_sizes = None
 
     def views(self, shapes: Shapes) -> dict[str, Kept]:
         """The residuals of each of the buffer's tensors, which lie back to back."""
