@@ -15,7 +15,7 @@ use crate::Result;
     note = "a call owns its buffers until it ends, so pass them by value"
 )]
 pub trait Input<D: Engine, T: 'static>: sealed::Buffer {
-    #[doc(hidden)]
+    /// Gives the pipeline the values to read.
     fn lend(&mut self) -> D::Ref<'_, T>;
 }
 
@@ -25,13 +25,13 @@ pub trait Input<D: Engine, T: 'static>: sealed::Buffer {
     note = "a call owns its outputs alone until it ends, so pass them by value"
 )]
 pub trait Output<D: Engine, T: 'static>: Input<D, T> {
-    #[doc(hidden)]
+    /// Gives the pipeline the values to write.
     fn lend_mut(&mut self) -> D::Mut<'_, T>;
 }
 
 /// A [residual](crate::Residual) of `F` that a call owns: `()` for none, [`InPlace`] or [`Separate`].
 pub trait Feedback<D: Engine, F: 'static>: sealed::Residual {
-    #[doc(hidden)]
+    /// Gives the pipeline the old residual, if that is apart, and the new one.
     fn lend_both(&mut self) -> LentResidual<'_, D, F>;
 }
 
