@@ -14,6 +14,8 @@ from .site import Site
 
 MOST_TIMES_THE_USUAL = 4
 """A site's change is cut down to this many times the median site's."""
+MOST_PERIODS = 4
+"""The periods' worth of one change that may enter the momentum."""
 
 
 class Effort(NamedTuple):
@@ -54,7 +56,8 @@ class Step(NamedTuple):
 def share_of(everyone: Sequence[Effort], every: int) -> float:
     """While sites meet, a change may grow for many periods. The momentum would repeat all of it."""
     steps = sum(each.steps * each.work for each in everyone)
-    return min(every * sum(each.work for each in everyone) / steps, 1) if steps else 1
+    most = MOST_PERIODS * every * sum(each.work for each in everyone)
+    return min(most / steps, 1) if steps else 1
 
 
 class Fragment:
