@@ -133,7 +133,7 @@ def test_a_site_counts_by_its_work_and_up_to_four_times_the_median():
     # A site that has done little or nothing sets no limit for the others.
     assert factors((29, 1, 29), (1, 1, 1)) == [29 / 15, 1 / 15]
     assert factors((30, 1, 5), (30, 1, 0)) == [1, 1]
-    assert [share_of([Effort(steps, 1, 1)], 30) for steps in (0, 10, 30, 120)] == [1, 1, 1, 0.25]
+    assert [share_of([Effort(steps, 1, 1)], 30) for steps in (0, 30, 120, 480)] == [1, 1, 1, 0.25]
 
 
 @pytest.mark.ranks
