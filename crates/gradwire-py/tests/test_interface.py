@@ -9,6 +9,7 @@ import gradwire.lightning
 import gradwire.torch
 import gradwire.transformers
 import gradwire.vllm
+import torch
 
 
 def is_error(item):
@@ -22,6 +23,15 @@ def describe(name, item):
     parameters = inspect.signature(item).parameters.values()
     bare = [parameter.replace(annotation=parameter.empty) for parameter in parameters]
     return f"{name}{inspect.Signature(bare)}"
+
+
+def test_compress_shows_and_passes_on_every_argument_of_state(monkeypatch):
+    names = [*inspect.signature(gradwire.torch.State).parameters]
+    assert {*names} <= {*inspect.signature(gradwire.torch.compress).parameters}
+    assert all(f"\n{name}: " in gradwire.torch.compress.__doc__.replace("  ", "") for name in names)
+    given = {name: object() for name in names if name != "process_group"}
+    monkeypatch.setattr(gradwire.torch, "State", lambda codec, **others: {"codec": codec, **others})
+    assert gradwire.torch.compress(torch.nn.Linear(1, 1), **given) == given
 
 
 def test_the_names_and_arguments_are_those_on_record():

@@ -1,8 +1,8 @@
 """Compressed gradients for slow networks.
 
-`encode` and `decode` pack NumPy arrays and PyTorch tensors. `gradwire.torch` has the hook for
-DistributedDataParallel and the collectives; only it imports PyTorch. `gradwire.gpu_select`
-chooses and locks GPUs on a shared machine.
+`encode` and `decode` pack NumPy arrays and PyTorch tensors. `gradwire.torch` compresses a training
+job, and `gradwire.gpu_select` chooses and locks GPUs on a shared machine. `import gradwire` alone
+does not import PyTorch.
 """
 
 from . import gpu_select

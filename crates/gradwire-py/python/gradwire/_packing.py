@@ -19,10 +19,13 @@ class Packed(Generic[Array]):
     data: Array
     """Exactly the codec's bytes, as a vector of uint8."""
     codec: str
+    """The codec that was used, which is `exact` if the one that was asked for could not be."""
     shape: tuple[int, ...]
+    """The shape of the values."""
     dtype: str
     """The type of the values: float16, bfloat16, float32 or float64, or any for `lossless`."""
     seed: int = 0
+    """The seed that `encode` was given."""
 
 
 def encode(
@@ -35,6 +38,9 @@ def encode(
 ) -> Packed[Array]:
     """Packs a contiguous NumPy array or tensor, on the device where it is.
 
+        packed = gradwire.encode(values, "rot4", seed=step)
+        values = gradwire.decode(packed)
+
     Values that the codec would ruin, such as a mask of `-inf`, are packed with `exact` instead, and
     the result's `codec` says so. To find that out, a call on a GPU waits for the values.
 
@@ -45,6 +51,10 @@ def encode(
 
     `lossless` keeps every bit of any type. With `base`, an earlier version of the values that the
     receiver has too, it packs only their changes. On a GPU it waits to learn their size.
+
+    Raises:
+        TypeError: If the values have a type that the codec does not take.
+        ValueError: If a device, layout, shape or codec is wrong.
     """
     if is_lossless(codec, base):
         if residual is not None:

@@ -1,8 +1,9 @@
 """Compression and local steps for Hugging Face's Accelerate, under DDP or FSDP2.
 
-model, optimizer = accelerator.prepare(model, optimizer)
-state = gradwire.accelerate.compress(accelerator, model, optimizer)
-sites = gradwire.accelerate.DiLoCo(accelerator, model, optimizer, rendezvous="host:29400")
+Call `compress` or `DiLoCo` after `prepare`:
+
+    model, optimizer = accelerator.prepare(model, optimizer)
+    state = gradwire.accelerate.compress(accelerator, model, optimizer)
 """
 
 from typing import Any
@@ -23,8 +24,11 @@ _hooked: WeakSet[Any] = WeakSet()
 def compress(
     accelerator: Any, model: torch.nn.Module, optimizer: Optimizers | None = None, **settings: Any
 ) -> State:
-    """Does `gradwire.torch.compress` on a prepared model, and makes the state a part of what
-    `accelerator.save_state` saves and `accelerator.load_state` loads."""
+    """Calls `gradwire.torch.compress` on a prepared model, with `settings` as its other arguments.
+
+    The state becomes a part of what `accelerator.save_state` saves and `accelerator.load_state`
+    loads. Each model has a state of its own.
+    """
     state = _frameworks.compressed(model, optimizer, settings)
 
     def for_each_model(act: Any, folder: str) -> None:

@@ -1,6 +1,8 @@
 """Compression and local steps for Lightning, under DDP or the FSDP2 of `ModelParallelStrategy`.
 
-trainer = Trainer(strategy="ddp", callbacks=[gradwire.lightning.Compression()])
+Give the trainer one of the two callbacks:
+
+    trainer = Trainer(strategy="ddp", callbacks=[gradwire.lightning.Compression()])
 """
 
 import importlib
@@ -22,7 +24,8 @@ _CALLBACKS = [importlib.import_module(module).Callback for module in _INSTALLED 
 class Compression(*_CALLBACKS):  # type: ignore[misc]
     """Takes the arguments of `gradwire.torch.compress`, apart from the model and the optimizer.
 
-    Its state, with every rank's residuals, goes into each of the trainer's checkpoints.
+    Its state, with every rank's residuals, goes into each of the trainer's checkpoints. The first
+    rank collects those in host memory. A second `fit` of one module goes on with its state.
     """
 
     def __init__(self, **settings: Any) -> None:

@@ -1,6 +1,11 @@
 """Compression and local steps for the `Trainer` of transformers, under DDP or FSDP2.
 
-trainer = Trainer(model, arguments, callbacks=[gradwire.transformers.Compression()], ...)
+Give the trainer one of the two callbacks:
+
+    trainer = Trainer(model, arguments, callbacks=[gradwire.transformers.Compression()])
+
+A callback is not told where checkpoints are. So importing this module wraps the methods with which
+`Trainer` saves and loads its optimizer.
 """
 
 import functools

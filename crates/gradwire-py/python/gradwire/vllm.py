@@ -1,7 +1,9 @@
 """Brings a trainer's weights into vLLM, from the folder that `WeightSender.publish` fills.
 
-llm = vllm.LLM(model, worker_extension_cls="gradwire.vllm.Worker")
-gradwire.vllm.catch_up(llm, "updates")  # between two batches
+Name the worker class when you make the engine:
+
+    llm = vllm.LLM(model, worker_extension_cls="gradwire.vllm.Worker")
+    gradwire.vllm.catch_up(llm, "updates")  # between two batches
 """
 
 import os

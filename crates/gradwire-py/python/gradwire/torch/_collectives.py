@@ -34,7 +34,12 @@ def all_reduce(
 
     Unless the state names a codec, a model's parameters and buffers travel exactly.
     `name` says whose residual and warm-up to use; unnamed tensors of one shape share theirs.
+
     With `async_op`, leave the tensors alone until you have waited for the future that is returned.
+    The first such call of a shape (with error feedback, of a name) waits until the ranks have
+    compared their arguments, and later ones return at once. If the ranks then disagree, gloo fails
+    the future, and NCCL raises in a later call or in `state_dict`. If their packed sizes differed,
+    NCCL itself also fails or times out, and the process group is lost.
     """
     is_list = isinstance(tensor, list | tuple)
     tensors: list[Any] = list(tensor) if is_list else [tensor]

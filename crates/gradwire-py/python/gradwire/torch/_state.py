@@ -18,38 +18,26 @@ from ._channel.report import Report, report
 from ._channel.settings import Settings
 from ._training import Optimizers, Stepper, listed, listen, steppers
 
+# The defaults that `State` and `compress` share. All their other settings default to None.
+DEFAULT_WARMUP_STEPS = 0
+DEFAULT_SEED = 0
+DEFAULT_LEVELS = "auto"
+DEFAULT_ROW_SCALES = True
+
 
 class State:
-    """What `hook` and the collectives need. Make it alike on every rank.
+    """The settings and the progress of one run. `compress` returns one.
+
+    Make one yourself, alike on every rank, for the collectives or for DDP's `hook`:
+
+        state = gradwire.torch.State(optimizer=optimizer)
+        gradwire.torch.all_reduce([p.grad for p in model.parameters()], state)
+
+    The arguments that are not listed here are described under `compress`.
 
     Args:
-        codec: By default each gradient gets the codec that suits the optimizer which steps it:
-            `rot4` for Adam, AdamW and SGD, which is an eighth of float32's bytes. Weights travel
-            exactly. A codec that is named holds for all tensors.
         process_group: The ranks that take part. By default the hook takes DDP's group, and the
             collectives take all ranks.
-        rule: Other codecs for some parameters: a mapping from modules or parameters to codecs, or
-            a function from a parameter to a codec or None.
-        warmup_steps: The hook, and each named tensor, is sent exactly this many times first.
-        gather_codec: Another codec of the same family, for the mean on its way back and for
-            `all_gather`.
-        exact_below: Tensors of fewer values are sent exactly, unless the rule names them. By
-            default that is 4,096, but many small matrices, such as LoRA's, are packed together.
-        error_feedback: Whether to add what a step loses to the next. By default the `cntk`
-            codecs do, and the parameters of Muon.
-        scaler: A `GradScaler` whose scale all residuals follow. Those of gradients follow the one
-            in use without it.
-        seed: Picks the random signs of the `rot` codecs.
-        levels: With `auto`, the ranks of a host sum their values without loss, and send one packed
-            copy to the other hosts. With `flat`, every rank packs and sends its own.
-        row_scales: Whether the `rot` codecs scale each row and column of a matrix first, so that a
-            strong one drowns no other, and a row of zeros stays zero.
-        optimizer: One optimizer or a list. Without it, a parameter's optimizer is known only from
-            its first step on.
-        feedback_decay: The share of a residual that is kept for the next step. By default it is 1,
-            or for `rot` codecs the momentum of `optimizer`, in which the noise then cancels.
-        residual_dtype: `torch.float32`, or `torch.bfloat16` for half the memory. By default it is
-            float32, or bfloat16 for `rot` codecs with an `optimizer`.
     """
 
     def __init__(
@@ -58,14 +46,14 @@ class State:
         process_group: dist.ProcessGroup | None = None,
         *,
         rule: Rule | None = None,
-        warmup_steps: int = 0,
+        warmup_steps: int = DEFAULT_WARMUP_STEPS,
         gather_codec: str | None = None,
         exact_below: int | None = None,
         error_feedback: bool | None = None,
         scaler: torch.amp.GradScaler | None = None,
-        seed: int = 0,
-        levels: str = "auto",
-        row_scales: bool = True,
+        seed: int = DEFAULT_SEED,
+        levels: str = DEFAULT_LEVELS,
+        row_scales: bool = DEFAULT_ROW_SCALES,
         optimizer: Optimizers | None = None,
         feedback_decay: float | None = None,
         residual_dtype: torch.dtype | None = None,
@@ -114,7 +102,7 @@ class State:
 
     @property
     def row_scales(self) -> bool:
-        """Like `levels`, this can be set."""
+        """Whether rows and columns are scaled. It can be set between steps, on every rank."""
         return self._channel.settings.policy.row_scales
 
     @row_scales.setter
@@ -129,7 +117,7 @@ class State:
 
     @property
     def bytes_sent(self) -> int:
-        """The payload that this rank has sent to others."""
+        """The bytes of payload that this rank has sent to other ranks."""
         return self._channel.ended().bytes_sent
 
     @property
@@ -139,22 +127,22 @@ class State:
 
     @property
     def bytes_inside_host(self) -> int:
-        """The rest of `bytes_sent`."""
+        """The part of `bytes_sent` that went to ranks of this host."""
         return self.bytes_sent - self.bytes_between_hosts
 
     @property
     def bytes_saved(self) -> int:
-        """How much more a ring would have sent, uncompressed in the tensors' own type."""
+        """How many more bytes an uncompressed ring would have sent, in the tensors' own type."""
         return self._channel.ended().bytes_saved
 
     def report(self) -> Report:
         """What compression has done on this rank, as a dict of numbers that prints as a table.
 
-        Byte counts and the ratio are totals. The rest is from samples of a few early steps, and
-        then of every 256th. This waits for no rank, and for a GPU only if it replays a CUDA graph,
-        so one rank may call it alone.
+        Byte counts and the ratio are totals. Times and errors are sampled at steps 1, 4, 16 and 64,
+        and then at every 256th, and are NaN until a sample has ended. This waits for no rank, and
+        for a GPU only if it replays a CUDA graph, so one rank may call it alone.
 
-        - `bytes_between_hosts` and `bytes_inside_host` are this rank's payload so far.
+        - `step`, `bytes_between_hosts` and `bytes_inside_host` are this state's counts.
         - `other_bytes_between_hosts` is what else its TCP sockets have carried between hosts. It is
           missing where they do not carry the job's traffic, as with RDMA.
         - `ratio` is how many times more would cross between hosts without gradwire, with all that
@@ -163,7 +151,9 @@ class State:
         - `error` is the squared error of packing this rank's gradients once, over their squares.
           `error/NAME` is that of each of the five worst tensors, and `weight_error` that of the
           weights that FSDP gathers. `worst_error` is that of the worst row or column of any matrix,
-          which the report's attribute `worst` names.
+          which the report's attribute `worst` names. Above 1, it gets more noise than gradient.
+
+        The report's attribute `settings` says how each parameter travels.
         """
         channel = self._channel
         gauges, tally = [*channel.gauges.values()], crossings.tally().since(self._tally)
