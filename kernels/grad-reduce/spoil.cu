@@ -1,5 +1,5 @@
-// Fills a collective's output with ones, which are NaN in every float type, if the flag is set.
-// The flag lies in pinned host memory, so one thread of each block reads it for all.
+// Sets every bit of a collective's output if `flag` is set. That pattern is NaN in every float type.
+// The flag lies in pinned host memory, so only one thread of each thread block reads it.
 extern "C" __global__ void spoil_if_set(const volatile unsigned* flag, unsigned char* bytes, unsigned long long len) {
     if (!__syncthreads_or(threadIdx.x == 0 && *flag != 0)) return;
 #pragma unroll 1

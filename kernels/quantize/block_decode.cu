@@ -19,19 +19,20 @@ template <bool SEVERAL, bool OWN_TABLES = false> INLINE void run(const Table& ta
     } while (block.next());
 }
 
-// One input, which overwrites.
+// Decodes a single input, and overwrites `values`.
 BLOCK_KERNEL(6) decode_blocks(Table table, Inputs inputs, Element* values) { run<false>(table, inputs, values); }
 
 BLOCK_KERNEL(4) sum_blocks(Table table, Inputs inputs, Element* values) { run<true>(table, inputs, values); }
 
 BLOCK_KERNEL(3) sum_blocks_with_own_tables(Table table, Inputs inputs, Element* values) { run<true, true>(table, inputs, values); }
 
-// Must match `Team` in src/gpu/plan.rs. A team has at least the threads to give each a quad of the sum.
+// Must match `Team` in src/gpu/plan.rs. A team is the warps of one thread block. It has at least one thread
+// for each four values of a block.
 constexpr u32 LARGEST_TEAM = 64 / sizeof(Wide);
 union Slot { Tile tile; Wide term[BLOCK]; };
 
-// For few blocks of many inputs, where a warp for each block would leave the GPU idle. The warps of a
-// thread block each decode an input, and its threads then add those up in their order.
+// For few blocks with many inputs, where one warp for each block would leave most of the GPU idle. Each warp
+// of a team decodes one input, and the team's threads then add the results in the order of the inputs.
 extern "C" __global__ void __launch_bounds__(LARGEST_TEAM * WARP, 1) sum_blocks_in_teams(Table table, Inputs inputs, Element* values) {
     extern __shared__ Slot slots[];
     const u32 team = blockDim.x / WARP, member = uniform(threadIdx.x / WARP), start = 4 * threadIdx.x;
@@ -40,7 +41,7 @@ extern "C" __global__ void __launch_bounds__(LARGEST_TEAM * WARP, 1) sum_blocks_
     u64 keys;
     _Pragma("unroll 1") for (u32 first = 0, round = 0; first < inputs.count; first += team, round++) {
         const u32 input = first + member;
-        // Each lane works out the key of one of the next rounds.
+        // Once in 32 rounds, lane i computes the key of the input that this warp will decode i rounds later.
         if (round % WARP == 0) keys = key_of_input(inputs, input + lane() * team, block);
         if (in_all_lanes(input < inputs.count)) {
             const u8* packed = inputs.packed + input * inputs.stride;

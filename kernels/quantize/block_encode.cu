@@ -11,7 +11,7 @@ INLINE void run(const Table& table, const Element* values, Residuals residuals, 
     if (warp.index >= table.workers) return;
     Block block = block_of(table, table.find(warp.index), warp.index, context);
     do {
-        // With wider values the memory is busy enough, and a prefetch only gets in the way.
+        // Only 16-bit values gain from a prefetch. Wider values keep the memory busy without one.
         if (sizeof(Element) == 2 && !RESIDUAL && lane() < 16 && block.left > int(BLOCK)) prefetch(block.in(values) + BLOCK + 64 * lane());
         Wide v[HELD];
         load_block(block.in(values), block.len(), v);

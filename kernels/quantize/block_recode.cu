@@ -12,7 +12,7 @@ INLINE void run(const Table& from, const Inputs& inputs, const Table& to, Residu
     do {
         Wide v[HELD];
         sum_inputs<true>(inputs, source, warp.tile, v);
-        // What decodes past a tensor's end is noise, and is not part of the sum.
+        // The padding past a tensor's end decodes to noise, which must not be encoded with the sum.
         if (source.len() < BLOCK) {
             UNROLL for (int i = 0; i < HELD; i++) v[i] = is_among(source.len(), i) ? v[i] : 0;
         }

@@ -26,19 +26,20 @@ INLINE u64 seed_of(const Context& context) {
     return context.seed + (context.steps == nullptr ? 0 : __ldg(context.steps) * SEEDS_IN_A_STEP);
 }
 
-// What differs among a run's blocks. It is worked out for all at once, and kept across the lanes, as
-// registers are scarce: each quarter of the warp holds one fact, of one block in each lane.
+// A run is the consecutive blocks that one warp works on. Each block has four facts: where its rows end,
+// its first column factor, and the two halves of its key. Registers are scarce, so the facts are spread
+// over the lanes: lane `fact * LONGEST_RUN + step` holds one fact of the run's block number `step`.
 struct Run {
     enum Fact { ROWS, FIRST_FACTOR, LOW_KEY, HIGH_KEY };
     static constexpr u32 SIMPLE = 1 << 22;
-    // Only encoders need the second.
+    // `first_reciprocals` is where a block's reciprocal column factors start. Only encoders read it.
     u32 facts, first_reciprocals = NO_COLUMNS;
 
     INLINE Run(const Format& format, u64 first_block, const Context& context) {
         const u64 block = first_block + lane() % LONGEST_RUN, len = format.row_len;
         u32 rows = BLOCK | BLOCK << 11 | SIMPLE, first_factor = NO_COLUMNS;
         if (in_all_lanes(len > 0)) {
-            // The quotient may be one too low.
+            // Finds `start % len` with a reciprocal. The quotient may be one too low, which the next line corrects.
             const u64 start = format.skipped + block * BLOCK, excess = start - __umul64hi(start, format.row_reciprocal) * len;
             const u64 skipped = excess < len ? excess : excess - len;
             const Rows cut = {u32(min(len - skipped, u64(BLOCK))), u32(min(len, u64(BLOCK)))};
@@ -70,7 +71,7 @@ struct Block {
 
     INLINE bool exact() const { return bits == WORD_BITS; }
     INLINE u32 len() const { return min(left, int(BLOCK)); }
-    // All lanes must call these five together.
+    // The next five methods shuffle, so all lanes of the warp must call them together.
     INLINE u32 first_reciprocal() const { return __shfl_sync(ALL_LANES, run.first_reciprocals, step); }
     INLINE u32 first_factor() const { return run.get(Run::FIRST_FACTOR, step); }
     INLINE u64 key() const { return run.get(Run::LOW_KEY, step) | u64(run.get(Run::HIGH_KEY, step)) << 32; }
@@ -90,7 +91,7 @@ struct Block {
 
     // Moves to the next block, if the run has one.
     INLINE bool next() {
-        // The shuffle stops the compiler from keeping all that follows from the width in registers along the run.
+        // Without this shuffle, the compiler would keep every value derived from `bits` in a register for the whole run.
         bits = uniform(bits);
         advance(1);
         step++;
@@ -139,7 +140,8 @@ template <class T> INLINE void add_block(const T* values, u32 len, Wide (&v)[HEL
     UNROLL for (int i = 0; i < HELD; i++) v[i] += term[i];
 }
 
-// No value is larger than `bound`, which is the same in all lanes. A small one saves a look at each.
+// `bound` is an upper limit on the values' magnitudes, the same in all lanes. If it is within T's range,
+// the values need no check for overflow.
 template <class T> INLINE void store_block(T* values, u32 len, Wide (&v)[HELD], float bound = UNBOUNDED) {
     if (!(bound <= LARGEST<T>)) fit<T>(v);
     const bool whole = len == BLOCK && quad_aligned(values);
@@ -153,7 +155,8 @@ template <class T> INLINE void store_block(T* values, u32 len, Wide (&v)[HELD], 
     }
 }
 
-// A matrix's entries in the table go on for a block past its last column, and repeat, so a block's are consecutive.
+// In the table, a matrix's column factors repeat for 1,024 entries past its last column. So the factors of
+// any block are consecutive, even if the block spans several rows.
 INLINE void multiply_by_columns(float (&v)[HELD], const float* table, u32 first) {
     const float* entries = table + (first + lane_start());
     if (in_all_lanes(quad_aligned(entries))) {
@@ -171,7 +174,8 @@ INLINE void divide_by_columns(float (&v)[HELD], const Context& context, const Bl
     if (in_all_lanes(first != NO_COLUMNS)) multiply_by_columns(v, context.columns, first);
 }
 
-// Undoes that for values of up to `bound`, and returns their new bound. What is finite stays finite.
+// Undoes `divide_by_columns`. It takes a limit on the values' magnitudes, and returns the new limit.
+// A finite value stays finite.
 template <class Float> INLINE float restore_columns(Float (&v)[HELD], float bound, const float* table, const Block& block) {
     const u32 first = block.first_factor();
     if (in_all_lanes(first == NO_COLUMNS)) return bound;
@@ -189,8 +193,8 @@ template <class Float> INLINE float restore_columns(Float (&v)[HELD], float boun
     return bound;
 }
 
-// Returns a bound on the values' size. Unscaled, a block's norm is at most 32 times its top level of 255,
-// and no row's factor is above 1.
+// Decodes one input's block into `v`, and returns a limit on the values' magnitudes. Before its scale, a
+// block's norm is at most 32 times the top level of 255, and no row's factor is above 1.
 INLINE float decode_input(const u8* packed, u64 key, const Block& block, Tile& tile, Wide (&v)[HELD]) {
     packed += block.packed_offset;
     if (block.exact()) {
@@ -206,7 +210,7 @@ INLINE float decode_input(const u8* packed, u64 key, const Block& block, Tile& t
     Packed codes;
     with_each_width(block.bits, [&](u32 bits) { codes = load_packed(packed, bits); });
     const float unit = rotate_back(codes, block.bits, key, decoded, tile);
-    // The rows are asked for again, so that no registers hold them during the rotation.
+    // `block.rows()` is called again here, so that no registers hold its result during the rotation.
     apply_scale(decoded, codes.scale, unit, block.rows(), row_codes, first_code, tile);
     UNROLL for (int i = 0; i < HELD; i++) v[i] = decoded[i];
     return 32 * 256 * fabsf(codes.scale);
@@ -223,8 +227,9 @@ INLINE u64 key_of_input(const Inputs& inputs, u32 input, const Block& block) {
 
 INLINE const float* table_of(const Inputs& inputs, u32 input) { return inputs.context.columns + input * inputs.table_stride; }
 
-// Without SEVERAL there is only one input, and no registers are spent on a sum.
-// With OWN_TABLES each input has its column factors. Returns a bound on the sum's size.
+// Decodes this block of every input, and leaves the scaled sum in `sum`. Returns a limit on its magnitudes.
+// Without SEVERAL there is only one input, which needs no registers for a running sum.
+// With OWN_TABLES each input has its own table of column scales.
 template <bool SEVERAL, bool OWN_TABLES = false>
 INLINE float sum_inputs(const Inputs& inputs, const Block& block, Tile& tile, Wide (&sum)[HELD]) {
     u64 key = block.key();
@@ -250,7 +255,7 @@ INLINE float sum_inputs(const Inputs& inputs, const Block& block, Tile& tile, Wi
     return OWN_TABLES ? bound : restore_columns(sum, bound, inputs.context.columns, block);
 }
 
-// Packs `v`, plus the old residual, and leaves the new one.
+// Encodes `v`. With RESIDUAL, it adds the old residual first, and stores what was lost as the new residual.
 template <bool RESIDUAL>
 INLINE void encode_block(Wide (&v)[HELD], const Block& block, Residuals residuals, const Context& context, u8* packed, Tile& tile) {
     if constexpr (RESIDUAL) add_block(residuals.old + block.offset, block.len(), v);

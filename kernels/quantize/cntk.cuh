@@ -80,7 +80,7 @@ INLINE void store_bounds(u8* column, Bounds bounds) {
     store_word(column + sizeof(Word), word_of(bounds.upper));
 }
 
-// From here up, the low bits of a value's pattern count whole numbers. Adding it converts faster
+// The float WHOLE + n has the integer n in its low bits. Adding WHOLE converts a float to an integer faster
 // than the GPU's conversion unit does.
 constexpr Wide WHOLE = sizeof(Wide) == 4 ? 0x1p23 : 0x1p52;
 
@@ -91,7 +91,7 @@ enum Width { ONE_BIT, SEVERAL_BITS, LOSSLESS };
 
 struct alignas(16) Levels {
     Wide lower, upper, step;
-    // The threshold at one bit; otherwise steps for each unit.
+    // With 1-bit codes, the threshold between them. With wider codes, the reciprocal of `step`.
     Wide gauge;
 
     template <Width WIDTH> INLINE Word code(Wide v, Word top) const {

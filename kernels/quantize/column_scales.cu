@@ -16,7 +16,7 @@ struct Matrix {
     u32 len, first_level, first_factor, unused;
 };
 
-// They travel as a parameter, which saves a trip to memory. `blockIdx.y` picks one.
+// The matrices are passed by value, which saves a read of global memory. `blockIdx.y` picks one.
 struct Matrices { Matrix at[MATRICES]; };
 
 // The mean logarithms of a column's even and odd samples, as their sum and their difference.
@@ -40,7 +40,8 @@ template <class T> INLINE T across_warp(T sum) {
     return sum;
 }
 
-// Half of the threads take a span of columns. The others take the columns that all spans are compared with.
+// The first SPAN threads each measure one column of this thread block's span. The other SPAN threads measure
+// the reference columns, which are the same for every span. A column's level is its distance from their mean.
 extern "C" __global__ void __launch_bounds__(2 * SPAN) measure_columns(Matrices matrices, const Element* values, u8* levels) {
     __shared__ u64 starts[SAMPLED_ROWS];
     __shared__ i64 totals[SPAN / WARP][4];

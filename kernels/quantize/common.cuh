@@ -11,18 +11,18 @@ using u64 = unsigned long long;
 
 constexpr u32 WARP = 32, ALL_LANES = 0xffffffff;
 
-// Starts a line of assembly that needs compute capability 8.0. The line is a comment, which
-// src/gpu/modules.rs uncovers for such a GPU. So one module serves all, and must be right either way.
+// Starts a line of assembly that needs compute capability 8.0. In the PTX the line is a comment, and
+// src/gpu/modules.rs uncomments it for such a GPU. Code must be right both with and without these lines.
 #define ON_AMPERE "//sm_80 "
 
-// The assembler knows the answer, and drops the branch that is not taken.
+// Whether the ON_AMPERE lines are in use. The assembler sees a constant, and drops the other branch.
 INLINE bool is_ampere() {
     u32 answer;
     asm("mov.u32 %0, 0;\n" ON_AMPERE "mov.u32 %0, 1;\n" : "=r"(answer));
     return answer;
 }
 
-// The assembler can read this again wherever it is needed, which saves the encoder a register.
+// This thread's index in its warp. The assembler can read %laneid again at each use, which saves a register.
 INLINE u32 lane() {
     u32 index;
     asm("mov.u32 %0, %%laneid;" : "=r"(index));
@@ -42,24 +42,26 @@ using Wide = WideOf<Element>::Float;
 using Word = WideOf<Element>::Word;
 constexpr u32 WORD_BITS = 8 * sizeof(Word);
 
-// Must match `Residuals` in src/gpu/arguments.rs. Both are null for none, and may be the same.
+// Must match `Residuals` in src/gpu/arguments.rs. Both pointers are null without error feedback.
+// They may be equal, which updates the residual in place.
 struct Residuals {
     const Wide* old;
     Wide* next;
 };
 
-// Must match `Context` there: what a rotated tensor's bytes depend on, besides its values.
+// Must match `Context` in src/gpu/arguments.rs: what a rotated tensor's bytes depend on, besides its values.
 struct Context {
     u64 seed;
     // The seed after `mix64`, which is the same for every block.
     u64 mixed_seed;
-    // Null, or a number of steps by which the seed has advanced.
+    // Null, or points at a count of steps in GPU memory. `seed_of` advances the seed by that count.
     const u64* steps;
     // Null, or the table of column scales.
     const float* columns;
 };
 
-// Must match `Inputs` there: `count` packed buffers, `stride` bytes apart, summed and scaled.
+// Must match `Inputs` in src/gpu/arguments.rs: `count` packed buffers, `stride` bytes apart. They are
+// decoded, summed, and multiplied by `factor`.
 struct Inputs {
     const u8* packed;
     u64 stride;
@@ -67,7 +69,7 @@ struct Inputs {
     double factor;
     u32 count;
     u32 accumulate;
-    // The column factors between two inputs' tables, or 0 if they share one.
+    // The floats from one input's table of column scales to the next input's, or 0 if all inputs share a table.
     u64 table_stride;
 };
 
@@ -106,7 +108,7 @@ INLINE void round_to(float& out, float x) { out = x; }
 INLINE void round_to(double& out, double x) { out = x; }
 INLINE void round_to(f16& out, float x) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(out.bits) : "f"(x)); }
 INLINE void round_to(bf16& out, float x) {
-    // The GPU's own NaN is all ones, and would carry into the sign.
+    // NaN is a special case: the GPU's NaN has every mantissa bit set, so rounding would carry into the sign.
     const u32 bits = __float_as_uint(x);
     out.bits = x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
@@ -134,7 +136,7 @@ template <class T> INLINE void load_quad(const T* p, Wide* values) {
     UNROLL for (int k = 0; k < 4; k++) values[k] = widen(quad.at[k]);
 }
 
-// Left to itself, the compiler takes three operations for each pair.
+// Widens a pair of bf16 values in two operations. The generic `load_quad` compiles to three.
 INLINE void load_quad(const bf16* p, float* values) {
     const uint2 quad = *reinterpret_cast<const uint2*>(p);
     UNROLL for (int k = 0; k < 4; k++) {
@@ -172,7 +174,7 @@ template <class T> INLINE void stream_quad(T* p, const Wide* values) {
     else *reinterpret_cast<Quad<T>*>(p) = quad;
 }
 
-// Brings values into T's range, at one operation a value when they already are.
+// Clamps finite values to T's range. If all are in range, this costs one operation a value.
 template <class T, int N> INLINE void fit(Wide (&values)[N]) {
     if constexpr (LARGEST<T> > 0) {
         float largest = 0;

@@ -1,12 +1,12 @@
-// Rotates a block's codes back. Levels are whole numbers, and so are all their sums, so each of the three
-// ways here gives the same bits.
+// Rotates a block's codes back: on tensor cores, in f32, or for 8 bits with one round of each. Levels and
+// all their sums are whole numbers, so the three ways give the same bits.
 #pragma once
 #include "tensor_cores.cuh"
 #include "wide_round.cuh"
 
-// Each code less the middle one, over 1,024. A code is read as an f16, which then counts units of 2^-24.
+// Fills `v` with half of each code's level, over 1,024. A code's bits, read as an f16, count units of 2^-24.
 INLINE void unpack(const Packed& packed, u32 bits, Pair (&v)[PAIRS]) {
-    // The constants are -2^13, 2^14 and 2^10.
+    // As f16 values, 0xf000 is -2^13, 0x7400 is 2^14 and 0x6400 is 2^10.
     const Pair tops = ((1 << bits) - 1) * BOTH, lowest = multiply_add(tops, 0xf000 * BOTH, 0);
     if (bits == 4) {
         UNROLL for (int p = 0; p < PAIRS; p++) {
@@ -25,7 +25,8 @@ INLINE void unpack(const Packed& packed, u32 bits, Pair (&v)[PAIRS]) {
     }
 }
 
-// Whether a round's results are all below 2, and so exact. At 6 bits that is over six times their RMS.
+// Whether all of a round's results are below 2, where an f16 holds them exactly. With 6-bit codes, 2 is over
+// six times their RMS, so this nearly always holds.
 INLINE bool are_exact(const Pair (&v)[PAIRS]) {
     Pair any = 0;
     UNROLL for (int p = 0; p < PAIRS; p++) any |= v[p];
@@ -35,8 +36,9 @@ INLINE bool are_exact(const Pair (&v)[PAIRS]) {
 // The second round, whose sums outgrow f16. Its first product is made in f32, and cut into two planes that
 // f16 holds. The results are 2^-15 of those of `one_round`.
 INLINE void last_round(const Pair (&pairs)[PAIRS], const Hadamard& ones, float (&v)[HELD]) {
-    // The low byte of this plus a sum is that of the sum as an integer. The next two bytes are an f16 from 2^-6 up,
-    // whose last place is worth 256 of those units. The last term keeps a negative sum from changing its exponent.
+    // Adding BASE splits a sum, in integer units, across the float's bytes. Byte 0 is then the sum's low byte.
+    // Bytes 1 and 2 form an f16 from 2^-6 up, whose last place is worth 256 units. BASE's second term keeps a
+    // negative sum from changing that f16's exponent.
     constexpr float BASE = 0x1.48p13f + 0x1p6f;
     Sums<float> first[8], second[8];
     first_product(pairs, ones, {BASE, BASE, BASE, BASE}, first);
@@ -49,12 +51,12 @@ INLINE void last_round(const Pair (&pairs)[PAIRS], const Hadamard& ones, float (
     }
     second_product(planes, ones, second);
     UNROLL for (int i = 0; i < HELD; i++) v[i] = second[i / 4].at[i % 4];
-    // What was added to all 32 terms of each sum has gathered in the first of their results.
+    // BASE left an offset in all 32 terms of each sum. The transform gathers that offset in its first result.
     const float excess = lane() % 4 == 0 ? 32 * (0x1p-6f + 0x1p-8f) : 0;
     UNROLL for (int p = 0; p < 4; p++) v[2 * p] -= excess;
 }
 
-// Leaves the block without its scale. Returns a power of two that this must be multiplied by too.
+// Decodes a block into `v`, without its scale. Returns a power of two by which `v` must also be multiplied.
 INLINE float rotate_back(const Packed& packed, u32 bits, u64 key, float (&v)[HELD], Tile& tile) {
     float unit = 1;
     if (is_ampere() && in_all_lanes(bits < 8 && fabsf(packed.scale) < 0x1p100f)) {

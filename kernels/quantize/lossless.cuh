@@ -43,7 +43,7 @@ struct Values {
         else at[index] = value;
     }
 
-    // Asks for all of them at once. A multiprocessor has only this block to hide the memory's latency with.
+    // Prefetches all the values. A multiprocessor runs only this thread block, so no other can hide the memory's latency.
     INLINE void fetch() const {
         if (at == nullptr) return;
         ROLLED for (u32 byte = threadIdx.x * 64; byte < len * size; byte += THREADS * 64) prefetch(at + byte);
@@ -58,7 +58,7 @@ struct Values {
 
 INLINE u32 log2_of(u32 number) { return 31 - __clz(number); }
 
-// The Rice parameter for the gaps between `few` of `all` members. It serves while they are under a quarter.
+// The Rice parameter for the gaps between `few` of `all` members. Gaps are used only if `4 * few < all`.
 INLINE u32 gap_bits(u32 few, u32 all) { return log2_of((all - few) / max(few, 1u)); }
 
 // Calls `visit` with the index in the block of each value in this thread's mask.
@@ -66,10 +66,10 @@ template <class Visit> INLINE void for_each(u64 mask, Visit visit) {
     ROLLED for (; mask != 0; mask &= mask - 1) visit(threadIdx.x * SPAN + __ffsll(mask) - 1);
 }
 
-// What the threads before this one have given, and what all have.
+// A scan's result: the join of the values of all earlier threads, and the join of all threads' values.
 template <class T> struct Scanned { T before, total; };
 
-// All threads must call it, and it is a barrier for them. Zero must change nothing under `join`.
+// A scan over the thread block. All threads must call it, and it is a barrier. Zero must be the identity of `join`.
 template <class T, class Join> INLINE Scanned<T> scan(T own, Join join) {
     __shared__ T of_warps[THREADS / WARP];
     const auto up_to_lane = [&](T value) {
@@ -89,22 +89,23 @@ template <class T, class Join> INLINE Scanned<T> scan(T own, Join join) {
     return {join(warp > 0 ? earlier_warps : 0, lane() > 0 ? earlier_lanes : 0), T(__shfl_sync(ALL_LANES, warps, WARP - 1))};
 }
 
-// Sums of 64 bits take twice the shuffles.
+// Prefix sums. Use `sums` where 32 bits are enough, since `wide_sums` takes twice the shuffles.
 template <class T> INLINE Scanned<T> sums_as(T own) {
     return scan(own, [](T a, T b) { return a + b; });
 }
 INLINE Scanned<u32> sums(u32 own) { return sums_as(own); }
 INLINE Scanned<u64> wide_sums(u64 own) { return sums_as(own); }
 
-// A few bits for each value, as a mask for each of those bits and each thread. Past the block's end they are arbitrary.
+// Up to four bits about each value: `planes[b][t]` holds bit b of each of thread t's 64 values. Bits past the
+// block's end are arbitrary.
 __shared__ u64 planes[4][THREADS];
 
-// Fills the first `N` planes from each pair of values. A warp reads neighbouring values together, and its
-// ballots are the masks of its threads. `first` may be all zeros.
+// Fills the first `N` planes with `bits_of(first[i], second[i])` for each value i. A warp reads neighbouring
+// values together, and its ballots become its threads' masks. A null `first` stands for zeros.
 template <int N, class T, class Bits> INLINE void read_planes_of(const T* first, const T* second, u32 len, Bits bits_of) {
     constexpr u32 AT_ONCE = 4;
     const u32 start = threadIdx.x / WARP * WARP * SPAN;
-    // Zeros are read from the other values and masked, since a branch would keep the loads apart.
+    // For a null `first`, this reads `second` and masks the result. A branch would keep the loads from overlapping.
     const u32 kept = first == nullptr ? 0 : ~0u;
     first = first == nullptr ? second : first;
     __syncwarp();
@@ -132,7 +133,7 @@ template <int N, class Bits> INLINE void read_planes(const Values& first, const 
     else read_planes_of<N>(first.at, second.at, first.len, bits_of);
 }
 
-// This thread's values whose bits in the first `N` planes spell this number.
+// The mask of this thread's values whose bits in the first `N` planes equal `number`.
 template <int N> INLINE u64 matching(u32 number) {
     u64 mask = ~0ull;
     UNROLL for (int plane = 0; plane < N; plane++) mask &= number >> plane & 1 ? planes[plane][threadIdx.x] : ~planes[plane][threadIdx.x];

@@ -23,7 +23,7 @@ struct Reader {
         return value;
     }
 
-    // A one must be left.
+    // Takes zeros up to and including the next one, and returns their count. The stream must still hold a one.
     INLINE u32 take_unary() {
         u32 zeros = 0;
         ROLLED while (bits == 0 && next < len) zeros += held, held = 0, refill();
@@ -33,21 +33,22 @@ struct Reader {
     }
 };
 
-// The lowest bits of `bits`, moved to those that `mask` has.
+// Moves the lowest bits of `bits`, in order, to the positions that are set in `mask`.
 INLINE u64 deposit(u64 bits, u64 mask) {
     u64 placed = 0;
     ROLLED for (; bits != 0 && mask != 0; bits >>= 1, mask &= mask - 1) placed |= bits & 1 ? mask & -mask : 0;
     return placed;
 }
 
-// The ones before each thread's equal share of the unary bytes.
+// Each thread has an equal share of the unary stream's bytes. This counts the ones before each share.
 __shared__ u32 ones_before[THREADS];
 
-// All threads have the same, and make every call together, apart from the calls that are `const`.
+// Reads a block's two streams. Every thread holds an equal copy, so all threads must call the methods that
+// are not `const` together.
 struct Streams {
     const u8* unary;
     u32 unary_len, fields_len, ones, next_code = 0, next_field = 0;
-    // Only this differs between threads.
+    // The only field that may differ between threads.
     bool is_damaged = false;
 
     INLINE Streams(const u8* unary, u32 unary_len, u32 fields_len) : unary(unary), unary_len(unary_len), fields_len(fields_len) {
@@ -60,7 +61,7 @@ struct Streams {
 
     INLINE u32 share() const { return (unary_len + THREADS - 1) / THREADS; }
 
-    // The bit at which a code starts, which is just after so many ones.
+    // The bit of the unary stream at which code number `code` starts, which is just after that many ones.
     INLINE u32 start_of(u32 code) const {
         if (code == 0 || code > ones) return 0;
         u32 thread = 0;
@@ -80,13 +81,14 @@ struct Streams {
         return value;
     }
 
-    // Notes damage, and tells whether there is none here.
+    // Marks the block as damaged unless `holds` is true, and returns `holds`.
     INLINE bool expect(bool holds) {
         is_damaged |= !holds;
         return holds;
     }
 
-    // Returns this thread's part of the subset, and sets `count` to the size of all of it.
+    // Reads a subset of `members`. Returns the mask of this thread's chosen values, and sets `count` to the number
+    // that are chosen in the whole block.
     INLINE u64 take_subset(u64 members, u32& count) {
         const u32 own = __popcll(members);
         const auto ranks = sums(own);
@@ -107,7 +109,8 @@ struct Streams {
         return deposit(bits, members);
     }
 
-    // Reads the gaps between `few` of `all` members. Returns which of `own` members from `rank` on they lead to.
+    // Reads the gaps that mark `few` of `all` members. This thread has `own` members, from number `rank` on.
+    // Returns a mask of those that are marked.
     INLINE u64 take_gaps(u32 few, u32 all, u32 rank, u32 own) {
         __shared__ u32 marked[BLOCK / 32 + 3];
         if (few == 0 || !expect(few <= ones - next_code)) return 0;
@@ -147,7 +150,8 @@ INLINE void apply_changes(Kind kind, const Values& values, Streams& in) {
         if (threadIdx.x == 0) orders[each] = order;
     }
     __syncthreads();
-    // This thread's steps that have a code, and the bits of all their fields if those codes had no zeros.
+    // `coded` counts this thread's steps that have a unary code. `least_bits` is the size of all its steps' fields,
+    // to which each zero in those codes adds one bit.
     u32 coded = 0, least_bits = 0;
     ROLLED for (u32 each = 0; each < CLASSES; each++) {
         const u32 own = __popcll(matching<3>(each) & changed);
@@ -215,7 +219,7 @@ INLINE bool decode_block(Kind kind, const u8* packed, u64 packed_len, const Valu
     return !in.is_damaged && in.next_field <= 8ull * in.fields_len;
 }
 
-// `packed` has at least the blocks' sizes. Whatever it holds, nothing outside the buffers is touched.
+// `packed` must be long enough for the list of block sizes. Whatever it holds, nothing outside the buffers is touched.
 LOSSLESS_KERNEL decode_lossless(Kind kind, const u8* packed, u64 packed_len, u8* tensor, u64 count, u32 has_base, u32* refused) {
     const bool is_sound = decode_block(kind, packed, packed_len, Values(tensor, count, kind), has_base);
     if (__syncthreads_or(!is_sound) && threadIdx.x == 0) atomicAdd(refused, 1);

@@ -1,5 +1,5 @@
-// Packs values without loss. One kernel finds each block's mode and size, and a second writes the block
-// in its place, so nothing is copied. They make the choices of src/cpu/lossless, and so its bytes.
+// Packs values without loss. One kernel finds each block's mode and size, and a second writes each block
+// straight to its final place. The kernels make the same choices as src/cpu/lossless, so the bytes are equal.
 #include "lossless_writer.cuh"
 
 constexpr u32 EXPONENTS = 256, MOST_USUAL = 15, STEP_WIDTHS = 32;
@@ -47,8 +47,8 @@ struct Step {
     }
 };
 
-// The code for steps with these numbers of bits: 0 if all are single units, or else one more than the
-// order of the shortest Exp-Golomb code. Each lane tries one order.
+// Chooses a class's code, where `counts[b]` steps have a size of b bits. Returns 0 if all steps are single
+// units, or else one more than the order of the shortest Exp-Golomb code. Each lane tries one order.
 INLINE u32 order_for(const u32 (&counts)[STEP_WIDTHS]) {
     const u32 widest = log2_of(__ballot_sync(ALL_LANES, counts[lane()] > 0) | 1), order = lane();
     u32 sixteenths = 0;
@@ -146,7 +146,7 @@ template <bool WRITES> INLINE bool put_block(u32 mode, Kind kind, Values base, c
     return true;
 }
 
-// Must match `PLAN_WORDS` in src/gpu/lossless.rs. The plan has the packed size, and then this for each block.
+// Must match `PLAN_WORDS` in src/gpu/lossless.rs. A plan is the tensor's packed size, then a `Planned` for each block.
 struct Planned {
     u32 size, head : 24, top : 8;
     Choices choices;
@@ -160,7 +160,8 @@ LOSSLESS_KERNEL plan_lossless(Kind kind, const u8* tensor, const u8* base_tensor
     Planned& planned = reinterpret_cast<Planned*>(plan + 1)[blockIdx.x];
     u32 best = plain;
     if (threadIdx.x == 0) planned = {plain};
-    // Coded alone, a float keeps its sign and its mantissa, which are half of it or more.
+    // The mode ALONE keeps each float's sign and mantissa, which are half of its bits or more. So the search
+    // stops once a mode has halved the size.
     ROLLED for (u32 turn = base.at == nullptr; turn < 3 && 2 * best >= plain; turn++) {
         const u32 mode = (FROM_BASE + turn) % 3;
         if (mode == FROM_ZEROS) {
@@ -176,7 +177,8 @@ LOSSLESS_KERNEL plan_lossless(Kind kind, const u8* tensor, const u8* base_tensor
     if (threadIdx.x == 0) atomicAdd(plan, u64(4 + best));
 }
 
-// `packed` has `words` zeros, and at least one for each block. Whatever the plan says, nothing else is written.
+// `packed` must hold `words` zeroed words, at least one for each block. Whatever the plan says, nothing outside
+// them is written.
 LOSSLESS_KERNEL encode_lossless(Kind kind, const u8* tensor, const u8* base_tensor, u64 count, const u64* plan, u32* packed, u64 words) {
     const Values values(tensor, count, kind), base(base_tensor, count, kind);
     const Planned* planned = reinterpret_cast<const Planned*>(plan + 1);

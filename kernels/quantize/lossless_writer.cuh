@@ -23,16 +23,17 @@ struct Writer {
     }
 };
 
-// The bits of its unary part, which may be none, and then its field.
+// One value's code: the length of its unary part, which may be 0, and then a field of `width` bits.
 struct Code { u32 unary_bits, field, width; };
 
-// All threads have the same, and make every call together. Without WRITES it only counts.
+// Writes a block's two streams, or without WRITES only counts their bits. Every thread holds an equal copy,
+// so all threads must make every call together.
 template <bool WRITES> struct Streams {
     u32* words;
     // The words that may be written, and the next bit of each stream.
     u32 limit, unary, fields;
 
-    // Calls `fill` with a writer for each stream, which start so many bits after the streams' ends.
+    // Calls `fill` with a writer for each stream. They start `unary_after` and `fields_after` bits past the streams' ends.
     template <class Fill> INLINE void write(u32 unary_after, u32 fields_after, Fill fill) const {
         if constexpr (WRITES) {
             Writer to_unary(words, limit, unary + unary_after), to_fields(words, limit, fields + fields_after);
@@ -53,7 +54,7 @@ template <bool WRITES> struct Streams {
         fields += ranks.total * width;
     }
 
-    // Writes a code for each value of a mask. One copy of `code_of` is called to count them, and another to write them.
+    // Writes a code for each value of a mask. `code_of` may have state, so a copy of it measures the codes first.
     template <class CodeOf> INLINE void put_codes(u64 mask, CodeOf code_of) {
         u64 lengths = 0;
         CodeOf counted = code_of;
@@ -72,7 +73,7 @@ template <bool WRITES> struct Streams {
         unary += places.total >> 32, fields += u32(places.total);
     }
 
-    // Returns the size of the subset.
+    // Writes which of `members` are `chosen`, and returns the number that are chosen in the whole block.
     INLINE u32 put_subset(u64 members, u64 chosen) {
         const auto both = wide_sums(u64(__popcll(chosen)) << 32 | __popcll(members));
         const u32 all = both.total, count = both.total >> 32, few = min(count, all - count);

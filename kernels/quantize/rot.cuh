@@ -1,5 +1,5 @@
-// The rotated codecs, with a block of 1,024 values in the registers of one warp: the signs, the
-// rotation in f32, which every GPU has, and the places of the codes.
+// What the rotated codecs' encoder and decoder share: the random signs, the rotation in f32 (which needs
+// no tensor cores), and the layout of the codes. One warp holds a block of 1,024 values in its registers.
 //
 // Register 4 * line + k of a lane holds value 128 * line + 4 * lane + k: index bits 0, 1, 7, 8 and 9
 // pick the register. After a transpose, bits 2 to 6 do.
@@ -13,16 +13,16 @@ constexpr u32 WARPS = 4;
 // A warp's shared memory. The padding keeps both sides of a transpose free of bank conflicts.
 struct alignas(16) Tile { float at[WARP][HELD + 4]; };
 
-// Register `i` holds value `lane_start() + held(i)` of the block. The constant is kept apart so that it
-// becomes part of an instruction, where the sum would take a register for each `i`.
+// Register `i` holds value `lane_start() + held(i)` of the block. The two terms are kept apart because
+// `held(i)` is a constant, which fits in an instruction. Their sum would take a register for each `i`.
 INLINE int lane_start() { return 4 * lane(); }
 INLINE constexpr int held(int i) { return i / 4 * LINE + i % 4; }
 
 // Whether register `i` holds one of the block's first `count` values.
 INLINE bool is_among(u32 count, int i) { return held(i) < int(count) - lane_start(); }
 
-// For what is the same in every lane. Unless the compiler is shown that, it adds a second copy of
-// all that follows for a divergent warp.
+// These return their argument, which must be equal in all lanes. They prove that to the compiler, which
+// would otherwise emit a second copy of the following code for a divergent warp.
 INLINE bool in_all_lanes(bool same) { return __all_sync(ALL_LANES, same); }
 INLINE u32 uniform(u32 same) { return __shfl_sync(ALL_LANES, same, 0); }
 
@@ -40,18 +40,18 @@ INLINE u32 mix32(u32 x) {
 
 INLINE u64 key_of(u64 mixed_seed, u64 block) { return mix64(mixed_seed + (block + 1) * 0x9e3779b97f4a7c15); }
 
-// Words of a block's signs. Word `lane()` has a bit for each register of this lane: in the first round
-// as a block is loaded, and in the second after a transpose.
+// Each returns 32 of a block's random signs. Word number `lane()` has one bit for each of this lane's
+// registers: of the block as it was loaded for the first round, and of the transposed block for the second.
 INLINE u32 first_signs(u64 key) { return mix32(u32(key) + lane() * 0x9e3779b9); }
 INLINE u32 second_signs(u64 key, u32 word) { return mix32(u32(key >> 32) + word * 0x9e3779b9); }
 
 INLINE void flip(float (&v)[HELD], u32 signs) {
-    // The assembler moves bits 1 to 6, or 8 to 14, to predicates in one instruction, and any other
-    // bit in one of its own. So the signs are rotated through those places.
+    // One instruction can move bits 1 to 6, or bits 8 to 14, into predicates. Any other bit takes an
+    // instruction of its own. So `signs` is rotated to bring 13 bits at a time into those places.
     UNROLL for (int first = 0; first < HELD; first += 13) {
         const u32 low = __funnelshift_r(signs, signs, first + 31), high = __funnelshift_r(signs, signs, first + 30);
         UNROLL for (int i = first; i < first + 13 && i < HELD; i++) {
-            // A product runs on other units than the selection that the compiler would make of this.
+            // This multiplies by -1. The compiler would emit a selection, which runs on other execution units.
             asm("{ .reg .pred set; setp.ne.u32 set, %1, 0; @set mul.rn.f32 %0, %0, 0fBF800000; }"
                 : "+f"(v[i]) : "r"(i - first < 6 ? low & 2u << (i - first) : high & 4u << (i - first)));
         }
@@ -95,6 +95,7 @@ INLINE void one_round(float (&v)[HELD], Tile& tile) {
     hadamard32(v);
 }
 
+// Gives every lane the sum over the warp.
 INLINE float across_lanes(float sum) {
     UNROLL for (int distance = WARP / 2; distance > 0; distance /= 2) {
         sum += __shfl_xor_sync(ALL_LANES, sum, distance);
@@ -111,10 +112,10 @@ struct Packed {
 
 INLINE u32 packed_bytes(u32 bits) { return 4 + BLOCK / 8 * bits; }
 
-// Gives each code's level over 1,024.
+// Fills `v` with each code's level, `2 * code - top`, divided by 1,024.
 INLINE void unpack(const Packed& packed, u32 bits, float (&v)[HELD]) {
-    // A code is read where it lies, into a float whose exponent makes that bit worth 2 / 1,024.
-    // It is moved up one place first, so that half a step can be subtracted in the same addition.
+    // A code's bits go straight into a float's mantissa, under an exponent that makes its lowest bit worth
+    // 2 / 1,024. Shifting the code up by one first lets a single subtraction centre it, half step included.
     const u32 top = (1 << bits) - 1;
     UNROLL for (int line = 0; line < LINES; line++) {
         const u32 place = 1 + line % 2 * bits, base = (127 + 14 - place) << 23;
@@ -129,8 +130,8 @@ INLINE void unpack(const Packed& packed, u32 bits, float (&v)[HELD]) {
     }
 }
 
-// Calls `work` with the width as a constant, which takes a copy of it for each. Only the few
-// instructions that move a block's planes are worth that. `Format::new` lets no other width through.
+// Calls `work` with `bits` as a constant. That compiles `work` once for each width, so it is kept to the few
+// instructions that move a block's planes. The host lets no other width through.
 template <class Work> INLINE void with_each_width(u32 bits, Work work) {
     if (bits < 4) {
         if (bits == 2) work(2);
@@ -145,7 +146,7 @@ template <class Work> INLINE void with_each_width(u32 bits, Work work) {
 // Bytes that a column has in a block's first plane, as in `Width::plane_bytes`. The second has the rest.
 INLINE u32 low_plane_bytes(u32 bits) { return bits >= 4 ? 4 : bits >= 2 ? 2 : 1; }
 
-// Puts the low `bytes` of each of this lane's cells into a plane.
+// A cell is one column's bytes in one plane. This writes the low `bytes` of each of this lane's four cells.
 INLINE void write_plane(const u32 (&cell)[4], u32 bytes, u32* plane) {
     if (bytes == 4) {
         reinterpret_cast<uint4*>(plane)[lane()] = {cell[0], cell[1], cell[2], cell[3]};
@@ -197,7 +198,7 @@ INLINE Packed load_packed(const u8* block, u32 bits) {
     const u32* words = reinterpret_cast<const u32*>(block) + 1;
     const u32 low_bytes = low_plane_bytes(bits), high_bytes = bits - low_bytes;
     Packed packed = {__uint_as_float(__ldg(words - 1))};
-    // Both planes are asked for before either is used, so that the warp waits for memory once.
+    // Both planes' loads start before either is used, so that the warp waits for memory only once.
     load_plane(words, low_bytes, packed.low);
     load_plane(words + low_bytes * WARP, high_bytes, packed.high);
     spread_cells(packed.low, low_bytes);

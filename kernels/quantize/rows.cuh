@@ -2,7 +2,7 @@
 #pragma once
 #include "rot.cuh"
 
-// These are within two places of the true results, for normal numbers.
+// The next two functions err by at most two units in the last place, for normal numbers.
 INLINE float rough_reciprocal(float x) {
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
@@ -13,33 +13,34 @@ INLINE float rough_reciprocal_root(float x) {
     return x;
 }
 
-// Where rows fall in one block. Lengths beyond a block's are cut to it, which moves no row's end inside it.
+// Where a matrix's rows fall in one block: the first row ends at `first_end`, and each later one has `len`
+// values. Both numbers are capped at the block's length, which moves no boundary inside the block.
 struct Rows {
     u32 first_end, len;
     // Bytes of row codes, or 0 if the tensor has no row scales.
     u32 bytes;
-    // Whether there are at most two rows, which meet between quads. Nearly all blocks of nearly all models
-    // are like this, and need no shared memory.
+    // Whether the block has at most two rows, whose boundary is a multiple of 4. Nearly all blocks of usual
+    // models are simple, and their row scales need no shared memory.
     bool are_simple;
 
     INLINE bool are_whole_quads() const { return (first_end | len) % 4 == 0; }
     INLINE bool are_at_most_two() const { return first_end + len >= BLOCK; }
     INLINE int start_of(u32 row) const { return max(int(first_end + row * len - len), 0); }
     INLINE int end_of(u32 row) const { return min(first_end + row * len, BLOCK); }
-    // It is 0 or less for a row beyond the block's end.
+    // A row's number of values in this block. It is 0 or less for a row beyond the block's end.
     INLINE int values_of(u32 row) const { return end_of(row) - start_of(row); }
 
-    // The row of value `start + offset`. From the value's middle, the reciprocal's error never reaches the next row.
+    // The row of value `start + offset`. Adding 0.5 keeps the rough reciprocal's error from reaching the next row.
     INLINE u32 row_of(u32 start, int offset) const {
         const float middle = float(start + len - first_end) + (offset + 0.5f);
         return __float_as_uint(__fmaf_rz(middle, rough_reciprocal(len), 0x1p23f)) - __float_as_uint(0x1p23f);
     }
 
-    // The rows that the warp measures at a time. Lane i helps with row i modulo this power of two.
+    // How many rows the warp measures at a time, a power of two. Lane i helps with row i modulo that number.
     INLINE u32 at_a_time() const { return are_at_most_two() ? 2 : min(WARP, 2u << 31 - __clz(bytes - 1)); }
 };
 
-// Each lane holds a number of the row with its index. Between transposes, the tile has room for those of all rows.
+// The tile as an array with one float for each row of the block. It is free for that between transposes.
 INLINE float* of_each_row(Tile& tile) { return reinterpret_cast<float*>(&tile); }
 
 // Calls `work` with this lane's share of the rows beyond the first 32, which only narrow rows have.
@@ -49,7 +50,7 @@ template <class Work> INLINE void for_further_rows(Rows rows, Work work) {
 
 INLINE float squares_of_quad(const float* x) { return fmaf(x[3], x[3], fmaf(x[2], x[2], fmaf(x[1], x[1], x[0] * x[0]))); }
 
-// The sum of squares of this lane's row, where rows are simple.
+// For simple rows: gives even lanes the first row's sum of squares, and odd lanes the second row's.
 INLINE float measure_two_rows(const float (&v)[HELD], Rows rows) {
     float first = 0, second = 0;
     UNROLL for (int i = 0; i < HELD; i += 4) {
@@ -63,7 +64,8 @@ INLINE float measure_two_rows(const float (&v)[HELD], Rows rows) {
     return sum;
 }
 
-// The same for any rows. The sums of further rows are left in the tile, over squares that were already read.
+// For any rows: returns the sum of squares of this lane's row. The sums of rows 32 and up are left in the
+// tile, where they overwrite squares that were already read.
 INLINE float measure_any_rows(const float (&v)[HELD], Rows rows, Tile& tile) {
     float* squares = of_each_row(tile);
     const u32 shift = rows.are_whole_quads() ? 2 : 0;
@@ -94,20 +96,20 @@ INLINE float measure_any_rows(const float (&v)[HELD], Rows rows, Tile& tile) {
     return sum;
 }
 
-// A product whose zeros are all positive. It is assembly so that the compiler leaves it in its branch,
-// instead of joining the branches first with a register for each value's factor.
+// `value * factor`, with -0 turned into +0. It is assembly so that the compiler leaves it in its branch.
+// Otherwise the compiler would join the branches first, and keep each value's factor in a register.
 INLINE float times(float value, float factor) {
     asm volatile("fma.rn.f32 %0, %0, %1, 0f00000000;" : "+f"(value) : "f"(factor));
     return value;
 }
 
-// Multiplies each value by its row's number, where rows are simple.
+// For simple rows: multiplies each value by its row's factor. Lane i passes row i's factor as `of_lane`.
 INLINE void multiply_two_rows(float (&v)[HELD], Rows rows, float of_lane) {
     const float first = __shfl_sync(ALL_LANES, of_lane, 0), second = __shfl_sync(ALL_LANES, of_lane, 1);
     UNROLL for (int i = 0; i < HELD; i++) v[i] = times(v[i], is_among(rows.first_end, i / 4 * 4) ? first : second);
 }
 
-// The same for any rows. The numbers of further rows must be in the tile.
+// As `multiply_two_rows`, for any rows. The factors of rows 32 and up must be in the tile already.
 INLINE void multiply_any_rows(float (&v)[HELD], Rows rows, float of_lane, Tile& tile) {
     float* numbers = of_each_row(tile);
     numbers[lane()] = of_lane;
@@ -129,21 +131,21 @@ INLINE int largest_in_warp(int number) {
     return number;
 }
 
-// A row's level is the logarithm of its mean square, which the bits of a float nearly are. No level is
-// so low that squares which vanish would matter once the row is raised.
+// A row's level is about the logarithm of its mean square, read from the floats' bits in units of DOUBLING.
+// Levels have a floor, so that no row is scaled up far enough for its underflowed squares to matter.
 constexpr int DOUBLING = 1 << 23;
 INLINE int level_of(float squares, int values) {
     return max(__float_as_int(squares) - __float_as_int(float(max(values, 1))), -124 * DOUBLING);
 }
 
-// Outside these levels of a block's strongest row, squares may vanish or overflow.
+// If the level of a block's strongest row is outside this range, squares may underflow or overflow.
 constexpr int TINY = -60 * DOUBLING, HUGE = 100 * DOUBLING;
 INLINE bool is_usual(int strongest) { return u32(strongest) - TINY <= u32(HUGE) - TINY; }
 
 INLINE float factor_of(u32 code) { return code == 0 ? 0 : __uint_as_float((code + 253) << 21); }
 
-// What a scaled block must be multiplied by to give back its values, apart from its rows' factors. It has two
-// parts because their product may be out of range. `unit` is 0 for a block of zeros, and NaN for one that is not finite.
+// A scaled block times `unit`, `restore` and its rows' factors gives back its values. The product of the two
+// fields may be out of f32's range. `unit` is 0 for a block of zeros, and NaN for a block that is not finite.
 struct Scaled {
     float unit, restore;
 
@@ -163,7 +165,7 @@ struct Choice {
     INLINE float raised(float squares) const { return squares * multiplier * multiplier; }
 };
 
-// What `scale_rows` does, for simple rows of a usual size. Returns false, with nothing changed, for other sizes.
+// The fast path of `scale_rows`, for simple rows. If the values are tiny or huge, it changes nothing and returns false.
 INLINE bool scale_two_rows(float (&v)[HELD], float norm, Rows rows, u8* codes, u32& first_code, Scaled& scaled) {
     const float squares = measure_two_rows(v, rows);
     const int level = level_of(squares, lane() % 2 ? BLOCK - rows.first_end : rows.first_end);
@@ -195,7 +197,7 @@ INLINE Scaled scale_any_rows(float (&v)[HELD], float norm, Rows rows, u8* codes,
         restore = is_tiny ? 0x1p-86f : 0x1p80f;
         __syncwarp();
     }
-    // After a power of two, only a row that is not finite has such a level.
+    // The loop has scaled huge values down, so only a NaN or an infinity still gives a level this high.
     const bool is_finite = strongest < 116 * DOUBLING;
     float raised = 0;
     const auto choose = [&](u32 row, float squares, int level) {
@@ -215,8 +217,8 @@ INLINE Scaled scale_any_rows(float (&v)[HELD], float norm, Rows rows, u8* codes,
     return {raised > 0 ? rough_reciprocal(gain) : 0, restore};
 }
 
-// Brings all rows to about one size and the block to this `norm`, and writes the rows' codes. `first_code`
-// is that of this lane's row.
+// Scales all rows to about one size and the block to `norm`, and writes the rows' codes. Lane i gets row i's
+// code in `first_code`.
 INLINE Scaled scale_rows(float (&v)[HELD], float norm, Rows rows, u8* codes, u32& first_code, Tile& tile) {
     Scaled scaled;
     if (in_all_lanes(rows.are_simple) && scale_two_rows(v, norm, rows, codes, first_code, scaled)) return scaled;
@@ -224,7 +226,7 @@ INLINE Scaled scale_rows(float (&v)[HELD], float norm, Rows rows, u8* codes, u32
 }
 
 // Multiplies a block that was rotated back by its `unit`, its scale, and its rows' factors if it has any.
-// The caller gives `first_code`, that of this lane's row, so that it can arrive during the rotation.
+// Lane i passes row i's code as `first_code`. The caller loads it early, so that it arrives during the rotation.
 INLINE void apply_scale(float (&v)[HELD], float scale, float unit, Rows rows, const u8* codes, u32 first_code, Tile& tile) {
     const float of_lane = (rows.bytes > 0 ? scale * factor_of(first_code) : scale) * unit;
     if (in_all_lanes(rows.are_simple)) {

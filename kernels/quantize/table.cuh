@@ -19,16 +19,17 @@ template <class T> INLINE T* displaced(T* values, u64 bytes) {
     return reinterpret_cast<T*>(__cvta_global_to_generic(u64(values) + bytes));
 }
 
-// Must match `Table` there. A single tensor travels as `only`, which saves a trip to memory.
+// Must match `Table` in src/gpu/arguments.rs. A list of one tensor has its entry in `only`, inside the
+// kernel's parameter, which saves a read of global memory.
 template <class Format> struct TableOf {
     Entry<Format> only;
     const Entry<Format>* entries;
     u64 count;
     u64 workers;
-    // Blocks for each warp, at most 8. Several share the cost of finding their tensor and their keys.
+    // The blocks that each warp works on, at most 8. A warp finds its tensor and its keys once for all of them.
     u64 run;
 
-    // The last entry that starts at or before this worker: each round, a warp's lanes try 32 places.
+    // Returns the last entry that starts at or before this worker. In each round the warp's lanes probe 32 entries.
     INLINE u32 find(u64 worker) const {
         u32 first = 0;
         for (u32 left = count; left > 1;) {

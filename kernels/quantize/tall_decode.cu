@@ -1,6 +1,7 @@
-// Decodes CNTK columns that are too tall for a tile. A thread block takes a span of one column's
-// words, and each field of those is a run of rows. Stores that straddle cache lines cost a quarter
-// of the speed, so each run is moved back to the start of a line, and the span has a margin for that.
+// Decodes CNTK columns that are too tall for a tile. A thread block takes a span of one column's words.
+// The codes at one position (a field) of those words belong to consecutive rows. Stores that straddle cache
+// lines cost a quarter of the speed, so each stretch of rows is moved back to the start of a line. The
+// MARGIN words before the span hold the codes of the rows that this adds.
 // variant f16: ELEMENT=f16
 // variant bf16: ELEMENT=bf16
 // variant f32: ELEMENT=float

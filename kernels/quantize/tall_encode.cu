@@ -1,6 +1,6 @@
-// Encodes CNTK columns that are too tall for shared memory: sums for each span, bounds for each
-// column, then the codes. Thread t of a span has words t, t + THREADS and so on, so each field of
-// those is a contiguous run of rows.
+// Encodes CNTK columns that are too tall for shared memory. One kernel sums each span of a column, a second
+// finds each column's bounds, and a third writes the codes. Thread t of a span has words t, t + THREADS and
+// so on, so neighbouring threads read neighbouring rows.
 // variant f16: ELEMENT=f16
 // variant bf16: ELEMENT=bf16
 // variant f32: ELEMENT=float
@@ -33,7 +33,7 @@ struct Span {
 // Must match `TALL_SUMS_BYTES` in src/gpu/plan.rs. Spans are added up in f64, however many there are.
 using TallSums = Sums<double, u64>;
 
-// Values that a thread asks for before it uses the first.
+// How many loads a thread starts before it uses the first result.
 constexpr int BATCH = 8;
 
 // Gives thread 0 the sums of the whole thread block.

@@ -1,9 +1,10 @@
 // A round of the rotation as two products with a Hadamard matrix of 32 x 32, on the tensor cores of compute
 // capability 8.0 and later (after HadaCore; Agarwal and others, 2024).
 //
-// The instruction is `mma.m16n8k16`, whose lane 4 * g + t holds pairs of neighbours: in rows g and g + 8 of A
-// and of the result, and in column g of B. The block is B in a round's first product and A in its second.
-// So each result is the next operand as it lies, and a round needs no shared memory.
+// The instruction `mma.m16n8k16` multiplies matrices A and B. Lane 4 * g + t holds pairs of neighbouring
+// entries: from rows g and g + 8 of A and of the result, and from column g of B. The block is B in a round's
+// first product, and A in its second. Each result then lies in the registers where the next product needs
+// its operand, so a round uses no shared memory.
 //
 // Pair p of a lane starts as its registers 2 * p and 2 * p + 1. A round leaves p's bits of a value's index
 // alone, and swaps the three bits that pick g with the three that pick t and the half of the pair.
@@ -40,7 +41,7 @@ INLINE void add_product(float (&sum)[4], const Pair (&a)[4], Pair b0, Pair b1) {
     add_product(sum[0], sum[1], sum[2], sum[3], a, b0, b1);
 }
 
-// The load is volatile, or the compiler would keep what it reads in registers along a run of blocks.
+// The load is volatile, or the compiler would keep these constants in registers for a whole run of blocks.
 INLINE void load_words(const u32 (&from)[4], u32 (&words)[4]) {
     asm volatile("ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(__cvta_generic_to_global(from)));
@@ -51,7 +52,7 @@ struct Hadamard { Pair plus[4], minus[4]; };
 
 enum Entries { QUARTERS, ONES };
 
-// Each lane's constants. If it worked them out, the assembler would copy them into place for every product.
+// Each lane's constants, in a table. If a lane computed them, the assembler would copy them into place for every product.
 struct LaneTable {
     alignas(16) u32 hadamard[2][2][WARP][4] = {}, exchanges[2][WARP][4] = {};
 
@@ -62,7 +63,7 @@ struct LaneTable {
                 const u32 magnitude = i / 8 == QUARTERS ? 0x3400 : 0x3c00;
                 hadamard[i / 8][i / 4 % 2][lane][i % 4] = magnitude * BOTH ^ signs ^ (i / 4 % 2 != (i % 4 == 3)) * BOTH_SIGNS;
             }
-            // See `flip_second`: two selectors of bytes, and for each other step a rotation and the bits taken.
+            // For `flip_second`: the byte selectors of its first two exchanges, then a rotation and a mask for each of the others.
             exchanges[0][lane][0] = lane & 1 ? 0x3715 : 0x6240;
             exchanges[0][lane][1] = lane & 2 ? 0x3276 : 0x5410;
             exchanges[1][lane][0] = lane & 8 ? 1 : 31;
@@ -97,7 +98,7 @@ template <class T> INLINE void first_product(const Pair (&v)[PAIRS], const Hadam
     }
 }
 
-// The second product, summed over some planes that add up to the block. Tile i of the
+// The second product. The block may come split into several planes, whose products are summed. Tile i of the
 // result holds pairs 2 * i and 2 * i + 1.
 template <int PLANES, class T>
 INLINE void second_product(const Sums<Pair> (&planes)[PLANES][8], const Hadamard& h, Sums<T> (&tiles)[8]) {

@@ -10,12 +10,12 @@ INLINE void run(const Table& table, const Inputs& inputs, Element* values) {
     const Entry<Format> entry = table.entry(table.find(blockIdx.x));
     values = displaced(values, entry.address);
     const Tile tile = tile_over(entry, values);
-    // There are no registers to keep the window in, so it waits where an encode has its partial sums.
+    // No registers are free for the window, so it waits in the shared memory that an encode uses for partial sums.
     auto& waiting = *reinterpret_cast<Window<Element>*>(tile.partial);
     if (threadIdx.x == 0) waiting = {tile, values};
     decode_tile<SEVERAL>(entry, tile, inputs);
     const Window<Element> output = waiting;
-    // The compiler has lost track of where the pointer leads, and would use generic accesses.
+    // After that copy the compiler no longer knows that the pointer is global, and would use generic accesses.
     __builtin_assume(__isGlobal(output.origin));
     stream_quads(
         output.end,

@@ -3,7 +3,7 @@
 // variant f64: ELEMENT=double
 #include "tiles.cuh"
 
-// The two tables' tilings differ only in their words.
+// `from` and `to` cut a tensor into the same tiles. Only the number of words in a column may differ.
 TILE_KERNEL(2) recode_tiles(Table from, Inputs inputs, Table to, Residuals residuals, u8* packed) {
     const u32 found = from.find(blockIdx.x);
     const Entry<Format> source = from.entry(found);

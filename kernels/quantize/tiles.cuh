@@ -15,7 +15,7 @@ struct Tiling {
     u32 words_reciprocal;
 };
 
-// Must match `Columns` there.
+// Must match `Columns` in src/gpu/arguments.rs.
 struct Format {
     Matrix matrix;
     Tiling tiling;
@@ -27,7 +27,7 @@ using Table = TableOf<Format>;
 struct Tile {
     u64 first_column, first_value;
     u32 columns, rows, words, len;
-    // Shared memory holds value i at `padded[shift + i]`, so that quads are aligned on both sides.
+    // Shared memory holds value i at `padded[shift + i]`, so that a quad is aligned there as it is in global memory.
     u32 shift;
     Levels* levels;
     ShortSums* partial;
@@ -56,7 +56,7 @@ INLINE Tile tile_of(const Entry<Format>& entry, u32 shift) {
     return tile;
 }
 
-// The tile whose quads are aligned as those of the tensor's `values` are.
+// This thread block's tile, with the `shift` that suits the address of `values`.
 template <class T> INLINE Tile tile_over(const Entry<Format>& entry, const T* values) {
     return tile_of(entry, (u64(values) / sizeof(T) + tile_of(entry, 0).first_value) % WARP);
 }
@@ -90,7 +90,7 @@ template <class T> struct Window {
     }
 };
 
-// Quads, or words, that a thread asks for before it uses the first.
+// How many loads a thread starts before it uses the first result.
 constexpr int IN_FLIGHT = sizeof(Wide) == 4 ? 4 : 2;
 
 // Calls `use(at, a, b)` for each quad up to a window's `end`, with what `fetch(at, a, b)` loaded.
@@ -126,8 +126,8 @@ struct TileWord {
 
     INLINE u32 byte(const Tile& tile) const { return tile.column_byte(column) + (2 + word) * sizeof(Word); }
 
-    // Calls `visit(value, bit)` for each row. Neighbouring columns start at different fields, or short
-    // columns would meet in one bank.
+    // Calls `visit(value, bit)` for each row that has a code in this word, at that bit. Neighbouring short
+    // columns start at different codes, which avoids bank conflicts.
     template <int BITS, class Visit> INLINE void each_row(const Tile& tile, u32 bits, Visit visit) const {
         Wide* values = tile.column(column) + word;
         const u32 rows_left = tile.rows - word;
@@ -163,7 +163,7 @@ template <Width WIDTH, int BITS, bool ADD>
 INLINE void decode_words(const Matrix& matrix, const Tiling& tiling, const Tile& tile, const u8* packed) {
     const u32 count = tile.columns * tile.words;
     const Word top = top_code(matrix);
-    // Ask for the first words before the barrier that the levels need.
+    // The first words' loads start before the barrier, so that they overlap the computing of the levels.
     constexpr int AHEAD = BITS == 8 ? 4 : BITS == 4 ? 2 : 1;
     Word next[AHEAD];
     const auto fetch = [&](u32 base) {

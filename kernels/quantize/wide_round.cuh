@@ -13,7 +13,7 @@ struct WideTiles {
         for (u32 index = 0; index < 8 * WARP * 4; index++) {
             const u32 tile = index / (WARP * 4), lane = index / 4 % WARP, i = index % 4;
             const u32 step = tile / 2 % 2, half = tile % 2;
-            // These bits of the lane change the sign of both entries, and one more that of the second.
+            // Each of these bits of the lane's index negates both entries of the pair. Bit 4 or bit 2 negates the second.
             const u32 both = tile < 4 ? step << 3 | i / 2 << 2 | half << 1 | i % 2 : step << 4 | i % 2 << 3 | half << 1 | i / 2;
             Pair pair = lane & (tile < 4 ? 16 : 4) ? 0xbc003c00 : 0x3c003c00;
             for (u32 bits = lane & both; bits != 0; bits &= bits - 1) pair ^= 0x80008000;
@@ -45,7 +45,7 @@ INLINE void add_second_product(const Pair (&first)[2][4][2], float (&v)[HELD]) {
     }
 }
 
-// Gives what `unpack` and `one_round` give. The first product is over the lines and the lane's low two bits.
+// Has the result of `unpack` followed by `one_round`. The first product is over the lines and the lane's low two bits.
 // It is made in two halves, since an f16 holds the sum of only 16 levels of 8 bits exactly.
 INLINE void unpack_and_turn(const Packed& packed, float (&v)[HELD]) {
     UNROLL for (int i = 0; i < HELD; i++) v[i] = 0;

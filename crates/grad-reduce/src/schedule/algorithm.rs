@@ -39,9 +39,11 @@ pub(super) struct Division<'a> {
     bucket: &'a Bucket,
     pub(super) teams: Teams,
     pub(super) rank: usize,
-    /// The rank that owns each stripe. A swap lists only the first team's ranks, and the ranks in
-    /// the same seats of the second team take the same stripes. In an all-gather every rank owns the
-    /// stripe of its own number, and this is the order of their slots.
+    /// The rank that owns each stripe.
+    ///
+    /// A swap lists only the first team's ranks. The second team's rank in the same seat takes the
+    /// same stripe. In an all-gather rank `i` always owns stripe `i`, and this list gives the order of
+    /// the ranks' slots in a buffer.
     owners: Vec<usize>,
     pub(super) chunks: usize,
     pub(super) input: Values,
@@ -128,7 +130,7 @@ impl<'a> Division<'a> {
         ]
     }
 
-    /// Set if the ranks need not agree on column scales.
+    /// Set if each rank keeps its own column scales, so that the ranks need not agree on them.
     pub(super) fn own_columns(&self) -> Option<Own<'a>> {
         let is_a_pair = self.teams.count() == 2 && !self.teams.have_two_levels();
         let has_one_stage = matches!(self.algorithm, Algorithm::Swap | Algorithm::ReduceScatter);
@@ -136,8 +138,8 @@ impl<'a> Division<'a> {
         (is_a_pair && has_one_stage && own.levels_len() > 0).then_some(own)
     }
 
-    /// Lists the phases of one chunk. Every rank gets the same number of phases, and none for a
-    /// chunk without values. `is_first` tells that all earlier chunks had none.
+    /// Lists the phases of one chunk. Every rank gets the same number of phases, and a chunk without
+    /// values has none. `is_first` is true if no earlier chunk had values.
     pub(super) fn phases(&self, index: usize, is_first: bool) -> Result<Vec<Phase>> {
         let (recipe, stripes, chunks) = (self.recipe, self.owners.len(), self.chunks);
         let of_stripe = |stripe| recipe.piece_of_stripe((stripe, stripes), (index, chunks));
@@ -195,14 +197,14 @@ impl<'a> Division<'a> {
         Ok(())
     }
 
-    /// Slots for the first stage, with room for the levels that they carry.
+    /// The slots of the first encode. With `carried`, each has room for its sender's column levels.
     fn slots(&self, pieces: &Pieces<'_>, carried: Option<Own<'_>>) -> Result<Slots<'a>> {
         let mut slots = Slots::new(self.bucket, &self.bucket.scatter, &pieces.values)?;
         slots.stride += carried.map_or(0, Own::levels_len);
         Ok(slots)
     }
 
-    /// One input from each team.
+    /// The terms of the last decode's sum: one input from each team.
     fn terms(&self) -> Terms {
         Terms {
             table_for_each: self.own_columns().is_some(),

@@ -16,8 +16,8 @@ pub(super) struct Phase {
     pub(super) transfers: Vec<Transfer>,
 }
 
-/// A chunk's piece of each stripe, and the rank that owns each. A reduction has them in ascending
-/// order.
+/// A chunk's piece of each stripe, and the rank that owns each piece. In a reduction the pieces are
+/// in ascending order.
 pub(super) struct Pieces<'a> {
     pub(super) values: Vec<Range<usize>>,
     pub(super) owners: &'a [usize],
@@ -29,7 +29,8 @@ impl Pieces<'_> {
     }
 }
 
-/// A buffer of slots, with the byte at which each starts, and the byte at which the last one ends.
+/// A buffer that is cut into slots, and the slots' bounds in bytes. Slot `i` ends where slot `i + 1`
+/// starts.
 #[derive(Clone, Copy)]
 pub(super) struct Shelf<'a>(pub(super) Buffer, pub(super) &'a [usize]);
 
@@ -177,8 +178,8 @@ impl<'a> Chunk<'a> {
         Ok(received)
     }
 
-    /// Takes slot `i` of `buffer` from rank `root` to rank `owners[i]`, by way of that owner's relay
-    /// in the root's team, which then has it too.
+    /// Sends slot `i` from rank `root` to rank `owners[i]`. The slot passes through that owner's relay
+    /// in the root's team, so the relay ends up with the slot too.
     pub(super) fn hand_out(&mut self, root: usize, slots: Shelf<'_>, owners: &[usize]) {
         let (rank, teams) = (self.rank, self.teams);
         let relays = relays(teams, teams.of(root), owners);
@@ -196,9 +197,9 @@ impl<'a> Chunk<'a> {
         self.end_phase(vec![between]);
     }
 
-    /// Takes slot `i` from rank `holders[i]` to every rank: once to each other team, and then round
-    /// inside each team. The relays of team `served` have their slots already. Returns the region of
-    /// all the slots.
+    /// Sends slot `i` from rank `holders[i]` to every rank: once to each other team, and then round
+    /// inside each team. The team `served` is skipped in the first part, since its relays have their
+    /// slots already. Returns the region of all the slots.
     pub(super) fn spread(
         &mut self,
         slots: Shelf<'_>,
@@ -228,7 +229,8 @@ impl<'a> Chunk<'a> {
         self.end_phase(vec![between]);
 
         if teams.have_two_levels() {
-            // On a grid the members' slots follow each other in turn, and each turn is an all-gather.
+            // On a grid, the members hold stretches of slots in turn. One turn of all the members is one
+            // transfer, which can run as an all-gather.
             let turn = match teams.is_grid {
                 true => teams.members[self.team].len(),
                 false => neighbours.len(),
@@ -239,7 +241,8 @@ impl<'a> Chunk<'a> {
         slots.region(0..holders.len())
     }
 
-    /// Takes consecutive slots from the members that hold them to the whole team.
+    /// Sends slots to the whole team. `held` lists consecutive stretches of slots, each with the
+    /// member that holds it.
     pub(super) fn hand_round(
         &self,
         slots: Shelf<'_>,

@@ -1,8 +1,12 @@
 //! How the ranks of a reduction learn each other's column scales.
 //!
-//! Usually they agree on them before the first chunk. Each rank measures the columns of its own
-//! values, and the measures are merged by the moves of an all-reduce. All ranks thus divide by the same
-//! factors, which need no place in a packed piece, and do not depend on how a bucket is cut.
+//! Usually the ranks agree on the scales before the first chunk. Each rank measures the columns of
+//! its own values, and the measures are merged by the moves of an all-reduce. All ranks then divide
+//! by the same factors. So the factors need not travel with the packed pieces, and do not depend on
+//! how a bucket is cut.
+//!
+//! A measure is a *level* of 4 bits for each column, and a *table* holds the factors that the levels
+//! stand for. Agreeing adds about one packed row to each matrix, or up to four in a reduce-scatter.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -15,15 +19,18 @@ use super::exchange::{Among, Pattern, Transfer};
 use super::topology::Teams;
 use crate::coding::{Action, Buffer, Coding, Region, Values};
 
-/// Up to so many ranks on one level send each other their whole measures, which saves an exchange.
+/// In a flat schedule with at most this many ranks, each rank sends its whole measure to all others.
+/// That saves an exchange.
 const MOST_DIRECT_RANKS: usize = 4;
 
-/// The hosts of a grid gather each other's measures while those come to at most one part in so many of
-/// the packed bucket. That is one all-gather, where slices also take a message for each host.
+/// The hosts of a grid all-gather their measures if those total at most the packed bucket's size
+/// over this number. That takes one call. Merging the measures in slices sends fewer bytes, but also
+/// takes a message for each host.
 const MOST_GATHERED_SHARE: usize = 8;
 
-/// The scales of two ranks that send only one message each. An agreement would double their
-/// exchanges, so each keeps its own scales, and sends its levels at the end of its first slot.
+/// The column scales of a group of two ranks, which send each chunk in a single exchange. Agreeing
+/// would add another exchange, so each rank keeps its own scales, and appends its levels to the first
+/// slot that it sends.
 #[derive(Clone, Copy)]
 pub(super) struct Own<'a>(pub(super) &'a Arc<ColumnScales>);
 
@@ -32,7 +39,7 @@ impl Own<'_> {
         self.0.levels_len()
     }
 
-    /// Where the tables of these senders lie.
+    /// Where in scratch these senders' tables of factors lie.
     pub(super) fn tables(self, senders: Range<usize>) -> Region {
         let (name, chunk, len) = ("factors", 0, self.0.factors_len() * size_of::<f32>());
         Buffer::Scratch { name, chunk }.at(senders.start * len, senders.len() * len)
@@ -71,7 +78,8 @@ pub(super) fn give_tables(steps: &mut [Step], to_encode: &Region, to_decode: &Re
     }
 }
 
-/// Returns the phases, and where they leave the table of factors.
+/// Lists the phases in which the ranks agree on column scales. Also returns the region in which those
+/// phases leave the table of factors.
 pub(super) fn agree(
     teams: &Teams,
     rank: usize,
@@ -92,8 +100,9 @@ pub(super) fn agree(
         && teams.is_grid
         && teams.have_two_levels()
         && count * scales.levels_len() <= packed_len / MOST_GATHERED_SHARE;
-    // Each seat merges a share of its team's measures. Unless the teams then swap or gather their
-    // shares, each merges one slice of every share.
+    // The measure is cut into one share for each seat, and each seat merges its share over its team.
+    // The teams then swap or gather whole shares if they can. Otherwise each share is cut into one
+    // slice for each team, and each team merges its slice over all teams.
     let slices = if is_direct || gathers { 1 } else { count };
     let slice = scales.levels_len().div_ceil(seats * slices);
     let (share, stride) = (slices * slice, seats * slices * slice);
@@ -169,8 +178,8 @@ pub(super) fn agree(
     finish(chunk, all)
 }
 
-/// Gathers the share of this rank's seat from all teams, merges those, and hands the result round
-/// the team. `own` is this team's share, in its place among the others.
+/// Gathers this seat's share of the measure from all teams, merges those shares, and hands the result
+/// round the team. `own` is this team's share, already at its place in the gathered buffer.
 fn gather_and_merge(chunk: &mut Chunk<'_>, teams: &Teams, seat: usize, own: &Region, to: Buffer) {
     let (share, mut between) = (own.bytes.len(), chunk.between_teams());
     let members = &teams.members[own.bytes.start / share];
@@ -192,8 +201,8 @@ fn gather_and_merge(chunk: &mut Chunk<'_>, teams: &Teams, seat: usize, own: &Reg
     chunk.end_phase(vec![inside]);
 }
 
-/// Sends an equal part of `from` to each receiver. A rank that is one of those merges its part from
-/// all senders into `merged`.
+/// Sends an equal part of `from` to each receiver. If this rank is a receiver, it merges the parts
+/// that it gets from all senders into `merged`.
 fn scatter_and_merge(
     chunk: &mut Chunk<'_>,
     mut transfer: Transfer,

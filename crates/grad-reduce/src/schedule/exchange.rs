@@ -29,7 +29,8 @@ impl Message {
 pub enum Pattern {
     /// Member `i` gets part `i` of what each member sends.
     AllToAll,
-    /// Each member gets all that each member sends. What it sends is already in its place among those.
+    /// Each member gets what every member sends. A member's own part is already at its place in the
+    /// buffer that it receives into.
     AllGather,
 }
 
@@ -71,8 +72,8 @@ impl Transfer {
         self.receives.extend(message(peer, region));
     }
 
-    /// Adds the part that `rank` has, if any, in taking a region from one rank to the same place on
-    /// another.
+    /// Moves a region from rank `from` to the same place on rank `to`. This adds a send if `rank` is
+    /// `from`, a receive if it is `to`, and nothing if it is both or neither.
     pub(super) fn pass(&mut self, rank: usize, from: usize, to: usize, region: Region) {
         match (from == rank, to == rank) {
             (true, false) => self.send(to, region),
@@ -99,7 +100,7 @@ impl Transfer {
     /// Set if the messages amount to an all-to-all or an all-gather of [these ranks](Self::among),
     /// in ascending order. All of them may then make that one call in place of the messages.
     ///
-    /// It gives the collective, the bytes of scratch that it sends, and those that it fills.
+    /// Returns the collective, the bytes of scratch that it sends, and the bytes that it fills.
     pub fn as_collective(&self) -> Option<(Pattern, Range<usize>, Range<usize>)> {
         let (pattern, from, to) = self.whole.as_ref()?;
         Some((*pattern, from.bytes.clone(), to.bytes.clone()))
@@ -125,9 +126,9 @@ pub struct Exchange {
 }
 
 impl Exchange {
-    /// The exchange that gathers votes, or other short messages. Each rank sends the first `len` bytes of scratch to
-    /// every rank, and receives theirs behind those bytes. Every pair of ranks talks, so this also
-    /// makes an engine open all its connections.
+    /// The exchange that gathers votes, or other short messages. Each rank sends the first `len` bytes
+    /// of scratch to every rank, and receives all ranks' messages after those bytes. Every pair of
+    /// ranks talks, so this also makes an engine open all its connections.
     pub(crate) fn poll(ranks: usize, len: usize) -> Self {
         let (name, chunk) = ("votes", 0);
         let (votes, mut transfer) = (
@@ -144,7 +145,7 @@ impl Exchange {
         }
     }
 
-    /// Differs between the collectives, so that an engine can tell when ranks make different calls.
+    /// A number for the kind of collective, by which an engine can tell that ranks make different calls.
     pub fn call(&self) -> u8 {
         self.call
     }

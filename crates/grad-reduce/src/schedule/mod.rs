@@ -91,9 +91,9 @@ pub enum Step {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Traffic {
-    /// Those for ranks on other hosts.
+    /// The bytes for ranks on other hosts.
     pub between_hosts: u64,
-    /// Those for ranks on its own host.
+    /// The bytes for ranks on the sender's own host.
     pub inside_host: u64,
 }
 
@@ -190,8 +190,8 @@ impl Schedule {
         self.traffic
     }
 
-    /// For which of the bucket's values this rank keeps the sender's residual, and for which the
-    /// owner's. They do not depend on the [`Pace`], and without error feedback there are none.
+    /// The ranges of the bucket that this rank's two residuals cover: the sender's residual, and then
+    /// the owner's. They do not depend on the [`Pace`], and are empty without error feedback.
     ///
     /// Each residual holds its ranges back to back, in the values' wide type, and starts as zeros.
     /// A value has one owner's residual among all ranks, and one sender's in each [team](Self::team).

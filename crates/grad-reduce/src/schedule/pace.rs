@@ -1,12 +1,13 @@
 //! How finely an engine wants a collective cut into chunks.
 
-/// Two levels gain little from more chunks than this, since all but the first and the last overlap.
+/// With two levels, messages inside a host overlap those between hosts in all chunks but the first
+/// and the last. More chunks than this add little overlap.
 const CHUNKS_THAT_OVERLAP: usize = 4;
 
 /// How finely an engine wants a collective cut into chunks. It changes no result.
 ///
 /// The strictest limit decides, but no message is cut much below [its least
-/// length](Self::least_message_len). Two plain bytes count as one value.
+/// length](Self::least_message_len). In a collective of plain bytes, two bytes count as one value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[must_use]
 pub struct Pace {
@@ -70,7 +71,7 @@ impl Pace {
         }
     }
 
-    /// All of its settings, for the vote.
+    /// Every number that decides the chunks, for the ranks to compare in their vote.
     pub(super) fn numbers(self) -> [u64; 7] {
         let Self {
             depth,

@@ -49,7 +49,7 @@ impl<'a> Parcels<'a> {
         })
     }
 
-    /// Fills some slots of `to`.
+    /// The codings that encode or copy these slots' pieces from `from` into `to`.
     pub(super) fn pack(
         &self,
         slots: Range<usize>,
@@ -62,7 +62,7 @@ impl<'a> Parcels<'a> {
         Ok(codings)
     }
 
-    /// Empties all slots of `from`.
+    /// The codings that decode or copy every slot of `from` into `to`.
     pub(super) fn unpack(&self, from: Buffer, to: &Values) -> Result<Vec<Coding>> {
         let (runs, mut ranges, packed) = self.calls(0..self.slots.len(), to, from)?;
         let mut codings = coding::decode(&runs, Terms::GATHERED, &packed, to);
@@ -71,8 +71,8 @@ impl<'a> Parcels<'a> {
         Ok(codings)
     }
 
-    /// What goes between `values` and some slots of `buffer`: the codec's runs, the ranges to copy
-    /// when the slots are filled, and the region of those slots.
+    /// Lists the work of filling some slots of `buffer` from `values`: the runs to encode, the ranges
+    /// to copy, and the region of those slots. Unpacking does the same work in reverse.
     fn calls(
         &self,
         slots: Range<usize>,
@@ -94,8 +94,8 @@ impl<'a> Parcels<'a> {
                 }
             }
         }
-        // Ranges at the same place in their slots are the same tensor of each shard. Side by side,
-        // they become the rows of one copy.
+        // Ranges at the same offset in their slots are each rank's shard of one tensor. Sorted to be
+        // neighbours, they become the rows of one strided copy.
         ranges.sort_by_key(|&(at, _)| at);
         let ranges = ranges.into_iter().map(|(_, range)| range).collect();
         Ok((runs.finish(region.bytes.len())?, ranges, region))

@@ -68,8 +68,8 @@ impl<T: Pod> Rank<T> {
         bytemuck::cast_slice_mut(&mut self.scratch)
     }
 
-    /// Bytes that a buffer has not written are all ones, which every codec decodes as NaN. So to
-    /// read them, or to read what another buffer has overwritten, spoils the result.
+    /// Sets every bit of the bytes that a buffer has not written, which every codec decodes as NaN. So
+    /// a step spoils the result if it reads such bytes, or bytes that another buffer has overwritten.
     fn touch(&mut self, region: &Region, writes: bool) {
         if !matches!(region.buffer, Buffer::Scratch { .. }) {
             return;

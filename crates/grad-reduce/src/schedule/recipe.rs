@@ -65,8 +65,8 @@ impl Recipe {
         })
     }
 
-    /// An all-gather of plain bytes, to which rank `i` gives `lengths[i]`. The only other collective
-    /// for it is a broadcast, which takes the bytes of all the lengths from its root.
+    /// An all-gather of plain bytes, to which rank `i` gives `lengths[i]`. Such a recipe can also be
+    /// made a broadcast, in which the root gives as many bytes as all the lengths add up to.
     ///
     /// No padding is sent. Where the lengths depend on the data, the ranks first tell each other
     /// theirs, and then make a recipe and a schedule for that one call.
@@ -156,7 +156,7 @@ impl Recipe {
         self.reduces() && self.bucket.has_error_feedback()
     }
 
-    /// Whether the collective sums values, where the others only move them.
+    /// Whether the collective sums values. An all-gather and a broadcast only move them.
     pub(super) fn reduces(&self) -> bool {
         matches!(
             self.collective,

@@ -1,4 +1,5 @@
-//! Places the chunks' named buffers in one block of memory, where they take turns.
+//! Places the chunks' named buffers in one block of memory. Buffers that are never in use at the same
+//! time may share bytes.
 
 use std::collections::HashMap;
 use std::ops::Range;

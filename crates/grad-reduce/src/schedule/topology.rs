@@ -14,8 +14,8 @@ pub struct Host(pub(super) u64);
 impl Host {
     /// The host that `GRADWIRE_HOST` names, or else the one that this process is on.
     ///
-    /// That is known by its host name together with, on Linux, its kernel's boot id. So two machines with one
-    /// name are two hosts, and so are two containers with different names on one machine.
+    /// A host is known by its name and, on Linux, its kernel's boot id. So two machines with one name
+    /// are two hosts, and so are two containers with different names on one machine.
     pub fn current() -> Self {
         match env::var_os("GRADWIRE_HOST").filter(|name| !name.is_empty()) {
             Some(name) => Self::named(&name.to_string_lossy()),
@@ -78,8 +78,8 @@ impl Topology {
         is_grid(&hosts).then_some(hosts)
     }
 
-    /// For each rank, its relay on the host of `rank`: the one there that gets its values from the
-    /// link, and hands them round. On its own host, a rank is its own relay.
+    /// Each rank's relay on the host of `rank`. A rank's relay is the rank that receives its values from
+    /// the link, and hands them round the host. On its own host, a rank is its own relay.
     pub fn relays_beside(&self, rank: usize) -> Vec<usize> {
         let teams = Teams::by_host(self, true);
         let relay = |owner| teams.relay(teams.of(rank), owner);

@@ -69,7 +69,7 @@ impl Recipe {
         let ends = self.byte_ends.iter().flat_map(|ends| ends.iter());
         let shapes = hash([shapes, hash(ends.map(|&end| end as u64))]);
         let packed = [&self.bucket.scatter, &self.bucket.gather].map(|each| each.packed_len());
-        // One difference can cause others, so causes come before their effects.
+        // The error names the first fact that differs, so causes are listed before their effects.
         let causes = [
             Fact::hidden("the version of gradwire", version),
             Fact::hidden("which collective this is, or its root", collective),
