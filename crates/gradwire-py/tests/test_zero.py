@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 SHAPES = [(700, 128), (128,), (96, 128), (32, 16, 3, 3), (64, 64)]
 
 
-def train(dtype, as_buckets=False, **settings):
+def train(dtype, as_buckets=False, last_in_backward=False, **settings):
     """Returns the weights, and the bytes of those that left this rank's host in the last step."""
     probe = Probe(SHAPES).to(DEVICE)
     for index, weight in enumerate(probe.weights):
@@ -30,7 +30,12 @@ def train(dtype, as_buckets=False, **settings):
         before = state.bytes_between_hosts
         # The largest parameter then spans two gathers, and in the second only one rank has values.
         with mock.patch.object(_zero, "MOST_GATHERED", 1):
-            optimizer.step()
+            if step == 2 and last_in_backward:
+                leaf = torch.zeros((), device=DEVICE, requires_grad=True)
+                leaf.register_hook(lambda _: optimizer.step())
+                leaf.backward()
+            else:
+                optimizer.step()
     return list(probe.parameters()), state.bytes_between_hosts - before
 
 
@@ -44,6 +49,14 @@ def test_the_weights_are_those_of_plain_zero_in_fewer_bytes(dtype, share, as_buc
     assert all(map(torch.equal, weights, plain)) and unsent == 0
     if torch.distributed.get_rank() == 0:
         assert 0 < sent < share * weights[0].nbytes
+
+
+@pytest.mark.ranks
+def test_a_step_in_a_backward_pass_sends_its_changes_too():
+    place_on("abb")
+    expected, expected_bytes = train(torch.float32)
+    weights, sent = train(torch.float32, last_in_backward=True)
+    assert all(map(torch.equal, weights, expected)) and sent == expected_bytes
 
 
 @pytest.mark.ranks

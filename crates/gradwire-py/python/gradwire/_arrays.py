@@ -49,7 +49,7 @@ def _inspect_array(array: Any, role: str, write: bool) -> CheckedArray:
         raise TypeError(f"{role} must hold numbers, not objects")
     if write and not array.flags.writeable:
         raise ValueError(f"{role} is read-only")
-    return CheckedArray((array.ctypes.data, array.nbytes), str(array.dtype), array.shape, "cpu")
+    return CheckedArray(extent(array), str(array.dtype), array.shape, "cpu")
 
 
 def _inspect_tensor(torch: Any, tensor: Any, role: str) -> CheckedArray:
@@ -71,9 +71,9 @@ def _inspect_tensor(torch: Any, tensor: Any, role: str) -> CheckedArray:
     )
 
 
-def extent(tensor: Any) -> tuple[int, int]:
-    """The address and size of a tensor that is known to be dense."""
-    return tensor.data_ptr(), tensor.nbytes
+def extent(array: Any) -> tuple[int, int]:
+    """The address and size of an array or a tensor that is known to be dense."""
+    return array.ctypes.data if isinstance(array, np.ndarray) else array.data_ptr(), array.nbytes
 
 
 def dtype_name(dtype: Any) -> str:

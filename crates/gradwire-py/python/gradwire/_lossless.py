@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _arrays, _gradwire
+from ._arrays import extent
 
 Bytes = NDArray[np.uint8]
 
@@ -24,25 +25,20 @@ def bytes_of(array: Any) -> Bytes:
     return flat
 
 
-def _extent(array: Any) -> tuple[int, int]:
-    is_numpy = isinstance(array, np.ndarray)
-    return array.ctypes.data if is_numpy else array.data_ptr(), array.nbytes
-
-
 def checksum(values: Bytes) -> int:
-    return _gradwire.checksum(_extent(values))
+    return _gradwire.checksum(extent(values))
 
 
 def encode(dtype: str, values: Any, base: Any) -> bytes:
     """Packs a dense array in host memory."""
-    earlier = None if base is None else _extent(base)
-    return _gradwire.encode_lossless(_arrays.host(), dtype, _extent(values), earlier)
+    earlier = None if base is None else extent(base)
+    return _gradwire.encode_lossless(_arrays.host(), dtype, extent(values), earlier)
 
 
 def decode(dtype: str, packed: Any, values: Any, has_base: bool) -> None:
     """Unpacks into a dense array on the device of `packed`, and waits to see if that was sound."""
     if not getattr(values, "is_cuda", False):
-        extents = _extent(packed), _extent(values)
+        extents = extent(packed), extent(values)
         _gradwire.decode_lossless(_arrays.host(), dtype, *extents, has_base, None)
     elif unpack_each(dtype, [(packed, values)], has_base).item():
         raise ValueError("the packed bytes are damaged, or hold changes and need the base")
@@ -58,8 +54,8 @@ def unpack_each(dtype: str, pairs: Sequence[tuple[Any, Any]], has_base: bool) ->
     refused = pairs[0][0].new_zeros(1, dtype=sys.modules["torch"].int32)
     with _current_stream(refused) as place:
         for packed, values in pairs:
-            extents = _extent(packed), _extent(values)
-            _gradwire.decode_lossless(place, dtype, *extents, has_base, _extent(refused))
+            extents = extent(packed), extent(values)
+            _gradwire.decode_lossless(place, dtype, *extents, has_base, extent(refused))
     return refused
 
 
@@ -70,11 +66,11 @@ class Encoding:
         torch = sys.modules["torch"]
         plan_len, self.size_if_unchanged = _gradwire.lossless_sizes(dtype, values.nbytes)
         self._tensors = values, base
-        self._arguments = dtype, _extent(values), None if base is None else _extent(base)
+        self._arguments = dtype, extent(values), None if base is None else extent(base)
         if values.is_cuda:
             self._plan = values.new_empty(plan_len, dtype=torch.int64)
             with _current_stream(values) as place:
-                _gradwire.plan_lossless(place, *self._arguments, _extent(self._plan))
+                _gradwire.plan_lossless(place, *self._arguments, extent(self._plan))
         else:
             self._bytes = np.frombuffer(encode(dtype, values, base), np.uint8)
             self._plan = values.new_full([1], len(self._bytes), dtype=torch.int64)
@@ -87,7 +83,7 @@ class Encoding:
             return torch.tensor(self._bytes, device="cpu")
         words = values.new_empty(size + -size % 4, dtype=torch.uint8)
         with _current_stream(values) as place:
-            _gradwire.write_lossless(place, *self._arguments, _extent(self._plan), _extent(words))
+            _gradwire.write_lossless(place, *self._arguments, extent(self._plan), extent(words))
         return words[:size]
 
 

@@ -11,9 +11,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
+from . import _private_torch as private
 from ._channel import Channel
 from ._channel.call import Call, Entry, Policy
-from ._private_torch import FsdpGroup, Shard, shards_being_reduced, untraced, watch_fsdp_reductions
+from ._private_torch import FsdpGroup, Shard
 
 
 def install(channel: Channel, modules: Sequence[Any], weight_codec: str, copy_on: str) -> None:
@@ -26,10 +27,10 @@ def install(channel: Channel, modules: Sequence[Any], weight_codec: str, copy_on
     found = {id(g[0].inner): (each, g) for each in modules if (g := FsdpGroup.all_of(each))}
     if not any(group.shards() for _, groups in found.values() for group in groups):
         raise ValueError("fully_shard manages none of this model's parameters")
-    watch_fsdp_reductions()
+    private.watch_fsdp_reductions()
     inner = {each for module in modules for child in module.children() for each in child.modules()}
     for root in (each for each in modules if each not in inner):
-        begin, end = (partial(untraced(_mark_pass), channel, begins) for begins in (True, False))
+        begin, end = (partial(private.untraced(_mark_pass), channel, on) for on in (True, False))
         root.register_forward_pre_hook(begin, prepend=True)
         root.register_forward_hook(end, always_call=True)
     for module, (group, *others) in found.values():
@@ -85,7 +86,8 @@ class Gradients(Allocator):
         collective = "all_reduce" if "tensor" in tensors else "reduce_scatter"
         input = tensors["tensor" if "tensor" in tensors else "input_tensor"]
         output = tensors.get("output_tensor", input)
-        channel, shards, factor = self.channel, shards_being_reduced(), self.group.divide_factor()
+        channel, shards = self.channel, private.shards_being_reduced()
+        factor = self.group.divide_factor()
         # FSDP's one other op is a sum whose terms are first divided by the user's factor.
         divides = op != dist.ReduceOp.SUM and op != dist.ReduceOp.AVG
         if divides and factor is None:
@@ -171,7 +173,8 @@ class Weights(Allocator):
         # A loaded state may bring another seed, which the ranks must agree on first.
         key = (self, group, shard.dtype, len(shard), is_coded and channel.progress.seed)
         plan = channel.plan(key, describe, group, shard)
-        future = channel.gather(plan, shard, whole, async_op, copy_on, self.group.shard_bytes)
+        peek, for_backward = self.group.shard_bytes, private.is_in_backward()
+        future = channel.gather(plan, shard, whole, async_op, copy_on, peek, for_backward)
         return None if future is None else Arrival(future)
 
     def _entry(self, shard: Shard) -> Entry:

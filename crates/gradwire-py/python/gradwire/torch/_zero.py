@@ -56,8 +56,7 @@ class Weights:
         is_uniform = len({(each.device, each.dtype) for each in parameters}) == 1
         if not (self.gains and is_uniform and all(map(_is_dense, parameters))):
             return False
-        # A channel takes a gather in a backward pass for FSDP2's second one, of the same weights.
-        if is_capturing(parameters[0].device) or private.is_in_backward():
+        if is_capturing(parameters[0].device):
             return False
         vectors = [[p.data.as_strided((p.numel(),), (1,)) for p in owned] for owned in by_rank]
         longest = max(sum(map(len, owned)) for owned in vectors)

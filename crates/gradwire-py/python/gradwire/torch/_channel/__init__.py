@@ -167,9 +167,11 @@ class Channel:
         in_background: bool,
         copy_on: str | None,
         peek: Peek | None = None,
+        for_backward: bool = False,
     ) -> Future[Tensor] | None:
         """Gathers weights. That is no step, and its result depends on the weights alone. With
-        `copy_on`, hosts keep a copy of them in that kind of memory, and send only the changes."""
+        `copy_on`, hosts keep a copy of them in that kind of memory, and send only the changes.
+        A gather `for_backward` wants the weights that the last one gave to a forward pass."""
         if not plan.hosts:
             self._vote(plan, WEIGHTS, plan.key, None, waits=True)
         # A CUDA graph cannot hold messages whose sizes change.
@@ -177,7 +179,13 @@ class Channel:
             if plan.mirror is None:
                 plan.mirror = Mirror(plan.link, plan.coded.schedule, shard, copy_on == "gpu", peek)
             if plan.mirror.fits:
-                self._gather_changes(plan, plan.mirror, shard, whole)
+                sample = self._sample(plan, plan.coded, WEIGHTS, plan.key, False)
+                section = sample.section if sample else named_section
+                traffic = self.windows.gather(plan.mirror, shard, whole, for_backward, section)
+                self._count(plan, *traffic)
+                if sample:
+                    sample.link_bytes = sample.link_bytes[0], traffic[0]
+                    sample.finish()
                 return finished(whole) if in_background else None
             self.warn(
                 "weights",
@@ -190,15 +198,9 @@ class Channel:
             shard, whole = shard.view(torch.uint8), whole.view(torch.uint8)
         return self._send(plan, WEIGHTS, plan.key, shard, whole, in_background, None, False)
 
-    def _gather_changes(self, plan: Plan, mirror: Mirror, shard: Tensor, whole: Tensor) -> None:
-        sample = self._sample(plan, plan.coded, WEIGHTS, plan.key, False)
-        section = sample.section if sample else named_section
-        between, inside = self.windows.gather(mirror, shard, whole, is_in_backward(), section)
+    def _count(self, plan: Plan, between: int, inside: int) -> None:
         self.progress.count(between, inside, plan.plain_bytes)
         crossings.count(between, inside, plan.plain_between_hosts)
-        if sample:
-            sample.link_bytes = sample.link_bytes[0], between
-            sample.finish()
 
     def gather_json(self, own: Any, device: torch.device) -> list[Any]:
         """Every rank's short message. That is no step either."""
@@ -398,11 +400,11 @@ class Channel:
                 when, steps = (when[0], replays.origin), replays.steps
             if is_capturing(link.device):
                 replayed = Progress(0, step=int(begins_step))
+                replayed.count(*route.traffic, plan.plain_bytes)
         else:
             replays = None
-        (replayed or self.progress).count(*route.traffic, plan.plain_bytes)
         if not replayed:
-            crossings.count(*route.traffic, plan.plain_between_hosts)
+            self._count(plan, *route.traffic)
 
         sample = None if replayed else self._sample(plan, route, label, account, is_exact)
         section = sample.section if sample else named_section

@@ -105,7 +105,7 @@ class Mirror:
         sends = [(rank, slots[owner]) for owner in self.kept for rank in self.neighbours]
         receives = [each for each in zip(self.relays, slots, strict=True) if each[0] != link.rank]
         with section(SEND):
-            link.trade(sends, receives, Among.ThisHost, self.schedule)
+            link.trade(sends, receives, (self.schedule, Among.ThisHost))
         return len(sends) * self.shard_bytes
 
     def store(self, shards: Sequence[tuple[int, Tensor]]) -> None:

@@ -47,14 +47,16 @@ class Plan:
         is_one_host = self.policy.codec is None and len(set(self.hosts)) == 1
         return is_one_host and self.link.ranks < dist.get_world_size()
 
+    def _ring_between_hosts(self) -> float:
+        """A ring leaves each host once, and all of a host's ranks share those bytes here."""
+        neighbours = self.hosts.count(self.hosts[self.link.rank])
+        return self.plain_bytes / neighbours if neighbours < self.link.ranks else 0
+
     @cached_property
     def plain_between_hosts(self) -> float:
-        """This rank's share of what PyTorch's own collective would send between hosts. A ring
-        leaves each host once, and gloo's reduce-scatter is an all-reduce."""
-        link = self.link
-        neighbours = self.hosts.count(self.hosts[link.rank])
-        is_doubled = self.call.collective == "reduce_scatter" and link.runs_side_by_side
-        return self.plain_bytes * (1 + is_doubled) / neighbours if neighbours < link.ranks else 0
+        """This rank's share of PyTorch's own bytes. Gloo's reduce-scatter is an all-reduce."""
+        is_doubled = self.call.collective == "reduce_scatter" and self.link.runs_side_by_side
+        return self._ring_between_hosts() * (1 + is_doubled)
 
     @cached_property
     def coded(self) -> Route:
@@ -74,10 +76,9 @@ class Plan:
             Sent(name, "exact" if is_exact else self._setting(entry), entry.shape)
             for name, entry in zip(names, call.entries, strict=True)
         ]
-        # A ring crosses the link once for each host, and all of a host's ranks share that here.
-        neighbours, (between, inside) = self.hosts.count(self.hosts[link.rank]), route.traffic
-        if neighbours < link.ranks:
-            return Sample(tensors, (self.plain_bytes / neighbours, between), link.device)
+        between, inside = route.traffic
+        if ring := self._ring_between_hosts():
+            return Sample(tensors, (ring, between), link.device)
         sent = self.plain_bytes if self.misses_the_link else inside
         return Sample(tensors, (self.plain_bytes, sent), link.device)
 

@@ -146,7 +146,7 @@ class Windows:
             arrivals.append(dict(zip(lengths, parts, strict=True)))
             receives += arrivals[-1].items()
         with section(SEND):
-            link.trade(sends, receives, Among.Hosts, first.schedule)
+            link.trade(sends, receives, (first.schedule, Among.Hosts))
         arrived = torch.cuda.current_stream(link.device).record_event() if link.on_gpu else None
         for mirror, version, by_owner in zip(shards, versions, arrivals, strict=True):
             mirror.pending.append(Changes(by_owner, version > 0, arrived))

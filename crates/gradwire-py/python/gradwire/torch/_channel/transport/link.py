@@ -16,6 +16,7 @@ from ...._gradwire import Among, Exchange, Pace, Recipe, Schedule, Vote
 
 Letters = list[tuple[int, torch.Tensor]]
 """Bytes to send or to fill, each with the other rank."""
+Level = tuple[Schedule, Among]
 MOST_STAGED = 2**26
 ON_THE_LINK = SEND, WAIT = "send", "wait"
 """The names under which a job's time on the link is measured."""
@@ -130,15 +131,11 @@ class Link(ABC):
         )
         for start in range(0, max(most, 1), step):
             pieces = [[(p, t[start:][:step]) for p, t in side if len(t) > start] for side in own]
-            sent, arrived = ([(p, t.to(self.sends_from)) for p, t in side] for side in pieces)
-            for work in self.post(sent, arrived):
-                work.wait()
-            for (_, place), (_, values) in zip(pieces[1], arrived, strict=True):
-                place.copy_(values)
+            self.trade(pieces[0], pieces[1])
 
-    def trade(self, sends: Letters, receives: Letters, among: Among, schedule: Schedule) -> None:
-        """Moves bytes of this device straight between the ranks of one of a schedule's levels, in
-        order with the current stream. Every rank makes the call, also with no letters."""
+    def trade(self, sends: Letters, receives: Letters, level: Level | None = None) -> None:
+        """Moves bytes straight between ranks, in order with the current stream. With a `level`,
+        they are on this device and stay in it. Every rank makes the call, also with no letters."""
         sent, arrived = ([(p, t.to(self.sends_from)) for p, t in e] for e in (sends, receives))
         for work in self.post(sent, arrived):
             work.wait()

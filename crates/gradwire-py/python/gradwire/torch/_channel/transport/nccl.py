@@ -17,7 +17,7 @@ from torch.futures import Future
 from .... import _arrays
 from ...._gradwire import Among, Exchange, Pace, Pattern, Schedule
 from ..._private_torch import nccl_options_like
-from .link import Job, Letters, Link, finished, plain_all_gather
+from .link import Job, Letters, Level, Link, finished, plain_all_gather
 
 MOST_KEPT_SCRATCH = 32 * 2**20
 # NCCL takes about 12 MiB for each channel to each peer on NVLink, and by default has 32 channels.
@@ -120,12 +120,12 @@ class NcclLink(Link):
         ]
         return dist.batch_isend_irecv(batch) if batch else []
 
-    def trade(self, sends: Letters, receives: Letters, among: Among, schedule: Schedule) -> None:
+    def trade(self, sends: Letters, receives: Letters, level: Level | None = None) -> None:
         if not (sends or receives):
             return
-        group, numbers = self.circles(schedule).get(among) or (None, {})
+        group, numbers = (level and self.circles(level[0]).get(level[1])) or (None, {})
         if not numbers:
-            return super().trade(sends, receives, among, schedule)
+            return super().trade(sends, receives)
         # An all-to-all has room for one letter to each member and one from each.
         queues: list[list[list[torch.Tensor]]] = [[[] for _ in numbers] for _ in range(2)]
         for side, letters in zip(queues, (receives, sends), strict=True):
