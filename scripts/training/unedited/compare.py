@@ -26,6 +26,7 @@ HOST, ADDRESS = os.environ.get("GROUP_RANK", "0"), os.environ.get("MASTER_ADDR",
 OF_A_RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK")
 TORCHRUN = f"--nnodes 2 --nproc_per_node 1 --node_rank {HOST} --master_addr {ADDRESS}"
 NO_GAIN = "tensor-parallel"
+TITANS_LOSS = r"loss: \D*?(\d+\.\d+)"
 
 
 class Job(NamedTuple):
@@ -38,7 +39,7 @@ class Job(NamedTuple):
 
 def titan(recipe: str) -> Job:
     command = f"torchrun {TORCHRUN} -m torchtitan.train --module titan_recipes --config {recipe}"
-    return Job(command, "--resume-step 20", r"loss: \D*?(\d+\.\d+)")
+    return Job(command, "--resume-step 20", TITANS_LOSS)
 
 
 JOBS = {
@@ -64,6 +65,15 @@ JOBS = {
         r"loss ([\d.]+)",
     ),
     "torchtitan": titan("fsdp2"),
+    # The last release that PyTorch 2.11 can import. It needs a GPU, and no recipe.
+    "torchtitan-0.2": Job(
+        f"torchrun {TORCHRUN} -m torchtitan.train --model.name llama3 --model.flavor debugmodel "
+        "--model.hf_assets_path ../tokenizer --training.dataset_path ../data --training.steps 40 "
+        "--training.seq_len 128 --training.local_batch_size 4 --lr_scheduler.warmup_steps 2 "
+        "--debug.seed 0 --checkpoint.enable --checkpoint.interval 20",
+        "--checkpoint.load_step 20",
+        TITANS_LOSS,
+    ),
     NO_GAIN: titan("tensor_parallel"),
 }
 
