@@ -4,7 +4,7 @@
     python scripts/packed_weights.py
 
 The model is SmolLM2-135M (Hugging Face, Apache-2.0), and the text is the start of Newton's Opticks.
-It prints the table of docs/commands.md.
+docs/losses.md has its figures.
 """
 
 import argparse

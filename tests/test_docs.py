@@ -1,6 +1,8 @@
-"""The manual's links lead somewhere, and its Rust samples are doctests."""
+"""The manual's links lead somewhere, its Rust samples are doctests, and its reference is fresh."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,10 +13,28 @@ PAGES = [page for page in [*PAGES, ROOT / "xtask/README.md"] if "target" not in 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
+def anchors(page):
+    """The names that GitHub gives to a page's headings."""
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+    headings = re.findall(r"^#+ (.*)", prose, re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @each_page
-def test_links_lead_to_files(page):
-    links = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
-    assert [link for link in links if not (page.parent / link).exists()] == []
+def test_links_lead_to_files_and_headings(page):
+    for file, heading in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not heading or heading in anchors(target), (file, heading)
+
+
+def test_the_index_lists_every_page():
+    listed = re.findall(r"\]\(([\w-]+\.md)\)", (ROOT / "docs/README.md").read_text())
+    assert {*listed, "README.md"} == {page.name for page in ROOT.glob("docs/*.md")}
+
+
+def test_the_python_reference_is_that_of_the_docstrings():
+    subprocess.run([sys.executable, ROOT / "scripts/python_reference.py", "--check"], check=True)
 
 
 @each_page

@@ -2,17 +2,5 @@
 //! with one is missing here.
 #![cfg(doctest)]
 
-#[doc = include_str!("../../docs/cudnn-tensor.md")]
-mod cudnn_tensor {}
-
-#[doc = include_str!("../../docs/gpu-device.md")]
-mod gpu_device {}
-
-#[doc = include_str!("../../docs/gpu-select.md")]
-mod gpu_select {}
-
-#[doc = include_str!("../../docs/pipeline.md")]
-mod pipeline {}
-
-#[doc = include_str!("../../docs/ptx-jit.md")]
-mod ptx_jit {}
+#[doc = include_str!("../../docs/crates.md")]
+mod crates {}

@@ -1,4 +1,4 @@
-//! We accept what cuDNN accepts, but for the rules of our own that `docs/cudnn-tensor.md` lists.
+//! We accept what cuDNN accepts, but for the rules of our own that the README lists.
 
 use cudnn_tensor::{BackendDescriptor, Descriptor, Element, Error, Layout, sys};
 use half::{bf16, f16};

@@ -24,6 +24,20 @@
 //! let (message, gradient) = pending.detach()?;
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
+//!
+//! On a GPU, kernels run on the caller's stream, and copies to and from the host each have a stream
+//! of their own. A pinned buffer goes through a staging buffer on the GPU. The pipeline keeps as
+//! many of those as its busiest moment needed, until it is trimmed or memory runs out.
+//!
+//! # Limits
+//!
+//! - The first call with each family of codecs and type loads its kernels, which blocks.
+//! - The values are one buffer. For separate tensors, use `Gpu::encode_list` and `decode_list`.
+//! - A call cannot own a borrowed view. Part of a buffer can enter as a `ForeignSlice`, whose
+//!   memory you must keep alive until the call ends.
+//! - A layout's padding reaches a pinned buffer as zeros. Other buffers keep their bytes there.
+//! - cudarc remembers only a `CudaSlice`'s last reader. If you read one on several streams, wait
+//!   for the others before a call writes it, or use a `DeviceBuffer`, which remembers all.
 
 mod backend;
 mod buffers;

@@ -1,4 +1,4 @@
-"""The bytes of an update of weights, which docs/weights.md defines."""
+"""The bytes of an update of weights, which docs/file-formats.md defines."""
 
 import json
 import math

@@ -1,4 +1,4 @@
-//! The metadata of a packed file, which `docs/packed-files.md` defines.
+//! The metadata of a packed file, which `docs/file-formats.md` defines.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;

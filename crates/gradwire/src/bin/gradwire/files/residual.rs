@@ -1,4 +1,4 @@
-//! Residual files, which `docs/packed-files.md` defines.
+//! Residual files, which `docs/file-formats.md` defines.
 
 use std::collections::BTreeMap;
 
