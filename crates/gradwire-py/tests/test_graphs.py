@@ -1,9 +1,14 @@
 """Steps that are captured in a CUDA graph, and replayed."""
 
+import contextlib
+import io
+import re
+
 import pytest
 import torch
 import torch.distributed as dist
-from gradwire.torch import State, all_reduce
+from gradwire._run import job, models
+from gradwire.torch import State, all_reduce, compress
 from gradwire.torch._channel import crossings
 from support import (
     SHAPES,
@@ -17,6 +22,8 @@ from support import (
     reloaded,
     wrap,
 )
+from test_compress import Net, batch, sharded
+from torch.distributed.fsdp import MixedPrecisionPolicy
 
 pytestmark = [pytest.mark.ranks(size=3), needs_nccl]
 
@@ -83,6 +90,47 @@ def test_a_backward_pass_of_ddp_is_captured():
         assert torch.equal(actual, expected)
         assert_same_on_all_ranks(actual)
     assert state.step == 14
+    graph.reset()
+
+
+@pytest.mark.ranks(size=4)
+def test_fsdp2_is_captured_and_the_report_of_run_counts_the_replays_and_names_the_weights():
+    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16)
+    plain, model = (sharded(Net(), "fsdp", mp_policy=policy) for _ in range(2))
+    inputs, stream, graph = batch(0), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    compress(plain)
+    run = job.Job(None)
+    run.adopt(models.Fsdp(model))
+
+    def local_gradients(of):
+        return flat([each.grad.to_local() for each in of.parameters()])
+
+    # As torchtitan does: two steps on the graph's stream, and then the capture.
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for each in plain, plain, model, model:
+            each(inputs).backward()
+            each.zero_grad()
+    torch.cuda.synchronize()
+    with (
+        pytest.warns(UserWarning, match="disable_cuda_graphs"),
+        torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"),
+    ):
+        model(inputs).backward()
+    for _ in range(3):
+        for weight in *plain.parameters(), *model.parameters():
+            weight.detach().to_local().mul_(0.9)
+        graph.replay()
+        actual = local_gradients(model)
+        torch.cuda.synchronize()
+        plain.zero_grad()
+        plain(inputs).backward()
+        assert torch.equal(actual, local_gradients(plain))
+    with contextlib.redirect_stderr(io.StringIO()) as said:
+        run.end()
+    if dist.get_rank() == 0:
+        assert re.search(r"^step +5$", said.getvalue(), re.MULTILINE), said.getvalue()
+        assert "weights cross between hosts uncompressed" in said.getvalue()
     graph.reset()
 
 

@@ -8,7 +8,7 @@ import multiprocessing.util
 import os
 import sys
 import time
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ from ..torch._broadcasts import equal_on_all_ranks
 from ..torch._channel import crossings, leftovers
 from ..torch._channel.crossings import Tally
 from ..torch._channel.progress import Progress
+from ..torch._channel.replays import Replays
 from ..torch._channel.report import report
 from ..torch._channel.sample import Gauge
 from . import models
@@ -40,6 +41,12 @@ class Served(NamedTuple):
     gauges: Mapping[Hashable, Gauge]
     notes: Mapping[str, str]
     optimizers: Mapping[str, None]
+    captured: Sequence[Replays]
+
+    def steps(self) -> int:
+        """No gauge sees the steps that a CUDA graph replays."""
+        seen = (each.step + 1 for each in self.gauges.values() if not each.holds_weights)
+        return max(seen, default=0) + sum(each.added_to(Progress(0)).step for each in self.captured)
 
 
 class Job:
@@ -81,7 +88,8 @@ class Job:
         if hosts == 1 and group.size() < self.ranks and not self.codec:
             return leave("the ranks that share its gradients are all on one host")
         channel = model.compress(self.codec, functools.partial(leave, models.HOOKED))
-        self.served.append(Served(channel.gauges, channel.notes, channel.choices.chosen_for))
+        optimizers = channel.choices.chosen_for
+        self.served.append(Served(channel.gauges, channel.notes, optimizers, channel.captured))
         self.say(
             f"compressing {model.name} ({model.layout}, {model.trained:,} trained parameters) "
             f"between {group.size()} ranks on {hosts} host{'s' * (hosts > 1)}"
@@ -122,7 +130,7 @@ class Job:
 
     def _report(self, gauges: list[Gauge], tallies: list[Tally]) -> None:
         total = functools.reduce(Tally.plus, tallies)
-        steps = max((each.step + 1 for each in gauges if not each.holds_weights), default=0)
+        steps = max((each.steps() for each in self.served), default=0)
         progress = Progress(0, steps, round(total.sent + total.inside), 0, round(total.sent))
         notes = {subject: text for each in self.served for subject, text in each.notes.items()}
         optimizers = [*{name: None for each in self.served for name in each.optimizers}]

@@ -36,6 +36,12 @@ NOT_WARMED_UP = (
     "before you capture a step in a CUDA graph, run the same step without one, and past "
     "warmup_steps: the ranks must first agree on it"
 )
+WHOLE_IN_A_GRAPH = (
+    "a CUDA graph cannot hold messages whose sizes change, so in each replay FSDP2's weights cross "
+    "between hosts uncompressed, as part of the bytes sent. On a slow link, train without the "
+    "graph (in torchtitan, set training.disable_cuda_graphs), or keep the shards inside hosts "
+    "with HSDP"
+)
 
 
 class Channel:
@@ -61,6 +67,8 @@ class Channel:
         self._in_pass: set[int] = set()
         """The keys of the parameters that the running backward pass has reduced."""
         self._replays: Replays | None = None
+        self.captured: list[Replays] = []
+        """Holds `_replays` once a step is captured, for a report that outlives the channel."""
         self._agreed_at = 0
 
     def change(self, **settings: Any) -> None:
@@ -174,7 +182,6 @@ class Channel:
         A gather `for_backward` wants the weights that the last one gave to a forward pass."""
         if not plan.hosts:
             self._vote(plan, WEIGHTS, plan.key, None, waits=True)
-        # A CUDA graph cannot hold messages whose sizes change.
         if copy_on and len({*plan.hosts}) > 1 and shard.numel() and not is_capturing(shard.device):
             if plan.mirror is None:
                 plan.mirror = Mirror(plan.link, plan.coded.schedule, shard, copy_on == "gpu", peek)
@@ -194,6 +201,7 @@ class Channel:
             )
         elif plan.mirror:
             self.windows.pass_over(plan.mirror)
+            self.warn("CUDA graph", WHOLE_IN_A_GRAPH)
         if plan.call.dtype == torch.uint8:
             shard, whole = shard.view(torch.uint8), whole.view(torch.uint8)
         return self._send(plan, WEIGHTS, plan.key, shard, whole, in_background, None, False)
@@ -264,6 +272,7 @@ class Channel:
         if self._replays.origin is None:
             self._replays.origin = self.progress.step - 1
             crossings.replayed.append(self._replays.crossed)
+            self.captured.append(self._replays)
 
     def _is_warming(self, label: str) -> bool:
         return label != WEIGHTS and self.progress.warmed_for(label) < self.settings.warmup_steps
