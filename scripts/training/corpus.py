@@ -3,8 +3,8 @@
     pip install tokenizers
     python scripts/training/corpus.py target/training/small.npz
 
-The text is Python's standard library (PSF licence), and with `--megabytes` the installed packages
-after it. Every twentieth file is held out.
+The text is Python's standard library (PSF licence). With `--megabytes`, the installed packages'
+Python follows it, and then their C++ headers. Every twentieth file is held out.
 """
 
 import argparse
@@ -17,23 +17,29 @@ import torch
 from torch import Tensor
 
 MOST_FILES_FOR_THE_VOCABULARY = 2000
+LARGEST_FILE = 300_000
+"""Larger files of packages are mostly generated tables."""
 
 
-def windows(path: Path, context: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The training and validation tokens, in rows of `context + 1`. Validation has 512 rows."""
+def windows(
+    path: Path, context: int, device: torch.device, rows: int = 512
+) -> tuple[Tensor, Tensor]:
+    """The training tokens, and so many `rows` of validation tokens, in rows of `context + 1`."""
     with np.load(path) as data:
         training, held_out = (
             torch.from_numpy(data[name]).to(device).long().unfold(0, context + 1, context)
             for name in ("training_tokens", "validation_tokens")
         )
-    return training, held_out[:: max(len(held_out) // 512, 1)][:512]
+    return training, held_out[:: max(len(held_out) // max(rows, 512), 1)][:rows]
 
 
 def texts(megabytes: float | None) -> Iterator[str]:
     library = Path(sysconfig.get_path("stdlib"))
     paths = [path for path in sorted(library.rglob("*.py")) if "site-packages" not in path.parts]
     if megabytes is not None:
-        paths += sorted(Path(sysconfig.get_path("purelib")).rglob("*.py"))
+        packages = Path(sysconfig.get_path("purelib"))
+        found = (path for kind in ("*.py", "*.h") for path in sorted(packages.rglob(kind)))
+        paths += (path for path in found if path.stat().st_size <= LARGEST_FILE)
     length = 0
     for path in paths:
         yield (text := path.read_text("utf-8", "replace"))

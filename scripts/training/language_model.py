@@ -24,6 +24,7 @@ SIZES = {
     "micro": Size(512, 32, 48, 2, 2),  # 107,000 parameters
     "tiny": Size(512, 64, 96, 3, 2),  # 0.33 million parameters, for a CPU
     "small": Size(8192, 128, 192, 6, 4),  # 5.0 million
+    "medium": Size(16_384, 256, 512, 8, 5, is_rotary=True),  # 33 million
     "large": Size(8192, 512, 768, 12, 12),  # 98 million
     "large-rotary": Size(8192, 512, 768, 12, 12, is_rotary=True),
 }
@@ -84,16 +85,19 @@ class Transformer(nn.Module):
         self.head = nn.Linear(size.width, size.vocabulary, bias=False)
         nn.init.normal_(self.tokens.weight, std=0.02)
 
-    def logits(self, tokens: Tensor) -> Tensor:
+    def embedded(self, tokens: Tensor) -> Tensor:
         x = self.tokens(tokens)
-        x = normalised(x) if self.positions is None else x + self.positions
-        logits: Tensor = self.head(self.blocks(x))
+        return normalised(x) if self.positions is None else x + self.positions
+
+    def logits(self, tokens: Tensor) -> Tensor:
+        logits: Tensor = self.head(self.blocks(self.embedded(tokens)))
         return logits
 
+    def loss(self, x: Tensor, next_tokens: Tensor) -> Tensor:
+        return functional.cross_entropy(self.head(x).flatten(0, 1), next_tokens.flatten())
+
     def forward(self, rows: Tensor) -> Tensor:
-        return functional.cross_entropy(
-            self.logits(rows[:, :-1]).flatten(0, 1), rows[:, 1:].flatten()
-        )
+        return self.loss(self.blocks(self.embedded(rows[:, :-1])), rows[:, 1:])
 
 
 class Gpt2(Transformer):

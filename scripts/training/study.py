@@ -6,7 +6,7 @@
 
 A scheme is one of these, and may be followed by arguments, as in `diloco,codec=exact,delay=0`:
 
-    exact      plain DDP or FSDP2
+    exact      plain DDP or FSDP2. One rank with the whole batch gives the same, and sooner
     auto       `compress`, which chooses for the optimizer
     a codec    `compress` with that codec
     diloco     `DiLoCo`, with each rank as a site
@@ -14,7 +14,7 @@ A scheme is one of these, and may be followed by arguments, as in `diloco,codec=
     powersgd   PyTorch's hook, sending as much as `rot2`; `start=N` makes its first steps exact
 
 Given several `--rates`, the exact run tries each with the first seed, and all others take the best.
-An optimizer may bring its own, as in `timm.optim.Lamb@0.02`.
+An optimizer may bring its own, and arguments, as in `timm.optim.Lamb@0.02` or `adamw,beta2=0.99`.
 With one seed, all schemes get the same weights and batches. Each run prints a line of JSON.
 """
 
@@ -79,13 +79,14 @@ def optimizers_of(model: Any, trial: Trial) -> list[Optimizer]:
     trained = [each for each in model.parameters() if each.requires_grad]
     inner = {each for each in model.blocks.parameters() if each.dim() == 2}
     matrices, others = [p for p in trained if p in inner], [p for p in trained if p not in inner]
-    adamw = functools.partial(torch.optim.AdamW, lr=trial.rate, betas=(0.9, 0.95), fused=True)
-    if trial.optimizer == "adamw":
+    name, arguments = parsed(trial.optimizer)
+    betas = 0.9, arguments.get("beta2", 0.95)
+    adamw = functools.partial(torch.optim.AdamW, lr=trial.rate, betas=betas, fused=True)
+    if name == "adamw":
         return [adamw(trained)]
-    if trial.optimizer == "muon":
+    if name == "muon":
         muon = torch.optim.Muon(matrices, trial.rate, adjust_lr_fn="match_rms_adamw")
         return [muon, adamw(others)] if others else [muon]
-    name, arguments = parsed(trial.optimizer)
     groups: list[dict[str, Any]] = [{"params": matrices}, {"params": others}]
     if "Muon" in name:
         groups = [g | {"use_muon": g["params"] is matrices, "lr": trial.rate} for g in groups]
@@ -119,7 +120,7 @@ def wrapped(bare: Any, name: str, options: argparse.Namespace) -> nn.Module:
         mesh = init_device_mesh(torch.device(options.device).type, (dist.get_world_size(),))
         for module in (*bare.blocks, bare):
             fully_shard(module, mesh=mesh)
-    elif name != "diloco":
+    elif name != "diloco" and dist.get_world_size() > 1:
         # PowerSGD's hook hangs on gloo with several buckets.
         bucket = 2**20 if name == "powersgd" else None
         bare = nn.parallel.DistributedDataParallel(bare, bucket_cap_mb=bucket)
@@ -161,40 +162,76 @@ def attach(
     return lambda: state.bytes_sent / (state.bytes_sent + state.bytes_saved)
 
 
+def batches(rows: int, options: argparse.Namespace) -> Tensor:
+    """The numbers of this rank's rows, step by step. Every row is seen before any is seen again."""
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    count = options.steps * ranks * options.batch
+    order = torch.cat([torch.randperm(rows) for _ in range(-(-count // rows))])[:count]
+    if options.by_kind:
+        return order[order.argsort().view(ranks, -1)[rank].sort().values].view(options.steps, -1)
+    return order.view(options.steps, ranks, -1)[:, rank]
+
+
+def replayed(backward: Callable[[Tensor], None], first: Tensor) -> Callable[[Tensor], None]:
+    """The same as a CUDA graph, without which a small batch's launches outlast its kernels."""
+    given, graph, stream = first.clone(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        backward(given)
+    with torch.cuda.graph(graph, stream=stream):
+        backward(given)
+
+    def replay(picks: Tensor) -> None:
+        given.copy_(picks)
+        graph.replay()
+
+    return replay
+
+
 def train(options: argparse.Namespace, trial: Trial) -> dict[str, Any]:
-    began, device = time.monotonic(), torch.device(options.device)
-    rank, ranks, size = dist.get_rank(), dist.get_world_size(), SIZES.get(options.model)
+    began, device, size = time.monotonic(), torch.device(options.device), SIZES.get(options.model)
     torch.manual_seed(trial.seed)
     bare: Any = (Transformer(size) if size else Pretrained(options.model, options.lora)).to(device)
-    training, held_out = windows(options.corpus, size.context if size else options.context, device)
-    # Every row is seen once before any is seen again.
-    count = options.steps * ranks * options.batch
-    order = torch.cat([torch.randperm(len(training)) for _ in range(-(-count // len(training)))])
-    picks = order[:count].view(options.steps, ranks, -1)[:, rank].to(device)
+    context = size.context if size else options.context
+    training, held_out = windows(options.corpus, context, device, options.held_out)
+    picks = batches(len(training), options).to(device)
 
-    for block in bare.blocks if options.compile else []:
-        block.compile()
+    if options.compile:
+        for block in bare.blocks:
+            block.compile()
+        for name in ("embedded", "loss") if size and not options.fsdp else ():
+            setattr(bare, name, torch.compile(getattr(bare, name)))
     model = wrapped(bare, parsed(trial.scheme)[0], options)
-    optimizers = optimizers_of(bare, trial)
-    end = attach(model, optimizers, trial, options.steps)
     precision = torch.autocast(device.type, torch.bfloat16, enabled=not options.float32)
-    set_mode(optimizers, "train")
-    for step, pick in enumerate(picks):
+
+    def backward(pick: Tensor) -> None:
         model.zero_grad()
         with precision:
             loss = model(training[pick])
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+
+    find_gradients = replayed(backward, picks[0]) if options.graph else backward
+    optimizers = optimizers_of(bare, trial)
+    end = attach(model, optimizers, trial, options.steps)
+    set_mode(optimizers, "train")
+    for step, pick in enumerate(picks):
+        find_gradients(pick)
         for optimizer in optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = trial.rate * rate_factor(step, options.steps)
             optimizer.step()
     result = {**trial._asdict(), "bits": 32 * end()}
     model.eval()
+    ranks = dist.get_world_size()
     set_mode(optimizers, "eval")
     with torch.no_grad(), precision, torch.compiler.set_stance("force_eager"):
-        result["loss"] = mean(float(model(rows)) for rows in held_out[: options.held_out].split(16))
-    if rank == 0:
+        # All ranks now hold the same weights, so each takes a share of the rows.
+        own = held_out[: len(held_out) // ranks * ranks].chunk(ranks)[dist.get_rank()]
+        total = sum(model(rows) * len(rows) for rows in own.split(32))
+    dist.all_reduce(loss := torch.as_tensor(total / len(own) / ranks))
+    result["loss"] = float(loss)
+    if dist.get_rank() == 0:
         print(json.dumps({**result, "seconds": round(time.monotonic() - began)}), flush=True)
     return result
 
@@ -248,11 +285,13 @@ def main() -> None:
     parser.add_argument("--fsdp", action="store_true", help="shard the model")
     parser.add_argument("--float32", action="store_true", help="in place of autocast to bfloat16")
     parser.add_argument("--compile", action="store_true", help="use torch.compile")
+    parser.add_argument("--graph", action="store_true", help="use a CUDA graph; not with DDP")
+    parser.add_argument("--by-kind", action="store_true", help="each rank has one part of the text")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--backend", default="gloo", help="on gloo, ranks can share a GPU")
     options = parser.parse_args()
-    if int(os.environ.get("WORLD_SIZE", 1)) < 2:
-        parser.error("start this with torchrun, on at least two ranks")
+    if int(os.environ.get("WORLD_SIZE", 0)) < (1 if options.schemes == ["exact"] else 2):
+        parser.error("start this with torchrun, on at least two ranks unless all runs are exact")
     if options.fsdp and {parsed(s)[0] for s in options.schemes} & {"diloco", "bf16", "powersgd"}:
         parser.error("--fsdp goes only with exact, auto and the codecs")
     if options.device == "cuda":
