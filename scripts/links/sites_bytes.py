@@ -3,7 +3,7 @@
     cargo xtask shaped --rate 10gbit --hosts 2,2 --torch python scripts/links/sites_bytes.py
 
 Each host is a site, with DDP or FSDP2 inside if it has several ranks. It fails unless DiLoCo, with
-its defaults, sends at least 400 times fewer bytes in a step.
+its defaults, sends at least 200 times fewer bytes in a step.
 """
 
 import os
@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-WIDTH, LAYERS, EVERY, LEAST_RATIO = 384, 2, 30, 400
+WIDTH, LAYERS, EVERY, LEAST_RATIO = 384, 2, 30, 200
 
 
 def transformer() -> nn.Module:

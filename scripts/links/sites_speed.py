@@ -1,6 +1,6 @@
 """Times DiLoCo's steps on a slow and long link, and fails unless the link costs less than 10%.
 
-    cargo xtask shaped --rate 100mbit --torch \
+    cargo xtask shaped --rate 200mbit --torch \
         python scripts/links/delay.py 50 python scripts/links/sites_speed.py --gpu
 
 The packed change takes half a period to send. With --gpu, both sites train GPT-2 on GPU 0, with a
@@ -23,7 +23,7 @@ import torch
 import torch.distributed as dist
 
 EVERY, WARM_PERIODS, TIMED_PERIODS, MOST_SLOWDOWN = 30, 2, 2, 0.1
-ROT2_BYTES_A_VALUE = 260 / 1024
+ROT4_BYTES_A_VALUE = 516 / 1024
 
 
 def slowest(seconds: float) -> float:
@@ -32,8 +32,9 @@ def slowest(seconds: float) -> float:
 
 
 def stand_in(mbit: int) -> torch.nn.Module:
-    """It has 123 million parameters at 100 Mbit/s, about as many as GPT-2."""
-    return torch.nn.ParameterList(torch.zeros(100 * mbit, 1024) for _ in range(12))
+    """It has 123 million parameters at 200 Mbit/s, about as many as GPT-2. They are a table, since
+    a CPU would take longer to flatten matrices than a GPU takes for the period."""
+    return torch.nn.Embedding.from_pretrained(torch.zeros(600 * mbit, 1024), freeze=False)
 
 
 class Trainer:
@@ -43,7 +44,7 @@ class Trainer:
         torch.manual_seed(1 + dist.get_rank())
         self.first_weights = copy.deepcopy(self.model.state_dict()) if is_gpu else {}
         values = sum(each.numel() for each in self.model.parameters())
-        self.seconds_to_send = values * ROT2_BYTES_A_VALUE * 8 / (mbit * 1e6)
+        self.seconds_to_send = values * ROT4_BYTES_A_VALUE * 8 / (mbit * 1e6)
         self.wanted_step = 2 * self.seconds_to_send / EVERY
         self.is_gpu, self.rows = is_gpu, 8
         # A step's time is not quite in proportion to its rows, so the estimate is repeated.
@@ -87,6 +88,8 @@ class Trainer:
         warm = 3 if sites is None else WARM_PERIODS * EVERY
         seconds = self.seconds_a_step(optimizer, warm, TIMED_PERIODS * EVERY)
         if sites is not None:
+            if dist.get_rank() == 0:
+                print(sites.report(), flush=True)
             sites.synchronize()
             assert sites.skipped == 0
         return seconds
@@ -95,7 +98,9 @@ class Trainer:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--gpu", action="store_true", help="train on GPU 0")
-    is_gpu, mbit = parser.parse_args().gpu, int(os.environ.get("SHAPED_MBIT", 0))
+    parser.add_argument("--offload", action="store_true", help="also with the state on the host")
+    options = parser.parse_args()
+    is_gpu, mbit = options.gpu, int(os.environ.get("SHAPED_MBIT", 0))
     if not mbit or os.environ["WORLD_SIZE"] != "2":
         parser.error("run this under `cargo xtask shaped`, with a rate and two hosts")
     torch.set_num_threads(1)
@@ -105,7 +110,8 @@ def main() -> None:
         "no network": None if is_gpu else {"process_group": dist.new_subgroups(1)[0]},
         "gloo": {},
     }
-    schemes |= {"gloo, offloaded": {"offload": True}} if is_gpu else {"no overlap": {"delay": 0}}
+    schemes |= {"gloo, offloaded": {"offload": True}} if options.offload else {}
+    schemes |= {} if is_gpu else {"no overlap": {"delay": 0}}
     seconds = {name: trainer.measure(settings) for name, settings in schemes.items()}
     slowdowns = {name: own / seconds["no network"] - 1 for name, own in seconds.items()}
     if dist.get_rank() == 0:

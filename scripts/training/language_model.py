@@ -16,6 +16,8 @@ class Size(NamedTuple):
     is_rotary: bool = False
     """Rotary positions (Su and others, 2021) in place of learned ones, with what goes with them in
     recent models: normalised queries, keys and embeddings, and blocks that start by adding zero."""
+    kernel: int = 0
+    """If set, a convolution over so many tokens takes the place of attention."""
 
 
 # The vocabulary of 50,257 is padded to a multiple of 64, as is usual for speed.
@@ -23,6 +25,7 @@ GPT2 = Size(50_304, 1024, 768, 12, 12)
 SIZES = {
     "micro": Size(512, 32, 48, 2, 2),  # 107,000 parameters
     "tiny": Size(512, 64, 96, 3, 2),  # 0.33 million parameters, for a CPU
+    "tiny-convolutions": Size(512, 64, 96, 3, 2, kernel=5),
     "small": Size(8192, 128, 192, 6, 4),  # 5.0 million
     "medium": Size(16_384, 256, 512, 8, 5, is_rotary=True),  # 33 million
     "large": Size(8192, 512, 768, 12, 12),  # 98 million
@@ -71,6 +74,22 @@ class Block(nn.Module):
         return result
 
 
+class ConvolutionBlock(nn.Module):
+    def __init__(self, size: Size) -> None:
+        super().__init__()
+        self.norm, width = nn.LayerNorm(size.width), size.width
+        self.layers = nn.Sequential(
+            nn.ZeroPad1d((size.kernel - 1, 0)),
+            nn.Conv1d(width, 2 * width, size.kernel),
+            nn.GELU(),
+            nn.Conv1d(2 * width, width, 1),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        result: Tensor = x + self.layers(self.norm(x).mT).mT
+        return result
+
+
 class Transformer(nn.Module):
     """Takes rows of tokens, and gives the loss of predicting each from those before it."""
 
@@ -80,7 +99,7 @@ class Transformer(nn.Module):
         self.positions = (
             None if size.is_rotary else nn.Parameter(0.02 * torch.randn(size.context, size.width))
         )
-        blocks = (Block(size) for _ in range(size.layers))
+        blocks = ((ConvolutionBlock if size.kernel else Block)(size) for _ in range(size.layers))
         self.blocks = nn.Sequential(*blocks, nn.LayerNorm(size.width))
         self.head = nn.Linear(size.width, size.vocabulary, bias=False)
         nn.init.normal_(self.tokens.weight, std=0.02)

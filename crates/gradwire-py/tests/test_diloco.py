@@ -99,7 +99,7 @@ def test_the_usual_momentum_rises_over_twenty_periods():
 
 
 @on_ranks
-def test_two_bits_send_a_sixteenth_and_leave_the_codecs_noise():
+def test_four_bits_send_an_eighth_and_leave_the_codecs_noise():
     changes, sent = [], []
     for settings in [{"codec": "exact"}, {}]:
         model, optimizer, sites = probe([(1024, 1024)], every=2, delay=0, **settings)
@@ -111,8 +111,8 @@ def test_two_bits_send_a_sixteenth_and_leave_the_codecs_noise():
         assert_same_on_all_ranks(weights(model))
         changes.append(weights(model))
         sent.append(sites.bytes_sent)
-    assert_error(changes[1], changes[0], above=0.1, below=0.35)
-    assert 15.4 < sent[0] / sent[1] < 16
+    assert_error(changes[1], changes[0], above=0.01, below=0.03)
+    assert 7.8 < sent[0] / sent[1] < 8
 
 
 @pytest.mark.ranks(size=2)
@@ -389,7 +389,7 @@ def test_a_parameter_that_is_unfrozen_later_needs_a_new_diloco():
 
 @on_ranks
 def test_sites_that_differ_all_get_an_error_that_says_how():
-    for name, odd in {"every": 5, "codec": "rot4", "delay": 3, "outer_lr": 0.1}.items():
+    for name, odd in {"every": 5, "codec": "rot2", "delay": 3, "outer_lr": 0.1}.items():
         with pytest.raises(ValueError, match=f"differ in {name}: .* rank 2 has {odd}"):
             job(**({name: odd} if dist.get_rank() == 2 else {}))
     with pytest.raises(ValueError, match=r"differ in tensor 0: .* rank 1 has torch.float32 \[6\]"):
@@ -415,6 +415,7 @@ def test_bad_arguments_are_named():
         (ValueError, "outer_lr must be positive", {"outer_lr": math.nan}),
         (TypeError, "outer_lr must be a number", {"outer_lr": "1"}),
         (ValueError, "outer_momentum must be", {"outer_momentum": 1}),
+        (TypeError, "adapt_optimizer must be True or False", {"adapt_optimizer": "no"}),
         (ValueError, "rot9", {"codec": "rot9"}),
         (ValueError, "no error feedback", {"codec": "cntk1"}),
         (TypeError, "not a group or a mesh", {"process_group": [0, 1]}),

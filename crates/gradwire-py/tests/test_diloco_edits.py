@@ -15,9 +15,9 @@ from torch import nn
 pytestmark = pytest.mark.ranks(size=2)
 
 
-def under_way(model=None, steps=7):
+def under_way(model=None, steps=7, **settings):
     """A job with a strong momentum, and with changes on the link."""
-    model, optimizer, sites = job(model, delay=2, outer_momentum=0.8)
+    model, optimizer, sites = job(model, delay=2, outer_momentum=0.8, **settings)
     train(model, optimizer, range(steps))
     return model, optimizer, sites
 
@@ -107,7 +107,7 @@ def test_one_row_that_is_reset_stands():
 
 
 def test_a_mask_in_every_step_is_part_of_training_and_has_the_last_word():
-    model, optimizer, sites = under_way(Net(), steps=0)
+    model, optimizer, sites = under_way(Net(), steps=0, codec="rot2")
     matrix, sent = model.layers[0].weight, []
     mask = noise(matrix.shape, 0) > 0
     for step in range(24):

@@ -127,7 +127,7 @@ run_links() {
     named_job "host_bytes, sharded" xtask shaped --rate 25gbit --hosts 2,2 "$python" links/host_bytes.py --gpu --sharded
     named_job "ddp_speed" xtask shaped --rate 1gbit,10gbit,25gbit "$python" links/ddp_speed.py --gpt2
     named_job "probe_accuracy" xtask shaped --rate 10gbit,1gbit,100mbit "$python" links/probe_accuracy.py --device gpu
-    named_job "sites_speed" xtask shaped --rate 100mbit "$python" links/delay.py 50 "$python" links/sites_speed.py --gpu
+    named_job "sites_speed" xtask shaped --rate 200mbit "$python" links/delay.py 50 "$python" links/sites_speed.py --gpu
     named_job "fsdp_speed" xtask shaped --rate 10gbit --hosts 2,2 "$python" links/fsdp_speed.py
     named_job "fsdp_speed, 2 ranks" xtask shaped --rate 10gbit "$python" links/fsdp_speed.py
 }

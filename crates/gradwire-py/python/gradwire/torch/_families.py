@@ -74,6 +74,12 @@ def kind_of(group: Mapping[str, Any], settings: Collection[str], parameter: Tens
     return "adam" if is_known else "other"
 
 
+def is_plain_adam(group: Mapping[str, Any]) -> bool:
+    """Of the kind `adam`, this leaves out SGD, Lion, LAMB, Adafactor and schedule-free ones."""
+    is_other = group.keys() & {"weight_lr_power", "grad_averaging"}
+    return "betas" in group and bool(group.get("eps")) and not is_other
+
+
 def is_preconditioner(held: object, parameter: Tensor) -> bool:
     """Whether a part of a parameter's state is the square matrices of Shampoo and its kin."""
     if isinstance(held, list | tuple):

@@ -13,12 +13,17 @@ WORST_SHOWN = 5
 WIDEST_COLUMN = 30
 ROWS = [
     ("step", "step", 1, "{:,}"),
+    ("members", "sites", 1, "{:,}"),
+    ("bytes_between_sites", "sent to other sites", 1e-6, "{:,.1f} MB"),
     ("bytes_between_hosts", "sent between hosts", 1e-6, "{:,.1f} MB"),
     ("other_bytes_between_hosts", "and not compressed", 1e-6, "{:,.1f} MB"),
     ("bytes_inside_host", "sent inside the host", 1e-6, "{:,.1f} MB"),
     ("ratio", "ratio on the link", 1, "{:.1f} times fewer bytes"),
     ("coding_seconds", "coding", 1e3, "{:,.1f} ms a step"),
     ("link_seconds", "on the link", 1e3, "{:,.1f} ms a step"),
+    ("waiting_seconds", "waiting for sites", 1, "{:,.1f} s"),
+    ("disagreement", "disagreement", 1, "{:.2f}"),
+    ("skipped", "skipped outer steps", 1, "{:,}"),
 ]
 
 

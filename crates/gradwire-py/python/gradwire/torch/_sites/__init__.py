@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from .._channel.report import Report
 from .._private_torch import local, persistent_buffers
 from .._saved import sites as saved_form
 from .._training import Optimizers
@@ -21,6 +23,7 @@ from .line import Errand, Parted
 from .membership import Meeting, Membership, group_of
 from .peers import Peers, checksum
 from .rates import Rates
+from .report import SitesReport
 from .site import Site, ranks_of
 from .timetable import Timetable
 from .turns import Turns
@@ -38,8 +41,12 @@ class DiLoCo:
 
     An outer step is Nesterov momentum on the sites' mean change of the weights (DiLoCo; Douillard
     and others, 2023). Fragments of the model take theirs in turn, and each travels while training
-    goes on (Streaming DiLoCo; Douillard and others, 2025), at 2 bits (MuLoCo; Thérien and others,
-    2025). Make it alike on every rank. All sites start from the first site's weights.
+    goes on (Streaming DiLoCo; Douillard and others, 2025). Make it alike on every rank. All sites
+    start from the first site's weights.
+
+    Pass the optimizer as you tuned it for DDP over all sites. Under Adam and Muon, a site steps
+    with a lower rate and other betas, and evens out the singular values of each matrix's change
+    before it sends that (after IsoLoCo). `report()` shows the settings.
 
     With a `rendezvous`, each site starts by itself and steps at its own pace, and the job goes on
     when sites come and go. Loop on `while sites.step < steps` then.
@@ -63,8 +70,11 @@ class DiLoCo:
         fragments: The parts that are sent at different steps. By default 6, or `every` if less.
         delay: The steps that a change may travel before it is waited for. By default a third of
             `every`, and with 0 nothing overlaps.
-        outer_lr: The learning rate of the outer step.
-        outer_momentum: Its momentum. By default that rises to 0.8 over the first 20 periods.
+        adapt_optimizer: Whether to fit the settings of Adam and Muon to the number of sites. They
+            change only during a step, so schedulers and checkpoints see your own.
+        outer_lr: Name this or `outer_momentum` for the plain outer step of the papers, which
+            leaves the optimizer and the changes as they are. Its rate is then 0.8 by default.
+        outer_momentum: The plain step's momentum, which by default rises to 0.8 over 20 periods.
         offload: Whether to keep the outer state, two float32 copies of the weights, in pinned host
             memory and not on the GPU.
     """
@@ -74,7 +84,7 @@ class DiLoCo:
         model: torch.nn.Module,
         optimizer: Optimizers,
         every: int = 30,
-        codec: str = "rot2",
+        codec: str = "rot4",
         process_group: dist.ProcessGroup | DeviceMesh | None = None,
         *,
         rendezvous: str | None = None,
@@ -83,11 +93,12 @@ class DiLoCo:
         scheduler: Any = None,
         fragments: int | None = None,
         delay: int | None = None,
-        outer_lr: float = 0.8,
+        adapt_optimizer: bool = True,
+        outer_lr: float | None = None,
         outer_momentum: float | None = None,
         offload: bool = False,
     ) -> None:
-        own = checked(every, codec, fragments, delay, outer_lr, outer_momentum)
+        own = checked(every, codec, fragments, delay, outer_lr, outer_momentum, adapt_optimizer)
         check_membership(rendezvous, process_group, timeout, min_sites)
         group = group_of(process_group) if rendezvous is None else None
         self._site = site = Site(model, optimizer, ranks_of(group) if group else set(), own.every)
@@ -112,8 +123,8 @@ class DiLoCo:
         self._awaited: Errand | None = None
         self._has_left = False
         self._failure: Exception | None = None
-        close = self._membership.close
-        self._clock = Clock(site.optimizers, self._before_step, self._after_step, close)
+        restore, close = self._turns.adaptation.restore, self._membership.close
+        self._clock = Clock(site.optimizers, self._before_step, restore, self._after_step, close)
 
     def _take_the_first_sites_weights(self, facts: dict[str, Any]) -> None:
         site, peers = self._site, self._bind()
@@ -143,6 +154,27 @@ class DiLoCo:
     def bytes_sent(self) -> int:
         """The payload that this rank has sent to other sites for this object."""
         return self._sent_before + (self._peers.channel.progress.bytes_sent if self._peers else 0)
+
+    def report(self) -> Report:
+        """This rank's numbers by name, which print as a table. It waits for no other rank.
+
+        `bytes_between_sites` is the payload, and `ratio` how many times more DDP would have sent.
+        `waiting_seconds` is the time in which training stood still for other sites. `disagreement`
+        is the share of the sites' last changes that cancelled in their mean: 0 if they were the
+        same, and `1 - 1 / members` if they were unrelated. The attribute `settings` says in words
+        what was chosen for the outer step and for the optimizer.
+        """
+        turns, sent = self._turns, self.bytes_sent
+        numbers = {
+            "step": self.step,
+            "members": self.members,
+            "bytes_between_sites": sent,
+            "ratio": turns.plain_bytes / sent if sent and turns.plain_bytes else math.nan,
+            "waiting_seconds": turns.waiting.seconds(),
+            "disagreement": turns.disagreement.value(),
+            "skipped": self.skipped,
+        }
+        return SitesReport(numbers, turns.adaptation.settings(self._timetable.outer_steps))
 
     def synchronize(self) -> None:
         """Gives every rank the sites' mean weights and buffers. Call it on every rank.
@@ -179,7 +211,7 @@ class DiLoCo:
             arrived.update(peers.fetch(buffers, 0))
             return peers.gather(timetable.step)
 
-        self._membership.is_through(errand := self._membership.line.begin(finish), waits=True)
+        self._turns.is_through(errand := self._membership.line.begin(finish), waits=True)
         timetable.go_on_from(max(self._membership.result(errand)))
         for index, values in arrived.items():
             buffers[index].copy_(values)
@@ -226,11 +258,14 @@ class DiLoCo:
             self._together(lambda: None, waits=True)
 
     def _before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        # A step that has raised an error has left the optimizer adapted.
+        self._turns.adaptation.restore()
         self._site.check_is_not_wrapped_across_sites()
         self._get_ready()
         self._turns.rates.before_step(self.step)
         self._site.note_frozen(optimizer)
         self._site.weights.before_step()
+        self._turns.adaptation.apply(optimizer)
 
     def _after_step(self) -> None:
         timetable = self._timetable
@@ -279,7 +314,7 @@ class DiLoCo:
     def _advance_meeting(self, waits: bool) -> bool:
         while self._meeting:
             must_wait = waits or self._membership.steps_left <= 0
-            if self._awaited and not self._membership.is_through(self._awaited, must_wait):
+            if self._awaited and not self._turns.is_through(self._awaited, must_wait):
                 return False
             if (errand := next(self._meeting, None)) is None:
                 self._meeting = None

@@ -8,7 +8,7 @@ from ..._gradwire import codec_name
 from ..._rendezvous.roll import MOST_SITES
 
 USUAL_FRAGMENTS, USUAL_TIMEOUT = 6, 60
-USUAL_MOMENTUM, WARM_UP_PERIODS = 0.8, 20
+USUAL_RATE, USUAL_MOMENTUM, PLAIN_MOMENTUM, WARM_UP_PERIODS = 0.8, 0.7, 0.8, 20
 
 
 class Arguments(NamedTuple):
@@ -20,13 +20,17 @@ class Arguments(NamedTuple):
     delay: int
     outer_lr: float
     outer_momentum: float | None
+    is_plain: bool
+    """Who names a setting of the outer step has tuned it for the papers' step, and gets that."""
+    adapt_optimizer: bool
 
     def momentum_after(self, outer_steps: int) -> float:
         """The first changes of a run are far larger than later ones, and soon out of date. So
         the usual momentum rises from zero, and does not carry them on."""
         if self.outer_momentum is not None:
             return self.outer_momentum
-        return USUAL_MOMENTUM * min((outer_steps // self.fragments + 1) / WARM_UP_PERIODS, 1)
+        final = PLAIN_MOMENTUM if self.is_plain else USUAL_MOMENTUM
+        return final * min((outer_steps // self.fragments + 1) / WARM_UP_PERIODS, 1)
 
 
 def check_membership(rendezvous: object, group: object, timeout: object, least: object) -> None:
@@ -48,8 +52,9 @@ def checked(
     codec: str,
     fragments: int | None,
     delay: int | None,
-    rate: float,
+    rate: float | None,
     momentum: float | None,
+    adapts: bool,
 ) -> Arguments:
     if (every := whole_number(every, "every")) < 1:
         raise ValueError("every must be at least 1")
@@ -60,6 +65,9 @@ def checked(
         raise ValueError(f"fragments must be from 1 to every ({every}), not {count}")
     if (delay := whole_number(every // 3 if delay is None else delay, "delay")) >= every:
         raise ValueError(f"delay must be less than every ({every}), not {delay}")
+    if not isinstance(adapts, bool):
+        raise TypeError(f"adapt_optimizer must be True or False, not {adapts!r}")
+    is_plain, rate = rate is not None or momentum is not None, USUAL_RATE if rate is None else rate
     for name, value in ("outer_lr", rate), ("outer_momentum", 0 if momentum is None else momentum):
         if not isinstance(value, int | float):
             raise TypeError(f"{name} must be a number, not {type(value).__name__}")
@@ -67,4 +75,5 @@ def checked(
         raise ValueError(f"outer_lr must be positive and finite, not {rate}")
     if momentum is not None and not 0 <= momentum < 1:
         raise ValueError(f"outer_momentum must be at least 0 and less than 1, not {momentum}")
-    return Arguments(every, codec, count, delay, float(rate), momentum and float(momentum))
+    momentum = momentum and float(momentum)
+    return Arguments(every, codec, count, delay, float(rate), momentum, is_plain, adapts)

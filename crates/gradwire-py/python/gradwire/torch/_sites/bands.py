@@ -14,6 +14,8 @@ class Band(NamedTuple):
     number: int
     first_row: int
     shape: tuple[int, ...]
+    is_whole: bool = False
+    """Set for a matrix that may be flattened, which is never cut."""
 
     @property
     def size(self) -> int:
@@ -22,6 +24,11 @@ class Band(NamedTuple):
     @property
     def rows(self) -> slice:
         return slice(self.first_row, self.first_row + self.shape[0])
+
+    def inside(self, shape: Sequence[int]) -> "Band":
+        """What a shard of this shape has of the same band of a larger one."""
+        rows = min(max(shape[0] - self.first_row, 0), self.shape[0])
+        return self._replace(shape=(rows, *shape[1:]))
 
 
 def cut(bands: Sequence[Band], count: int) -> list[list[Band]]:
@@ -33,15 +40,16 @@ def cut(bands: Sequence[Band], count: int) -> list[list[Band]]:
         row_size = band.size // rows
         for index, part in enumerate(parts):
             end = min(max((total * (index + 1) // count - position) // row_size, start), rows)
+            if band.is_whole:
+                end = rows if 2 * end >= rows else 0
             # A sliver would travel exactly, so it stays with the rest of its tensor.
             if (rows - end) * row_size < EXACT_BELOW and end > start:
                 end = rows
             elif (end - start) * row_size < EXACT_BELOW:
                 continue
             if end > start:
-                part.append(
-                    Band(band.number, band.first_row + start, (end - start, *band.shape[1:]))
-                )
+                shape = end - start, *band.shape[1:]
+                part.append(band._replace(first_row=band.first_row + start, shape=shape))
             start = end
         position += band.size
     return parts

@@ -14,7 +14,7 @@ ATTRIBUTE = "_gradwire_clock"
 
 
 class Clock:
-    """Calls `before` ahead of each optimizer's step, and `tick` once all have stepped.
+    """Calls `before` and `after` around each optimizer's step, and `tick` once all have stepped.
 
     An optimizer has one clock, so a new clock stops the one that its optimizers had.
     """
@@ -23,16 +23,20 @@ class Clock:
         self,
         optimizers: list[Optimizer],
         before: Callable[[Optimizer], None],
+        after: Callable[[], None],
         tick: Callable[[], None],
         stopped: Callable[[], None],
     ) -> None:
-        self.optimizers, self.before, self.tick, self.stopped = optimizers, before, tick, stopped
+        self.optimizers, self.before, self.after = optimizers, before, after
+        self.tick, self.stopped = tick, stopped
         self.stepped: set[Optimizer] = set()
         self.calls, self.is_stepping, self.is_stopped = 0, False, False
         # A compiled step must run the hooks as they are, and not trace them.
         enter, leave = torch.compiler.disable(self.enter), torch.compiler.disable(self.leave)
         self.hooks = [each.register_step_pre_hook(enter) for each in optimizers]
         self.hooks += [each.register_step_post_hook(leave) for each in optimizers]
+        # A step that is interrupted runs no hook, and a checkpoint is likely to follow.
+        self.hooks += [each.register_state_dict_pre_hook(lambda _: after()) for each in optimizers]
         for each in optimizers:
             if hasattr(each, ATTRIBUTE):
                 getattr(each, ATTRIBUTE).stop()
@@ -41,6 +45,7 @@ class Clock:
 
     def stop(self) -> None:
         self.is_stopped = True
+        self.after()
         for hook in self.hooks:
             hook.remove()
         for each in self.optimizers:
@@ -57,6 +62,7 @@ class Clock:
         if not self.is_stepping:
             return
         self.is_stepping, self.calls = False, self.calls + 1
+        self.after()
         # An optimizer that steps again does not wait for one that is seldom or never used.
         is_repeated = optimizer in self.stepped
         self.stepped = {optimizer} if is_repeated else self.stepped | {optimizer}

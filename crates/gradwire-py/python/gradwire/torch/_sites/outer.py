@@ -3,13 +3,14 @@
 import itertools
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .bands import Band, cut, size_of
+from .flatten import flattened
 from .site import Site
 
 MOST_TIMES_THE_USUAL = 4
@@ -60,6 +61,26 @@ def share_of(everyone: Sequence[Effort], every: int) -> float:
     return min(most / steps, 1) if steps else 1
 
 
+def views_of(bands: Sequence[Band], flat: Tensor) -> Iterator[tuple[Band, Tensor]]:
+    ends = itertools.accumulate(band.size for band in bands)
+    for band, end in zip(bands, ends, strict=True):
+        yield band, flat[end - band.size : end].view(band.shape)
+
+
+def lengthen(
+    site: Site, bands: Sequence[Band], flat: Tensor, gain_of: Callable[[int], float | None]
+) -> None:
+    """Flattens the changes in `flat` whose tensors have a gain, and multiplies them by it."""
+    found = [(b.number, view, g) for b, view in views_of(bands, flat) if (g := gain_of(b.number))]
+    changes, layouts = [view for _, view, _ in found], [site.layouts[each[0]] for each in found]
+    # A loop that masks or clamps a matrix takes back all of an outer step that goes against it.
+    # If the next step were longer than what was taken back, the two would swing ever wider.
+    is_free = site.weights.calm >= site.weights.habit
+    for place, even in flattened(changes, layouts):
+        number, change, gain = found[place]
+        torch.where(is_free[number], even * gain, change, out=change)
+
+
 class Fragment:
     """The bands that take their outer step together.
 
@@ -80,10 +101,8 @@ class Fragment:
 
     def _beside(self, flat: Tensor) -> Iterator[tuple[Band, Tensor, Tensor]]:
         """Each band, with its weights and its part of `flat`."""
-        ends = itertools.accumulate(band.size for band in self.bands)
-        for band, end in zip(self.bands, ends, strict=True):
-            weights = torch.atleast_1d(self.site.tensor(band.number))[band.rows]
-            yield band, weights, flat[end - band.size : end].view(band.shape)
+        for band, view in views_of(self.bands, flat):
+            yield band, torch.atleast_1d(self.site.tensor(band.number))[band.rows], view
 
     def write(self, flat: Tensor) -> None:
         for band, old, new in self._beside(flat):
@@ -111,7 +130,8 @@ class Fragment:
         else:
             stepped = mean * step.share if step.share < 1 else mean
             gathered = (momentum + stepped).mul_(step.momentum)
-            moved = anchor.sub(gathered + stepped, alpha=step.rate)
+            # With `alpha`, some devices would round once and others twice.
+            moved = anchor - (gathered + stepped).mul_(step.rate)
             if step.share < 1:
                 moved -= mean - stepped
             # The site keeps what it has learned while the change was under way.
@@ -127,17 +147,22 @@ class Outer:
     """The anchor and the momentum are two flat tensors, whose order does not depend on the number
     of fragments. So a saved state also loads with other arguments."""
 
-    def __init__(self, site: Site, count: int, offload: bool) -> None:
+    def __init__(self, site: Site, count: int, offload: bool, flattens: bool) -> None:
         self.site, self.is_offloaded = site, offload and site.device.type != "cpu"
-        bands = [Band(index, 0, tuple(site.tensor(index).shape) or (1,)) for index in site.trained]
-        sizes, device = [band.size for band in bands], "cpu" if offload else site.device
+        shapes = [tuple(site.tensor(index).shape) or (1,) for index in site.trained]
+        sizes, device = list(map(math.prod, shapes)), "cpu" if offload else site.device
         self.anchor, self.momentum = (
             torch.zeros(sum(sizes), dtype=site.wide, device=device, pin_memory=self.is_offloaded)
             for _ in range(2)
         )
         self.anchors, self.momenta = self.anchor.split(sizes), self.momentum.split(sizes)
         """The part of each tensor."""
-        parts = cut(bands, count)
+        # All ranks of a site must flatten a matrix at one step, so they cut as if shards were even.
+        bands = [
+            Band(index, 0, site.layouts[index].largest, flattens and site.is_matrix[index])
+            for index in site.trained
+        ]
+        parts = [[band.inside(shapes[band.number]) for band in part] for part in cut(bands, count)]
         sizes = [size_of(part) for part in parts]
         each = zip(parts, self.anchor.split(sizes), self.momentum.split(sizes), strict=True)
         self.fragments = [Fragment(site, *own) for own in each]

@@ -11,13 +11,15 @@ from torch.futures import Future
 from torch.nn.functional import pad
 
 from .._saved.sites import Saved
+from .adaptation import Adaptation
 from .arguments import Arguments
 from .averaging import Averaging, numbers_in
-from .bands import cut, size_of
+from .bands import Band, cut, size_of
 from .line import Errand, gather_numbers
 from .membership import Membership
-from .outer import Effort, Fragment, Outer, Step, factor_of, share_of
+from .outer import Effort, Fragment, Outer, Step, factor_of, lengthen, share_of
 from .reading import Reading
+from .report import Disagreement, Waiting
 from .site import Site
 from .timetable import Timetable
 
@@ -75,7 +77,8 @@ class Turns:
     ) -> None:
         self.site, self.arguments = site, arguments
         self.timetable, self.rates, self.membership = timetable, timetable.rates, membership
-        self.outer = Outer(site, arguments.fragments, offload)
+        self.outer = Outer(site, arguments.fragments, offload, flattens=not arguments.is_plain)
+        self.adaptation = Adaptation(site, arguments, lambda: membership.members)
         self.averaging = Averaging(site, self.outer.anchors, self.outer.momenta)
         self.parts: list[Fragment | Averaging] = [*self.outer.fragments, self.averaging]
         self._averaged = 0
@@ -83,6 +86,9 @@ class Turns:
         self.loaded: list[Parcel] = []
         """What was under way in a saved state."""
         self.skips: list[Reading] = []
+        self.waiting, self.disagreement = Waiting(site.device), Disagreement()
+        self.plain_bytes = 0.0
+        """What an exact all-reduce in every step would have sent in the place of the parcels."""
 
     def has_work(self, horizon: int) -> bool:
         return self._is_called(horizon) or self._is_due()
@@ -179,15 +185,20 @@ class Turns:
         averaging.choose()
         self.timetable.resume(saved.step, saved.missed)
         self.timetable.outer_steps, self.timetable.skipped = saved.outer_steps, saved.skipped
-        every = self.arguments.every
         self.skips = [Reading(torch.tensor(saved.unreported, device="cpu"))]
-        # With other fragments, a change that was under way stays in the weights until its turn.
-        by_place = {(part.start, size_of(part.bands)): part for part in self.parts}
         self.loaded = [
-            Parcel(by_place[start, len(sent)], sent.to(site.device, site.wide), due, every)
+            Parcel(part, sent.to(site.device, site.wide), due, self.arguments.every)
             for start, due, sent in saved.unmerged
-            if (start, len(sent)) in by_place
+            if (part := self._part_at(start, len(sent), due))
         ]
+
+    def _part_at(self, start: int, size: int, due: int) -> Fragment | Averaging | None:
+        """With other fragments, a change that was under way stays in the weights until its turn."""
+        own, pairs = self.arguments, zip(self.parts, self.timetable.phases, strict=True)
+        found = [pair for pair in pairs if (pair[0].start, size_of(pair[0].bands)) == (start, size)]
+        # Empty fragments differ only in the step of their turn.
+        found.sort(key=lambda pair: (due - own.delay - pair[1]) % own.every)
+        return found[0][0] if found else None
 
     def parcels(self) -> list[Parcel]:
         return self.loaded + [each.parcel for each in self.under_way]
@@ -223,6 +234,9 @@ class Turns:
             bands = shares.pop() if replicas.rank() < len(shares) else []
             first = sum(map(size_of, shares))
         share = values[first:][: size_of(bands)].clone()
+        if isinstance(part, Fragment):
+            self._prepare(parcel, bands, share)
+        bands = [band for band in bands if band.size]
         norm, is_training = Reading(share.norm()), parcel.due is not None
         step = self.timetable.outer_steps + sum(
             isinstance(e.part, Fragment) for e in self.parcels()
@@ -243,14 +257,26 @@ class Turns:
 
         self.under_way.append(Posted(parcel, line.begin(exchange), share, first, self.rates.own()))
 
+    def _prepare(self, parcel: Parcel, bands: list[Band], share: Tensor) -> None:
+        site = self.site
+        size = sum(band.size * site.tensor(band.number).itemsize for band in bands)
+        self.plain_bytes += parcel.steps * size * 2 * (1 - 1 / max(self.membership.members, 1))
+        # `synchronize` wants the plain mean, and a change that has missed turns is long enough.
+        if parcel.due is not None and parcel.steps <= 2 * self.arguments.every:
+            lengthen(site, bands, share, self.adaptation.gain)
+
     def merge_all(self) -> None:
         while self.under_way:
             self._merge_oldest()
 
     def _merge_oldest(self, waits: bool = True) -> bool:
-        if is_through := self.membership.is_through(self.under_way[0].errand, waits):
+        if is_through := self.is_through(self.under_way[0].errand, waits):
             self._merge(self.under_way.popleft())
         return is_through
+
+    def is_through(self, errand: Errand, waits: bool) -> bool:
+        with self.waiting():
+            return self.membership.is_through(errand, waits)
 
     def _merge(self, posted: Posted) -> None:
         (part, sent, *_), errand, mean, first, rates = posted
@@ -259,12 +285,15 @@ class Turns:
         self._averaged = self._averaged + 1 if are_all_here else 0
         self.timetable.merged += 1
         self.rates.hear([each.rates for each in notes], rates)
+        efforts = [each.effort for each in notes]
+        if isinstance(part, Fragment) and not are_all_here:
+            self.disagreement.note(part, mean, [e.norm * factor_of(e, efforts) for e in efforts])
         if self.site.replicas is not None:
             mean = self.site.total(pad(mean, (first, len(sent) - first - len(mean))))
         if isinstance(part, Averaging):
             return part.merge(mean, sent)
         # Sites agree on the count of outer steps, but not on the step once one of them has stopped.
-        share = share_of([each.effort for each in notes], own.every)
+        share = share_of(efforts, own.every)
         step = Step(own.outer_lr, own.momentum_after(self.timetable.outer_steps), share)
         self.skips.append(Reading(part.merge(mean, sent, None if are_all_here else step)))
         self.timetable.outer_steps += 1

@@ -1,0 +1,126 @@
+"""Fits an optimizer that was tuned for DDP to a site's share of the batch.
+
+Adam and Muon take steps of one length whatever the noise, so with a smaller batch more of each
+step is noise. A site therefore takes shorter steps, and the outer step makes up for that once the
+sites' noise has cancelled. `scripts/training/study.py` measures the result.
+"""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from .._families import is_plain_adam
+from .._training import steppers
+from .arguments import Arguments
+from .site import Site
+
+GAINS = {"adam": 2.0, "muon": 1.25}
+"""How much further a flattened change goes, if the site's rate is DDP's. Flattening shortens Adam's
+changes more than Muon's, which are nearly flat already."""
+
+
+class Adaptation:
+    """The optimizer's settings are changed only while it steps. So schedulers and checkpoints see
+    the user's own, and nothing can be applied twice."""
+
+    def __init__(self, site: Site, own: Arguments, members: Callable[[], int]) -> None:
+        self.site, self.own, self.members = site, own, members
+        self.kinds: dict[Tensor, str] = {}
+        """The parameters that Adam or Muon steps. No other optimizer is touched."""
+        for optimizer in [] if own.is_plain else site.optimizers:
+            kinds = {parameter: stepper.kind for parameter, stepper in steppers(optimizer)}
+            for group in optimizer.param_groups:
+                known = {"muon", "adam"} if is_plain_adam(group) else {"muon"}
+                self.kinds |= {p: kinds[p] for p in group["params"] if kinds[p] in known}
+        self._changed: list[tuple[dict[str, Any], str, Any, Any]] = []
+        """During a step: each group and key, the user's value, and that which is in its place."""
+        self._shown_for = 1
+
+    @property
+    def sites(self) -> int:
+        return max(self.members() // self.site.ranks_in_group, 1)
+
+    def gain(self, number: int) -> float | None:
+        """That of a trained parameter's change, unless it is not flattened."""
+        kind = self.site.is_matrix[number] and self.kinds.get(self.site.parameters[number])
+        sites = self.sites if self.own.adapt_optimizer else 1
+        return GAINS[kind] * math.sqrt(sites) if kind else None
+
+    def _changes(self, group: dict[str, Any]) -> dict[str, Any]:
+        """The settings that a group of parameters has while it steps."""
+        if not self.kinds or self.sites == 1 or not self.own.adapt_optimizer:
+            return {}
+        if not (kind := next((self.kinds[p] for p in group["params"] if p in self.kinds), None)):
+            return {}
+        changes = {"lr": group["lr"] / math.sqrt(self.sites)}
+        if kind == "adam":
+            # The outer momentum remembers the past, so the first moment may forget it twice as
+            # fast. The second stays an average over as many samples as DDP's.
+            first, second, *others = group["betas"]
+            changes["betas"] = first**2, second ** (1 / self.sites), *others
+        return changes
+
+    def apply(self, optimizer: Optimizer) -> None:
+        if self.sites != self._shown_for and not any(each.rank() for each in self.site.groups):
+            self._shown_for = self.sites
+            if described := "; ".join(dict.fromkeys(self._described().values())):
+                logging.getLogger("gradwire").warning(
+                    f"gradwire: on {self.sites} sites, the optimizer steps with {described}. "
+                    "DiLoCo(adapt_optimizer=False) turns this off"
+                )
+        # Groups may share a tensor, so nothing is set until all has been read.
+        self._changed = [
+            (group, key, _copy(group[key]), _copy(value))
+            for group in optimizer.param_groups
+            for key, value in self._changes(group).items()
+        ]
+        for group, key, _, value in self._changed:
+            group[key] = _set(group[key], value)
+
+    def restore(self) -> None:
+        while self._changed:
+            group, key, users, ours = self._changed.pop()
+            # The step's closure may have set a new number, which stands.
+            if not isinstance(group[key], float) or group[key] == ours:
+                group[key] = _set(group[key], users)
+
+    def settings(self, outer_steps: int) -> dict[str, str]:
+        own, site = self.own, self.site
+        momentum = own.momentum_after(outer_steps)
+        chosen = {
+            "period": f"{own.every} steps, in {own.fragments} fragments with {own.delay} to travel",
+            "codec": own.codec,
+            "outer step": f"rate {own.outer_lr:.3g}, momentum {momentum:.3g}",
+        }
+        gains = Counter(filter(None, map(self.gain, site.trained)))
+        if texts := [f"{n} of {len(site.trained)} tensors by {g:.3g}" for g, n in gains.items()]:
+            chosen["flattened and scaled"] = ", ".join(texts)
+        return chosen | self._described()
+
+    def _described(self) -> dict[str, str]:
+        """What changes in each group of parameters."""
+        texts = {}
+        for index, changes in enumerate(map(self._changes, self.site.param_groups())):
+            if changes:
+                betas = " and ".join(f"{float(each):.4g}" for each in changes.get("betas", ()))
+                rate = f"lr times {self.sites**-0.5:.3g}"
+                texts[f"group {index}"] = f"{rate}, betas {betas}" if betas else rate
+        return texts
+
+
+def _copy(setting: Any) -> Any:
+    if isinstance(setting, tuple | list):
+        return type(setting)(map(_copy, setting))
+    return setting.clone() if isinstance(setting, Tensor) else setting
+
+
+def _set(old: Any, new: Any) -> Any:
+    """A compiled step knows a setting that is a tensor by its address, so that stays."""
+    if isinstance(old, tuple | list):
+        return type(old)(map(_set, old, new))
+    return old.copy_(new) if isinstance(old, Tensor) else new
