@@ -55,6 +55,8 @@ class Call(NamedTuple):
     """How separate tensors are copied into the buffer."""
     root: int = 0
     """The rank whose values a broadcast sends."""
+    any_device: bool = False
+    """Whether some ranks may have their tensors on a CPU and others on a GPU."""
 
 
 class Flat:

@@ -18,6 +18,8 @@ from .transport.route import Route
 class Plan:
     def __init__(self, key: Hashable, link: Link, call: Call, policy: Policy, flat: bool) -> None:
         self.key, self.link, self.call = key, link, call
+        if call.any_device:
+            link.allow_any_device()
         self.policy, self.flat = call.policy or policy, flat
         self.recipe = self._recipe(self.policy, call.entries)
         self.hosts: list[int] = []

@@ -35,9 +35,8 @@ class Peers:
         """Starts to average tensors that lie back to back. `step` picks the random signs."""
         entries = tuple(Entry(shape, key) for key, shape in enumerate(shapes))
         self.channel.progress.step = step
-        call = Call(
-            "all_reduce", flat.dtype, entries, policy=Policy(codec, exact_below=EXACT_BELOW)
-        )
+        policy = Policy(codec, exact_below=EXACT_BELOW)
+        call = Call("all_reduce", flat.dtype, entries, policy=policy, any_device=True)
         arrival = self.channel.call(call, "outer step", flat, flat, in_background=True)
         assert arrival is not None
         return arrival

@@ -26,6 +26,8 @@ from .link import Job, Letters, Link
 FIRST_TAG, TAGS = 0x6777_0000, 2**16
 MOST_THREADS = 8
 THREAD_NAME = "gradwire"
+# Small messages let one chunk be coded while others travel.
+CPU_PACE, GPU_PACE = Pace(8, message_len=2**18), Pace(8, chunk_len=2**22)
 
 
 class Crew:
@@ -110,8 +112,11 @@ class GlooLink(Link):
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         super().__init__(group, device)
         self.crew, self.sends_from = _crews.setdefault(group, Crew()), torch.device("cpu")
-        # Small messages let one chunk be coded while others travel.
-        self.pace = Pace(8, chunk_len=2**22) if self.on_gpu else Pace(8, message_len=2**18)
+        self.pace = GPU_PACE if self.on_gpu else CPU_PACE
+
+    def allow_any_device(self) -> None:
+        super().allow_any_device()
+        self.pace = GPU_PACE
 
     def next_turn(self) -> int:
         return next(self.crew.turns)

@@ -72,6 +72,7 @@ class Link(ABC):
 
     runs_side_by_side: bool
     pace: Pace
+    any_device = False
     side: torch.cuda.Stream | None = None
     """The stream on which all jobs are queued, if there is one."""
 
@@ -90,6 +91,10 @@ class Link(ABC):
     @abstractmethod
     def post(self, sends: Letters, receives: Letters) -> list[dist.Work]: ...
 
+    def allow_any_device(self) -> None:
+        """From now on, messages are cut alike whichever device a rank has."""
+        self.any_device = True
+
     def next_turn(self) -> int:
         """Numbers a job alike on all ranks, for a link that must tell jobs' messages apart."""
         return 0
@@ -100,7 +105,7 @@ class Link(ABC):
 
     def poll(self, recipe: Recipe, when: tuple[int, int], facts: Mapping[str, int]) -> Poll:
         """Starts to check that all ranks have this recipe, seed and step, and these facts."""
-        facts = {**facts, "whether the tensors are on a GPU": self.on_gpu}
+        facts = {**facts, "whether the tensors are on a GPU": self.on_gpu or self.any_device}
         vote = Vote(recipe, self.pace, when, list(facts.items()))
         is_ready, wait = self._gather(vote.message)
         return Poll(is_ready, lambda: vote.count(wait()))
