@@ -3,6 +3,7 @@
 import pytest
 import torch
 from gradwire.torch import State, all_reduce
+from gradwire.torch._state import channel_of
 from ranks import DEVICE
 from support import (
     SHAPES,
@@ -316,6 +317,20 @@ def test_a_compiled_optimizer_step_is_heard_of():
         backward(model, gradients(number, shapes=MATRICES))
         step()
     assert state.report().settings["weights.0"] == "rot8"
+
+
+@pytest.mark.ranks
+@pytest.mark.parametrize("kind", [optim.Muon, optim.Adagrad])
+def test_a_graph_is_not_captured_before_the_ranks_have_agreed_on_the_optimizer(kind):
+    probe, state = Probe(MATRICES).to(DEVICE), State()
+    backward(wrap(probe, state), gradients(0, shapes=MATRICES))
+    kind(probe.parameters()).step()
+    channel = channel_of(state)
+    plan = next(iter(channel._plans.values()))
+    # Gloo only stands in for NCCL here, since the capture is refused before it sends anything.
+    plan.link.runs_side_by_side = False
+    with pytest.raises(RuntimeError, match="before the ranks have chosen their optimizer's codec"):
+        channel._begin_capture(plan)
 
 
 @pytest.mark.ranks

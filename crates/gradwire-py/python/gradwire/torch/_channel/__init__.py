@@ -266,6 +266,12 @@ class Channel:
                 "the host; pass error_feedback=False with a rot codec, or give `gradwire run` "
                 "`--codec rot8`"
             )
+        if plan.link.ranks > 1 and not self.settings.policy.codec and self.choices.heard():
+            raise RuntimeError(
+                "this step is captured before the ranks have chosen their optimizer's codec, so "
+                "every replay would have too few bits; pass codec='rot8', or give `gradwire run` "
+                "`--codec rot8`"
+            )
         is_known = self._replays and self._replays.device == plan.link.device
         if not self._replays or not is_known or not (plan.hosts or plan.link.ranks == 1):
             raise RuntimeError(NOT_WARMED_UP)
