@@ -34,7 +34,8 @@ def slowest(seconds: float) -> float:
 def stand_in(mbit: int) -> torch.nn.Module:
     """It has 123 million parameters at 200 Mbit/s, about as many as GPT-2. They are a table, since
     a CPU would take longer to flatten matrices than a GPU takes for the period."""
-    return torch.nn.Embedding.from_pretrained(torch.zeros(600 * mbit, 1024), freeze=False)
+    torch.nn.init.zeros_((table := torch.nn.Embedding(600 * mbit, 1024)).weight)
+    return table
 
 
 class Trainer:

@@ -137,6 +137,15 @@ def test_another_optimizer_or_a_named_outer_setting_gets_the_plain_step():
             assert_error(step, 0.8 * (1 + momentum) * change, below=1e-10)
 
 
+@on_ranks
+def test_synchronize_under_adam_gives_the_plain_mean():
+    model, optimizer, sites = job(Net(), every=30, codec="exact")
+    train(model, optimizer, range(3))
+    dist.all_reduce(total := weights(model))
+    sites.synchronize()
+    torch.testing.assert_close(weights(model), total / 3)
+
+
 def settings_in(group):
     found = {key: group[key] for key in ("lr", "betas", "momentum") if key in group}
     return {key: torch.tensor(value, dtype=torch.float64).tolist() for key, value in found.items()}
@@ -223,14 +232,15 @@ def test_the_change_of_the_optimizer_is_logged_once():
 
 @on_ranks
 def test_a_mask_in_every_step_does_not_make_the_outer_steps_swing():
-    model, optimizer, sites = job(Net(), every=2, delay=0, fragments=1)
-    matrix = model.layers[0].weight
+    model, optimizer, sites = job(Net(), every=4, delay=0, fragments=1)
+    matrix, sent = model.layers[0].weight, []
     mask = noise(matrix.shape, 0) > 0
-    for step in range(80):
+    for step in range(160):
         train(model, optimizer, [step])
-        left = matrix.detach()[~mask].abs().max()
         matrix.data.mul_(mask)
-    assert sites.skipped == 0 and left < 0.1
+        sent.append(sites.bytes_sent)
+    # A swing that has grown is taken for an edit, and the matrix then travels exactly.
+    assert (sent[-1] - sent[39]) / 30 < weights(model).nbytes / 4
 
 
 @on_ranks

@@ -63,11 +63,12 @@ def flattened(changes: Sequence[Tensor], layouts: Sequence[Layout]) -> Iterator[
         count = max(BATCH_VALUES // math.prod(largest) // ranks, 1) * ranks
         for batch in (places[at : at + count] for at in range(0, len(places), count)):
             stack = changes[0].new_zeros(len(batch), *largest, dtype=_working_type(changes[0]))
-            corners = [(row, *map(slice, changes[each].shape)) for row, each in enumerate(batch)]
-            for place, corner in zip(batch, corners, strict=True):
-                stack[corner] = changes[place]
+            corners = [tuple(map(slice, changes[place].shape)) for place in batch]
+            for padded, corner, place in zip(stack, corners, batch, strict=True):
+                padded[corner] = changes[place]
             stack = _between_shards(stack, splits)
-            yield from zip(batch, (stack[corner] for corner in corners), strict=True)
+            for padded, corner, place in zip(stack, corners, batch, strict=True):
+                yield place, padded[corner]
 
 
 def _working_type(change: Tensor) -> torch.dtype:
@@ -98,7 +99,7 @@ def _whole(matrices: Tensor) -> Tensor:
         return _whole(matrices.mT).mT
     tiny, (a, b, c) = torch.finfo(torch.float32).tiny, POLYNOMIAL
     norms = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
-    unit = matrices / norms.where(norms > math.sqrt(tiny), 1)
+    unit: Tensor = matrices / norms.where(norms > math.sqrt(tiny), 1)
     with torch.autocast(matrices.device.type, enabled=False):
         for _ in range(ITERATIONS):
             gram = unit @ unit.mT

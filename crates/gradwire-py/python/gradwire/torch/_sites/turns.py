@@ -17,7 +17,7 @@ from .averaging import Averaging, numbers_in
 from .bands import Band, cut, size_of
 from .line import Errand, gather_numbers
 from .membership import Membership
-from .outer import Effort, Fragment, Outer, Step, factor_of, lengthen, share_of
+from .outer import MOST_PERIODS, Effort, Fragment, Outer, Step, factor_of, lengthen, share_of
 from .reading import Reading
 from .report import Disagreement, Waiting
 from .site import Site
@@ -261,8 +261,8 @@ class Turns:
         site = self.site
         size = sum(band.size * site.tensor(band.number).itemsize for band in bands)
         self.plain_bytes += parcel.steps * size * 2 * (1 - 1 / max(self.membership.members, 1))
-        # `synchronize` wants the plain mean, and a change that has missed turns is long enough.
-        if parcel.due is not None and parcel.steps <= 2 * self.arguments.every:
+        # `synchronize` only averages, and so does an outer step for part of a very long change.
+        if parcel.due is not None and parcel.steps <= MOST_PERIODS * self.arguments.every:
             lengthen(site, bands, share, self.adaptation.gain)
 
     def merge_all(self) -> None:
