@@ -58,6 +58,14 @@ class Report(dict[str, float]):
         return "\n".join(f"{name:{width}}  {value}" for name, value in rows)
 
 
+def report_of(numbers: Mapping[str, float], settings: dict[str, str]) -> Report:
+    """A report without samples, whose table ends with its settings."""
+    result = Report(numbers)
+    result.settings, result.worst = settings, ""
+    result._notes, result._leftovers = list(settings.items()), list
+    return result
+
+
 def report(
     progress: Progress,
     gauges: Sequence[Gauge],

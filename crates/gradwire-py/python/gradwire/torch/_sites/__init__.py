@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from .._channel.report import Report
+from .._channel.report import Report, report_of
 from .._private_torch import local, persistent_buffers
 from .._saved import sites as saved_form
 from .._training import Optimizers
@@ -23,7 +23,6 @@ from .line import Errand, Parted
 from .membership import Meeting, Membership, group_of
 from .peers import Peers, checksum
 from .rates import Rates
-from .report import SitesReport
 from .site import Site, ranks_of
 from .timetable import Timetable
 from .turns import Turns
@@ -174,7 +173,7 @@ class DiLoCo:
             "disagreement": turns.disagreement.value(),
             "skipped": self.skipped,
         }
-        return SitesReport(numbers, turns.adaptation.settings(self._timetable.outer_steps))
+        return report_of(numbers, turns.adaptation.settings(self._timetable.outer_steps))
 
     def synchronize(self) -> None:
         """Gives every rank the sites' mean weights and buffers. Call it on every rank.

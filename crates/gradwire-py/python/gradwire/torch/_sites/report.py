@@ -1,23 +1,15 @@
-"""What `DiLoCo.report` tells."""
+"""Measures what `DiLoCo.report` tells."""
 
 import contextlib
 import math
 import time
 from collections import deque
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator
 
 import torch
 from torch import Tensor
 
-from .._channel.report import Report
 from .reading import Reading
-
-
-class SitesReport(Report):
-    def __init__(self, numbers: Mapping[str, float], settings: dict[str, str]) -> None:
-        super().__init__(numbers)
-        self.settings, self.worst = settings, ""
-        self._notes, self._leftovers = list(settings.items()), list
 
 
 class Waiting:
