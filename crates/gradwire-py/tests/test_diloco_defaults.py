@@ -1,6 +1,7 @@
 """What DiLoCo chooses by itself: the optimizer's settings, and flattened changes."""
 
 import logging
+import math
 import time
 from unittest import mock
 
@@ -21,6 +22,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 on_ranks = pytest.mark.ranks
 ON_THREE_SITES = {"lr": 0.01 / 3**0.5, "betas": (0.81, 0.999 ** (1 / 3))}
 USERS = {"lr": 0.01, "betas": (0.9, 0.999)}
+FIRST_STEP = 0.8 * (1 + 0.7 / 20)
 
 
 def with_spectrum(rows, columns, seed=0):
@@ -117,13 +119,19 @@ def outer_step_of(make, **settings):
 @on_ranks
 @pytest.mark.parametrize(("adapts", "gain"), [(True, 2 * 3**0.5), (False, 2)])
 def test_under_adam_matrices_and_convolutions_go_flat_and_further_but_not_tables(adapts, gain):
-    usual = 0.8 * (1 + 0.7 / 20)
     for name, (change, step) in outer_step_of(torch.optim.AdamW, adapt_optimizer=adapts).items():
         if name in ("linear.weight", "convolution.weight"):
             _, flat = with_spectrum(len(change), change[0].numel())
-            assert_error(step.flatten(1), usual * gain * flat, below=0.05)
+            assert_error(step.flatten(1), FIRST_STEP * gain * flat, below=0.05)
         else:
-            assert_error(step, usual * change, below=1e-10)
+            assert_error(step, FIRST_STEP * change, below=1e-10)
+
+
+@on_ranks
+def test_under_muon_a_change_goes_further_and_keeps_its_shape():
+    steps = outer_step_of(lambda all: torch.optim.Muon([p for p in all if p.dim() == 2]))
+    change, step = steps["linear.weight"]
+    assert_error(step, FIRST_STEP * 0.75 * 3**0.5 * change, below=1e-10)
 
 
 @on_ranks
@@ -186,11 +194,49 @@ def test_muon_is_adapted_and_sgd_is_not():
     matrices, vectors = ([p for p in model.parameters() if p.dim() == n] for n in (2, 1))
     muon, sgd = torch.optim.Muon(matrices, 0.01), torch.optim.SGD(vectors, 0.01, momentum=0.9)
     sites = DiLoCo(model, [muon, sgd])
-    assert sites.report().settings["flattened and scaled"] == "2 of 4 tensors by 2.17"
+    assert sites.report().settings["scaled"] == "2 of 4 tensors by 1.3"
     model(batch(0)).backward()
     adapted = {"lr": ON_THREE_SITES["lr"], "momentum": 0.95}
     assert_steps_with(muon, adapted, {"lr": 0.01, "momentum": 0.95})
     assert_steps_with(sgd, *[{"lr": 0.01, "momentum": 0.9}] * 2)
+
+
+@on_ranks
+@pytest.mark.parametrize("make", [torch.optim.AdamW, torch.optim.Muon])
+def test_a_matrix_decays_as_fast_as_under_ddp(make):
+    model = nn.Linear(96, 64, bias=False, device=DEVICE)
+    optimizer = make([nn.init.orthogonal_(model.weight)], 1e-3, weight_decay=0.5)
+    DiLoCo(model, optimizer, every=3, codec="exact")
+    model.weight.grad, sizes = torch.zeros_like(model.weight), []
+    for _ in range(240):
+        optimizer.step()
+        sizes.append(float(model.weight.detach().norm()))
+    assert math.log(sizes[119] / sizes[239]) == pytest.approx(120 * 1e-3 * 0.5, rel=0.05)
+    assert optimizer.param_groups[0]["weight_decay"] == 0.5
+
+
+@on_ranks
+def test_a_decay_that_is_part_of_the_gradient_stays():
+    optimizer = torch.optim.Adam((model := Net()).parameters(), weight_decay=0.5)
+    DiLoCo(model, optimizer)
+    assert optimizer.step(lambda: optimizer.param_groups[0]["weight_decay"]) == 0.5
+
+
+@on_ranks
+def test_a_model_that_converges_within_a_period_does_not_swing():
+    def furthest_with(**settings):
+        model, best = nn.Linear(128, 64, bias=False, device=DEVICE), noise((64, 128), 0) / 10
+        optimizer, distances = torch.optim.Adam([nn.init.zeros_(model.weight)], 1e-2), []
+        DiLoCo(model, optimizer, **settings)
+        for step in range(900):
+            offset = model.weight.detach() - best
+            model.weight.grad = offset + noise(best.shape, 1, step, dist.get_rank()) / 100
+            optimizer.step()
+            distances.append(float(offset.norm()))
+        return max(distances[600:])
+
+    ours, plain = furthest_with(), furthest_with(outer_lr=0.8)
+    assert ours < plain, (ours, plain)
 
 
 @on_ranks

@@ -15,13 +15,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._families import is_plain_adam
-from .._training import steppers
-from .arguments import Arguments
+from .._training import steppers, told
+from .arguments import USUAL_MOMENTUM, USUAL_RATE, Arguments
+from .flatten import is_matrix
 from .site import Site
 
-GAINS = {"adam": 2.0, "muon": 1.25}
-"""How much further a flattened change goes, if the site's rate is DDP's. Flattening shortens Adam's
-changes more than Muon's, which are nearly flat already."""
+GAINS = {"adam": 2.0, "muon": 0.75}
+"""How much further a matrix's change goes, before the factor that makes up for the lower rate. Only
+Adam's is flattened, which shortens it. Muon's steps are flat already, so flattening would lengthen
+the very directions in which a site has stopped because it had gone far enough."""
 
 
 class Adaptation:
@@ -37,6 +39,12 @@ class Adaptation:
             for group in optimizer.param_groups:
                 known = {"muon", "adam"} if is_plain_adam(group) else {"muon"}
                 self.kinds |= {p: kinds[p] for p in group["params"] if kinds[p] in known}
+        self._matrices = {
+            number: self.kinds[p]
+            for number, p in enumerate(site.parameters)
+            if p in self.kinds and is_matrix(p) and not told.is_table(p)
+        }
+        self.flattened = {number for number, kind in self._matrices.items() if kind == "adam"}
         self._changed: list[tuple[dict[str, Any], str, Any, Any]] = []
         """During a step: each group and key, the user's value, and that which is in its place."""
         self._shown_for = 1
@@ -46,10 +54,12 @@ class Adaptation:
         return max(self.members() // self.site.ranks_in_group, 1)
 
     def gain(self, number: int) -> float | None:
-        """That of a trained parameter's change, unless it is not flattened."""
-        kind = self.site.is_matrix[number] and self.kinds.get(self.site.parameters[number])
-        sites = self.sites if self.own.adapt_optimizer else 1
-        return GAINS[kind] * math.sqrt(sites) if kind else None
+        """That of a trained parameter's change, unless it is sent as it is."""
+        return self._gain_under(self._matrices[number]) if number in self._matrices else None
+
+    def _gain_under(self, kind: str) -> float | None:
+        gain = GAINS[kind] * math.sqrt(self.sites if self.own.adapt_optimizer else 1)
+        return gain if gain > 1 else None
 
     def _changes(self, group: dict[str, Any]) -> dict[str, Any]:
         """The settings that a group of parameters has while it steps."""
@@ -58,6 +68,10 @@ class Adaptation:
         if not (kind := next((self.kinds[p] for p in group["params"] if p in self.kinds), None)):
             return {}
         changes = {"lr": group["lr"] / math.sqrt(self.sites)}
+        # The outer step repeats a decay like any other change. One that is a part of the gradient
+        # is balanced against the loss, and stays.
+        if group.get("weight_decay") and group.get("decoupled_weight_decay", True):
+            changes["weight_decay"] = group["weight_decay"] * _share_of_decay(kind)
         if kind == "adam":
             # The outer momentum remembers the past, so the first moment may forget it twice as
             # fast. The second stays an average over as many samples as DDP's.
@@ -97,20 +111,29 @@ class Adaptation:
             "codec": own.codec,
             "outer step": f"rate {own.outer_lr:.3g}, momentum {momentum:.3g}",
         }
-        gains = Counter(filter(None, map(self.gain, site.trained)))
-        if texts := [f"{n} of {len(site.trained)} tensors by {g:.3g}" for g, n in gains.items()]:
-            chosen["flattened and scaled"] = ", ".join(texts)
+        for kind, count in Counter(self._matrices.values()).items():
+            if gain := self._gain_under(kind):
+                name = "flattened and scaled" if kind == "adam" else "scaled"
+                chosen[name] = f"{count} of {len(site.trained)} tensors by {gain:.3g}"
         return chosen | self._described()
 
     def _described(self) -> dict[str, str]:
         """What changes in each group of parameters."""
         texts = {}
         for index, changes in enumerate(map(self._changes, self.site.param_groups())):
+            parts = [f"lr times {self.sites**-0.5:.3g}"]
+            if "weight_decay" in changes:
+                parts.append(f"weight_decay {float(changes['weight_decay']):.3g}")
+            if "betas" in changes:
+                parts.append("betas " + " and ".join(f"{float(b):.4g}" for b in changes["betas"]))
             if changes:
-                betas = " and ".join(f"{float(each):.4g}" for each in changes.get("betas", ()))
-                rate = f"lr times {self.sites**-0.5:.3g}"
-                texts[f"group {index}"] = f"{rate}, betas {betas}" if betas else rate
+                texts[f"group {index}"] = ", ".join(parts)
         return texts
+
+
+def _share_of_decay(kind: str) -> float:
+    """What makes a matrix decay as fast as under DDP, once the outer momentum has risen."""
+    return (1 - USUAL_MOMENTUM) / (USUAL_RATE * GAINS[kind])
 
 
 def _copy(setting: Any) -> Any:

@@ -1,8 +1,11 @@
 """Cuts tensors between their rows, into fragments and into the shares of a site's ranks."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
+
+from torch import Tensor
 
 EXACT_BELOW = 4096
 """Smaller bands travel exactly."""
@@ -15,7 +18,7 @@ class Band(NamedTuple):
     first_row: int
     shape: tuple[int, ...]
     is_whole: bool = False
-    """Set for a matrix that may be flattened, which is never cut."""
+    """Set for a matrix that is flattened, which is never cut."""
 
     @property
     def size(self) -> int:
@@ -57,3 +60,9 @@ def cut(bands: Sequence[Band], count: int) -> list[list[Band]]:
 
 def size_of(bands: Sequence[Band]) -> int:
     return sum(band.size for band in bands)
+
+
+def views_of(bands: Sequence[Band], flat: Tensor) -> Iterator[tuple[Band, Tensor]]:
+    ends = itertools.accumulate(band.size for band in bands)
+    for band, end in zip(bands, ends, strict=True):
+        yield band, flat[end - band.size : end].view(band.shape)

@@ -1,16 +1,14 @@
 """The outer state, its fragments, and the arithmetic of their outer steps."""
 
-import itertools
 import math
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .bands import Band, cut, size_of
-from .flatten import flattened
+from .bands import Band, cut, size_of, views_of
 from .site import Site
 
 MOST_TIMES_THE_USUAL = 4
@@ -59,26 +57,6 @@ def share_of(everyone: Sequence[Effort], every: int) -> float:
     steps = sum(each.steps * each.work for each in everyone)
     most = MOST_PERIODS * every * sum(each.work for each in everyone)
     return min(most / steps, 1) if steps else 1
-
-
-def views_of(bands: Sequence[Band], flat: Tensor) -> Iterator[tuple[Band, Tensor]]:
-    ends = itertools.accumulate(band.size for band in bands)
-    for band, end in zip(bands, ends, strict=True):
-        yield band, flat[end - band.size : end].view(band.shape)
-
-
-def lengthen(
-    site: Site, bands: Sequence[Band], flat: Tensor, gain_of: Callable[[int], float | None]
-) -> None:
-    """Flattens the changes in `flat` whose tensors have a gain, and multiplies them by it."""
-    found = [(b.number, view, g) for b, view in views_of(bands, flat) if (g := gain_of(b.number))]
-    changes, layouts = [view for _, view, _ in found], [site.layouts[each[0]] for each in found]
-    # A loop that masks or clamps a matrix takes back all of an outer step that goes against it.
-    # If the next step were longer than what was taken back, the two would swing ever wider.
-    is_free = site.weights.calm >= site.weights.habit
-    for place, even in flattened(changes, layouts):
-        number, change, gain = found[place]
-        torch.where(is_free[number], even * gain, change, out=change)
 
 
 class Fragment:
@@ -147,7 +125,7 @@ class Outer:
     """The anchor and the momentum are two flat tensors, whose order does not depend on the number
     of fragments. So a saved state also loads with other arguments."""
 
-    def __init__(self, site: Site, count: int, offload: bool, flattens: bool) -> None:
+    def __init__(self, site: Site, count: int, offload: bool, flattened: Container[int]) -> None:
         self.site, self.is_offloaded = site, offload and site.device.type != "cpu"
         shapes = [tuple(site.tensor(index).shape) or (1,) for index in site.trained]
         sizes, device = list(map(math.prod, shapes)), "cpu" if offload else site.device
@@ -158,10 +136,7 @@ class Outer:
         self.anchors, self.momenta = self.anchor.split(sizes), self.momentum.split(sizes)
         """The part of each tensor."""
         # All ranks of a site must flatten a matrix at one step, so they cut as if shards were even.
-        bands = [
-            Band(index, 0, site.layouts[index].largest, flattens and site.is_matrix[index])
-            for index in site.trained
-        ]
+        bands = [Band(i, 0, site.layouts[i].largest, i in flattened) for i in site.trained]
         parts = [[band.inside(shapes[band.number]) for band in part] for part in cut(bands, count)]
         sizes = [size_of(part) for part in parts]
         each = zip(parts, self.anchor.split(sizes), self.momentum.split(sizes), strict=True)

@@ -15,7 +15,7 @@ from .._private_torch import has_step_hooks, local, persistent_buffers
 from .._training import listed, told, unwrapped
 from .copies import Copies
 from .edits import Watch, is_averaged
-from .flatten import Layout, is_matrix
+from .flatten import Layout
 
 WRAPPED_ACROSS_SITES = (
     "DDP or FSDP already joins all ranks of DiLoCo's process group in every step, so they are one "
@@ -85,7 +85,6 @@ class Site:
         self._find_mesh_groups(between)
         self._find_ddp_group(between)
         self.layouts = [Layout.of(each) for each in self.parameters]
-        self.is_matrix = [is_matrix(p) and not told.is_table(p) for p in self.parameters]
         apart = [each for each in self.groups if len(ranks_of(each) & between) <= 1]
         self.ranks = math.prod(each.size() for each in apart)
         """The ranks whose work is in this one's change."""

@@ -15,9 +15,10 @@ from .adaptation import Adaptation
 from .arguments import Arguments
 from .averaging import Averaging, numbers_in
 from .bands import Band, cut, size_of
+from .lengthen import lengthen
 from .line import Errand, gather_numbers
 from .membership import Membership
-from .outer import MOST_PERIODS, Effort, Fragment, Outer, Step, factor_of, lengthen, share_of
+from .outer import MOST_PERIODS, Effort, Fragment, Outer, Step, factor_of, share_of
 from .reading import Reading
 from .report import Disagreement, Waiting
 from .site import Site
@@ -77,8 +78,8 @@ class Turns:
     ) -> None:
         self.site, self.arguments = site, arguments
         self.timetable, self.rates, self.membership = timetable, timetable.rates, membership
-        self.outer = Outer(site, arguments.fragments, offload, flattens=not arguments.is_plain)
         self.adaptation = Adaptation(site, arguments, lambda: membership.members)
+        self.outer = Outer(site, arguments.fragments, offload, self.adaptation.flattened)
         self.averaging = Averaging(site, self.outer.anchors, self.outer.momenta)
         self.parts: list[Fragment | Averaging] = [*self.outer.fragments, self.averaging]
         self._averaged = 0
@@ -235,7 +236,7 @@ class Turns:
             first = sum(map(size_of, shares))
         share = values[first:][: size_of(bands)].clone()
         if isinstance(part, Fragment):
-            self._prepare(parcel, bands, share)
+            self._prepare(parcel, bands, share, part.momentum[first:][: len(share)])
         bands = [band for band in bands if band.size]
         norm, is_training = Reading(share.norm()), parcel.due is not None
         step = self.timetable.outer_steps + sum(
@@ -257,13 +258,15 @@ class Turns:
 
         self.under_way.append(Posted(parcel, line.begin(exchange), share, first, self.rates.own()))
 
-    def _prepare(self, parcel: Parcel, bands: list[Band], share: Tensor) -> None:
+    def _prepare(self, parcel: Parcel, bands: list[Band], share: Tensor, momentum: Tensor) -> None:
         site = self.site
         size = sum(band.size * site.tensor(band.number).itemsize for band in bands)
         self.plain_bytes += parcel.steps * size * 2 * (1 - 1 / max(self.membership.members, 1))
         # `synchronize` only averages, and so does an outer step for part of a very long change.
-        if parcel.due is not None and parcel.steps <= MOST_PERIODS * self.arguments.every:
-            lengthen(site, bands, share, self.adaptation.gain)
+        is_stepped = parcel.due is not None and parcel.steps <= MOST_PERIODS * self.arguments.every
+        if is_stepped and self.adaptation.kinds:
+            momentum = momentum.to(site.device, non_blocking=True)
+            lengthen(site, bands, share, momentum, self.adaptation.gain)
 
     def merge_all(self) -> None:
         while self.under_way:
