@@ -112,11 +112,10 @@ def outer_step(gradients: torch.Tensor) -> Work:
     """What DiLoCo does once in each period, with its arithmetic, which is slow on a CPU."""
     # Weights that start alike on all ranks need not cross the link first.
     model = Weights(torch.zeros_like(gradients).split(ROWS_OF_A_LAYER))
-    for layer, gradient in zip(model.layers, gradients.split(ROWS_OF_A_LAYER), strict=True):
-        layer.grad = gradient
-    optimizer = torch.optim.SGD(model.parameters())
+    # Adam's changes are flattened, which takes time. Without gradients its own step takes none.
+    optimizer = torch.optim.Adam(model.parameters())
     # It hooks into the optimizer, each of whose steps is now a whole outer step.
-    DiLoCo(model, optimizer, every=1, delay=0)
+    DiLoCo(model, optimizer, every=1, delay=0, adapt_optimizer=False)
     return optimizer.step
 
 
