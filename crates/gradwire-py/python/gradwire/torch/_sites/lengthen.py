@@ -25,19 +25,18 @@ def lengthen(
     # If the next step were longer than what was taken back, the two would swing ever wider.
     is_free = site.weights.calm >= site.weights.habit
     pairs = zip(views_of(bands, flat), views_of(bands, momentum), strict=True)
-    found = [(band, change, past) for (band, change), (_, past) in pairs if gain_of(band.number)]
+    found = [(b, change, past, g) for (b, change), (_, past) in pairs if (g := gain_of(b.number))]
 
-    def lengthen_as(shaped: Tensor, band: Band, change: Tensor, past: Tensor) -> None:
-        trust = _trust(change, past) * is_free[band.number]
-        change.lerp_(shaped.to(change.dtype) * gain_of(band.number), trust)
+    def lengthen_as(shaped: Tensor, band: Band, change: Tensor, past: Tensor, gain: float) -> None:
+        change.lerp_(shaped.to(change.dtype) * gain, _trust(change, past) * is_free[band.number])
 
     whole = [each for each in found if each[0].is_whole]
-    layouts = [site.layouts[band.number] for band, _, _ in whole]
-    for place, even in flattened([change for _, change, _ in whole], layouts):
+    layouts = [site.layouts[band.number] for band, *_ in whole]
+    for place, even in flattened([change for _, change, *_ in whole], layouts):
         lengthen_as(even, *whole[place])
-    for band, change, past in found:
+    for band, change, past, gain in found:
         if not band.is_whole:
-            lengthen_as(change, band, change, past)
+            lengthen_as(change, band, change, past, gain)
 
 
 def _trust(change: Tensor, momentum: Tensor) -> Tensor:
@@ -46,5 +45,5 @@ def _trust(change: Tensor, momentum: Tensor) -> Tensor:
     lengths = [
         torch.linalg.vector_norm(each, dim=dims, keepdim=True) for each in (change, momentum)
     ]
-    cosine = (change * momentum).sum(dims, keepdim=True) / lengths[0] / lengths[1]
+    cosine: Tensor = (change * momentum).sum(dims, keepdim=True) / lengths[0] / lengths[1]
     return ((cosine.nan_to_num(0, 0, 0) - ALL_BACK) / (BY_CHANCE - ALL_BACK)).clamp(0, 1)
