@@ -236,7 +236,7 @@ class Turns:
             first = sum(map(size_of, shares))
         share = values[first:][: size_of(bands)].clone()
         if isinstance(part, Fragment):
-            self._prepare(parcel, bands, share, part.momentum[first:][: len(share)])
+            self._prepare(parcel, part, bands, share, first)
         bands = [band for band in bands if band.size]
         norm, is_training = Reading(share.norm()), parcel.due is not None
         step = self.timetable.outer_steps + sum(
@@ -258,14 +258,16 @@ class Turns:
 
         self.under_way.append(Posted(parcel, line.begin(exchange), share, first, self.rates.own()))
 
-    def _prepare(self, parcel: Parcel, bands: list[Band], share: Tensor, momentum: Tensor) -> None:
+    def _prepare(
+        self, parcel: Parcel, part: Fragment, bands: list[Band], share: Tensor, first: int
+    ) -> None:
         site = self.site
         size = sum(band.size * site.tensor(band.number).itemsize for band in bands)
         self.plain_bytes += parcel.steps * size * 2 * (1 - 1 / max(self.membership.members, 1))
         # `synchronize` only averages, and so does an outer step for part of a very long change.
         is_stepped = parcel.due is not None and parcel.steps <= MOST_PERIODS * self.arguments.every
         if is_stepped and self.adaptation.kinds:
-            momentum = momentum.to(site.device, non_blocking=True)
+            momentum = part.fetched(part.momentum[first:][: len(share)])
             lengthen(site, bands, share, momentum, self.adaptation.gain)
 
     def merge_all(self) -> None:
