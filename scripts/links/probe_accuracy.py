@@ -29,7 +29,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 # ddp_speed.py's scheme for each of the probe's ways under DDP.
 SCHEMES = {"alone": "alone", "ddp": "exact", "ddp-bf16": "bf16", "ddp-gradwire": "rot4"}
-TOLERANCE, DILOCO_EVERY = 0.2, 30
+TOLERANCE, DILOCO_EVERY = 0.2, 20
 
 
 class Way(ddp_speed.Trainer):

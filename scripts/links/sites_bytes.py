@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-WIDTH, LAYERS, EVERY, LEAST_RATIO = 384, 2, 30, 200
+WIDTH, LAYERS, EVERY, LEAST_RATIO = 384, 2, 20, 200
 
 
 def transformer() -> nn.Module:

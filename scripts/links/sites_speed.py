@@ -22,8 +22,8 @@ import gradwire.torch
 import torch
 import torch.distributed as dist
 
-EVERY, WARM_PERIODS, TIMED_PERIODS, MOST_SLOWDOWN = 30, 2, 2, 0.1
-ROT4_BYTES_A_VALUE = 516 / 1024
+EVERY, WARM_PERIODS, TIMED_PERIODS, MOST_SLOWDOWN = 20, 2, 4, 0.1
+ROT3_BYTES_A_VALUE = 388 / 1024
 
 
 def slowest(seconds: float) -> float:
@@ -45,7 +45,7 @@ class Trainer:
         torch.manual_seed(1 + dist.get_rank())
         self.first_weights = copy.deepcopy(self.model.state_dict()) if is_gpu else {}
         values = sum(each.numel() for each in self.model.parameters())
-        self.seconds_to_send = values * ROT4_BYTES_A_VALUE * 8 / (mbit * 1e6)
+        self.seconds_to_send = values * ROT3_BYTES_A_VALUE * 8 / (mbit * 1e6)
         self.wanted_step = 2 * self.seconds_to_send / EVERY
         self.is_gpu, self.rows = is_gpu, 8
         # A step's time is not quite in proportion to its rows, so the estimate is repeated.

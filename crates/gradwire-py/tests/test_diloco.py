@@ -99,9 +99,12 @@ def test_the_usual_momentum_rises_over_twenty_periods():
 
 
 @on_ranks
-def test_four_bits_send_an_eighth_and_leave_the_codecs_noise():
+@pytest.mark.parametrize(
+    ("lossy", "bits", "errors"), [({}, 3, (0.04, 0.1)), ({"codec": "rot4"}, 4, (0.01, 0.03))]
+)
+def test_a_codec_sends_its_bits_and_leaves_its_noise(lossy, bits, errors):
     changes, sent = [], []
-    for settings in [{"codec": "exact"}, {}]:
+    for settings in [{"codec": "exact"}, lossy]:
         model, optimizer, sites = probe([(1024, 1024)], every=2, delay=0, **settings)
         for step in range(2):
             model.zero_grad()
@@ -111,8 +114,8 @@ def test_four_bits_send_an_eighth_and_leave_the_codecs_noise():
         assert_same_on_all_ranks(weights(model))
         changes.append(weights(model))
         sent.append(sites.bytes_sent)
-    assert_error(changes[1], changes[0], above=0.01, below=0.03)
-    assert 7.8 < sent[0] / sent[1] < 8
+    assert_error(changes[1], changes[0], above=errors[0], below=errors[1])
+    assert bits < 32 * sent[1] / sent[0] < bits + 0.1
 
 
 @pytest.mark.ranks(size=2)
@@ -410,8 +413,8 @@ def test_bad_arguments_are_named():
         (TypeError, "real", {"model": complex_, "optimizer": torch.optim.SGD([complex_.bias])}),
         (ValueError, "every must be at least 1", {"every": 0}),
         (TypeError, "every must be an integer", {"every": 2.5}),
-        (ValueError, r"fragments must be from 1 to every \(30\)", {"fragments": 31}),
-        (ValueError, "delay must be less than every", {"delay": 30}),
+        (ValueError, r"fragments must be from 1 to every \(20\)", {"fragments": 21}),
+        (ValueError, "delay must be less than every", {"delay": 20}),
         (ValueError, "outer_lr must be positive", {"outer_lr": math.nan}),
         (TypeError, "outer_lr must be a number", {"outer_lr": "1"}),
         (ValueError, "outer_momentum must be", {"outer_momentum": 1}),

@@ -128,10 +128,23 @@ def test_under_adam_matrices_and_convolutions_go_flat_and_further_but_not_tables
 
 
 @on_ranks
-def test_under_muon_a_change_goes_further_and_keeps_its_shape():
+def test_under_muon_a_change_goes_flat_and_less_far():
     steps = outer_step_of(lambda all: torch.optim.Muon([p for p in all if p.dim() == 2]))
-    change, step = steps["linear.weight"]
-    assert_error(step, FIRST_STEP * 0.75 * 3**0.5 * change, below=1e-10)
+    (_, step), (_, flat) = steps["linear.weight"], with_spectrum(70, 200)
+    assert_error(step, FIRST_STEP * 0.7 * 3**0.5 * flat, below=0.05)
+
+
+@on_ranks
+@pytest.mark.parametrize(("share", "further"), [(1e-3, (1 - 0.7 / 20) / 0.3), (5e-3, 2), (0.02, 1)])
+def test_a_slight_change_does_not_wait_for_the_momentum_to_rise(share, further):
+    model = nn.Linear(96, 64, bias=False, device=DEVICE)
+    model.weight.data.copy_(before := torch.eye(64, 96, device=DEVICE))
+    optimizer = torch.optim.Muon(model.parameters())
+    optimizer.register_step_post_hook(lambda *_: model.weight.data.sub_(share * before))
+    DiLoCo(model, optimizer, 1, "exact")
+    optimizer.step()
+    expected = FIRST_STEP * 0.7 * 3**0.5 * further * share * before
+    assert_error(before - model.weight.detach(), expected, below=1e-3)
 
 
 @on_ranks
@@ -194,9 +207,9 @@ def test_muon_is_adapted_and_sgd_is_not():
     matrices, vectors = ([p for p in model.parameters() if p.dim() == n] for n in (2, 1))
     muon, sgd = torch.optim.Muon(matrices, 0.01), torch.optim.SGD(vectors, 0.01, momentum=0.9)
     sites = DiLoCo(model, [muon, sgd])
-    assert sites.report().settings["scaled"] == "2 of 4 tensors by 1.3"
+    assert sites.report().settings["flattened and scaled"] == "2 of 4 tensors by 1.21"
     model(batch(0)).backward()
-    adapted = {"lr": ON_THREE_SITES["lr"], "momentum": 0.95}
+    adapted = {"lr": 0.01 / 3**0.25, "momentum": 0.95}
     assert_steps_with(muon, adapted, {"lr": 0.01, "momentum": 0.95})
     assert_steps_with(sgd, *[{"lr": 0.01, "momentum": 0.9}] * 2)
 
@@ -223,11 +236,12 @@ def test_a_decay_that_is_part_of_the_gradient_stays():
 
 
 @on_ranks
-def test_a_model_that_converges_within_a_period_does_not_swing():
+@pytest.mark.parametrize(("rate", "every", "delay"), [(1e-2, 20, 5), (3e-3, 20, 6), (3e-3, 30, 10)])
+def test_a_model_that_converges_within_a_period_does_not_swing(rate, every, delay):
     def furthest_with(**settings):
         model, best = nn.Linear(128, 64, bias=False, device=DEVICE), noise((64, 128), 0) / 10
-        optimizer, distances = torch.optim.Adam([nn.init.zeros_(model.weight)], 1e-2), []
-        DiLoCo(model, optimizer, **settings)
+        optimizer, distances = torch.optim.Adam([nn.init.zeros_(model.weight)], rate), []
+        DiLoCo(model, optimizer, every, delay=delay, **settings)
         for step in range(900):
             offset = model.weight.detach() - best
             model.weight.grad = offset + noise(best.shape, 1, step, dist.get_rank()) / 100
@@ -237,6 +251,32 @@ def test_a_model_that_converges_within_a_period_does_not_swing():
 
     ours, plain = furthest_with(), furthest_with(outer_lr=0.8)
     assert ours < plain, (ours, plain)
+
+
+@on_ranks
+def test_it_resumes_bit_for_bit_while_it_holds_a_swing_back():
+    def started():
+        model = nn.Linear(128, 64, bias=False, device=DEVICE)
+        optimizer = torch.optim.Adam([nn.init.zeros_(model.weight)], 0.1)
+        return model, optimizer, DiLoCo(model, optimizer, every=8)
+
+    def trained(model, optimizer, sites, steps):
+        while sites.step < steps:
+            model.weight.grad = model.weight.detach() - noise((64, 128), 0) / 10
+            optimizer.step()
+        return weights(model)
+
+    (model, optimizer, sites), saves = started(), []
+    for steps in range(32, 40):
+        trained(model, optimizer, sites, steps)
+        saves.append(through_a_file([optimizer.state_dict(), sites.state_dict()]))
+    assert sites._turns.lengthening.trust < 0.5
+    expected = trained(model, optimizer, sites, 64)
+    for inner, outer in saves:
+        model, optimizer, sites = started()
+        optimizer.load_state_dict(inner)
+        sites.load_state_dict(outer)
+        assert torch.equal(trained(model, optimizer, sites, 64), expected)
 
 
 @on_ranks

@@ -7,7 +7,7 @@ from typing import NamedTuple
 WINDOWS = {"ddp": 0.5, "hsdp": 0.5, "fsdp2": 0.75}
 # The share of the traffic that never hides, because the embedding's gradient is ready last.
 LAST_SHARE = 0.25
-DILOCO_EVERY = 30
+DILOCO_EVERY = 20
 # Float32 weights and gradients, and AdamW's two moments.
 BYTES_FOR_A_PARAMETER = 16
 # A simpler way is kept unless another is this many times as fast. DiLoCo must gain much more,

@@ -31,7 +31,7 @@ from .turns import Turns
 class DiLoCo:
     """Lets each site train by itself, and joins the sites' progress once in `every` steps.
 
-        sites = gradwire.torch.DiLoCo(model, optimizer, every=30)
+        sites = gradwire.torch.DiLoCo(model, optimizer)
         for batch in batches:
             model(batch).backward()
             optimizer.step()  # the outer steps hook into this
@@ -68,7 +68,7 @@ class DiLoCo:
         scheduler: One or a list that the loop steps after each step of the optimizer. They are
             advanced by the job's steps that this site misses.
         fragments: The parts that are sent at different steps. By default 6, or `every` if less.
-        delay: The steps that a change may travel before it is waited for. By default a third of
+        delay: The steps that a change may travel before it is waited for. By default a quarter of
             `every`, and with 0 nothing overlaps.
         adapt_optimizer: Whether to fit the settings of Adam and Muon to the number of sites. They
             change only during a step, so schedulers and checkpoints see your own.
@@ -83,8 +83,8 @@ class DiLoCo:
         self,
         model: torch.nn.Module,
         optimizer: Optimizers,
-        every: int = 30,
-        codec: str = "rot4",
+        every: int = 20,
+        codec: str = "rot3",
         process_group: dist.ProcessGroup | DeviceMesh | None = None,
         *,
         rendezvous: str | None = None,

@@ -20,10 +20,11 @@ from .arguments import USUAL_MOMENTUM, USUAL_RATE, Arguments
 from .flatten import is_matrix
 from .site import Site
 
-GAINS = {"adam": 2.0, "muon": 0.75}
-"""How much further a matrix's change goes, before the factor that makes up for the lower rate. Only
-Adam's is flattened, which shortens it. Muon's steps are flat already, so flattening would lengthen
-the very directions in which a site has stopped because it had gone far enough."""
+RATE_POWERS = {"adam": 0.5, "muon": 0.25}
+"""A site's rate is divided by this power of the number of sites."""
+GAINS = {"adam": 2.0, "muon": 0.7}
+"""How much further a matrix's flattened change goes, before a factor of the root of the number
+of sites. Flattening shortens Adam's changes much more than Muon's, which are nearly flat."""
 
 
 class Adaptation:
@@ -39,12 +40,12 @@ class Adaptation:
             for group in optimizer.param_groups:
                 known = {"muon", "adam"} if is_plain_adam(group) else {"muon"}
                 self.kinds |= {p: kinds[p] for p in group["params"] if kinds[p] in known}
-        self._matrices = {
+        self.matrices = {
             number: self.kinds[p]
             for number, p in enumerate(site.parameters)
             if p in self.kinds and is_matrix(p) and not told.is_table(p)
         }
-        self.flattened = {number for number, kind in self._matrices.items() if kind == "adam"}
+        """The kind of optimizer for each tensor whose change is flattened and scaled."""
         self._changed: list[tuple[dict[str, Any], str, Any, Any]] = []
         """During a step: each group and key, the user's value, and that which is in its place."""
         self._shown_for = 1
@@ -53,25 +54,34 @@ class Adaptation:
     def sites(self) -> int:
         return max(self.members() // self.site.ranks_in_group, 1)
 
-    def gain(self, number: int) -> float | None:
-        """That of a trained parameter's change, unless it is sent as it is."""
-        return self._gain_under(self._matrices[number]) if number in self._matrices else None
+    def gain(self, number: int) -> float:
+        return self._gain_under(self.matrices[number])
 
-    def _gain_under(self, kind: str) -> float | None:
-        gain = GAINS[kind] * math.sqrt(self.sites if self.own.adapt_optimizer else 1)
-        return gain if gain > 1 else None
+    def _gain_under(self, kind: str) -> float:
+        return max(GAINS[kind] * math.sqrt(self.sites if self.own.adapt_optimizer else 1), 1)
+
+    def _share_of_rate(self, kind: str) -> float:
+        return math.pow(self.sites, -RATE_POWERS[kind])
+
+    def _share_of_decay(self, kind: str) -> float:
+        """What makes a matrix decay as fast as under DDP, once the outer momentum has risen."""
+        outer = USUAL_RATE / (1 - USUAL_MOMENTUM)
+        return 1 / (self._share_of_rate(kind) * self._gain_under(kind) * outer)
+
+    def _kind_of(self, group: dict[str, Any]) -> str:
+        return next((self.kinds[p] for p in group["params"] if p in self.kinds), "")
 
     def _changes(self, group: dict[str, Any]) -> dict[str, Any]:
         """The settings that a group of parameters has while it steps."""
         if not self.kinds or self.sites == 1 or not self.own.adapt_optimizer:
             return {}
-        if not (kind := next((self.kinds[p] for p in group["params"] if p in self.kinds), None)):
+        if not (kind := self._kind_of(group)):
             return {}
-        changes = {"lr": group["lr"] / math.sqrt(self.sites)}
+        changes = {"lr": group["lr"] * self._share_of_rate(kind)}
         # The outer step repeats a decay like any other change. One that is a part of the gradient
         # is balanced against the loss, and stays.
         if group.get("weight_decay") and group.get("decoupled_weight_decay", True):
-            changes["weight_decay"] = group["weight_decay"] * _share_of_decay(kind)
+            changes["weight_decay"] = group["weight_decay"] * self._share_of_decay(kind)
         if kind == "adam":
             # The outer momentum remembers the past, so the first moment may forget it twice as
             # fast. The second stays an average over as many samples as DDP's.
@@ -111,29 +121,26 @@ class Adaptation:
             "codec": own.codec,
             "outer step": f"rate {own.outer_lr:.3g}, momentum {momentum:.3g}",
         }
-        for kind, count in Counter(self._matrices.values()).items():
-            if gain := self._gain_under(kind):
-                name = "flattened and scaled" if kind == "adam" else "scaled"
-                chosen[name] = f"{count} of {len(site.trained)} tensors by {gain:.3g}"
+        if gains := Counter(map(self.gain, self.matrices)):
+            chosen["flattened and scaled"] = ", ".join(
+                f"{count} of {len(site.trained)} tensors by {gain:.3g}"
+                for gain, count in gains.items()
+            )
         return chosen | self._described()
 
     def _described(self) -> dict[str, str]:
         """What changes in each group of parameters."""
         texts = {}
-        for index, changes in enumerate(map(self._changes, self.site.param_groups())):
-            parts = [f"lr times {self.sites**-0.5:.3g}"]
+        for index, group in enumerate(self.site.param_groups()):
+            if not (changes := self._changes(group)):
+                continue
+            parts = [f"lr times {self._share_of_rate(self._kind_of(group)):.3g}"]
             if "weight_decay" in changes:
                 parts.append(f"weight_decay {float(changes['weight_decay']):.3g}")
             if "betas" in changes:
                 parts.append("betas " + " and ".join(f"{float(b):.4g}" for b in changes["betas"]))
-            if changes:
-                texts[f"group {index}"] = ", ".join(parts)
+            texts[f"group {index}"] = ", ".join(parts)
         return texts
-
-
-def _share_of_decay(kind: str) -> float:
-    """What makes a matrix decay as fast as under DDP, once the outer momentum has risen."""
-    return (1 - USUAL_MOMENTUM) / (USUAL_RATE * GAINS[kind])
 
 
 def _copy(setting: Any) -> Any:

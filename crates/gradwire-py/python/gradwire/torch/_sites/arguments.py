@@ -32,6 +32,10 @@ class Arguments(NamedTuple):
         final = PLAIN_MOMENTUM if self.is_plain else USUAL_MOMENTUM
         return final * min((outer_steps // self.fragments + 1) / WARM_UP_PERIODS, 1)
 
+    def shortfall_after(self, outer_steps: int) -> float:
+        """How many times further the usual momentum will carry a change than it does by then."""
+        return (1 - self.momentum_after(outer_steps)) / (1 - USUAL_MOMENTUM)
+
 
 def check_membership(rendezvous: object, group: object, timeout: object, least: object) -> None:
     if rendezvous is None:
@@ -63,7 +67,7 @@ def checked(
     count = min(USUAL_FRAGMENTS, every) if fragments is None else fragments
     if not 1 <= (count := whole_number(count, "fragments")) <= every:
         raise ValueError(f"fragments must be from 1 to every ({every}), not {count}")
-    if (delay := whole_number(every // 3 if delay is None else delay, "delay")) >= every:
+    if (delay := whole_number(every // 4 if delay is None else delay, "delay")) >= every:
         raise ValueError(f"delay must be less than every ({every}), not {delay}")
     if not isinstance(adapts, bool):
         raise TypeError(f"adapt_optimizer must be True or False, not {adapts!r}")

@@ -100,7 +100,7 @@ class Fragment:
     def merge(self, mean: Tensor, sent: Tensor, step: Step | None) -> Tensor:
         """Moves the anchor by the sites' mean change, of which `sent` was this site's part, and
         tells whether that was skipped. Without `step` it only averages."""
-        is_skipped = self.site.anywhere(~mean.isfinite().all())
+        is_skipped = self.site.anywhere(~_is_finite(mean))
         anchor, momentum = self.fetched(self.anchor), self.fetched(self.momentum)
         if step is None:
             gathered = momentum + mean
@@ -116,9 +116,15 @@ class Fragment:
             weights = moved - self.change(anchor).sub_(sent)
         # A branch on `is_skipped` would make the host wait for the GPU, and so for the link.
         self.write(torch.where(is_skipped, anchor, weights))
-        self.anchor.copy_(torch.where(is_skipped, anchor, moved), non_blocking=True)
-        self.momentum.copy_(torch.where(is_skipped, momentum, gathered), non_blocking=True)
+        for kept, old, new in (self.anchor, anchor, moved), (self.momentum, momentum, gathered):
+            # Unless the state is offloaded, `old` is `kept` and nothing is left to copy.
+            kept.copy_(torch.where(is_skipped, old, new, out=old), non_blocking=True)
         return is_skipped
+
+
+def _is_finite(values: Tensor) -> Tensor:
+    """Reads them once, where `isfinite` makes four passes. A NaN becomes both extremes."""
+    return (torch.stack(values.aminmax()) if len(values) else values).isfinite().all()
 
 
 class Outer:

@@ -15,7 +15,7 @@ from .adaptation import Adaptation
 from .arguments import Arguments
 from .averaging import Averaging, numbers_in
 from .bands import Band, cut, size_of
-from .lengthen import lengthen
+from .lengthen import Lengthening
 from .line import Errand, gather_numbers
 from .membership import Membership
 from .outer import MOST_PERIODS, Effort, Fragment, Outer, Step, factor_of, share_of
@@ -79,7 +79,8 @@ class Turns:
         self.site, self.arguments = site, arguments
         self.timetable, self.rates, self.membership = timetable, timetable.rates, membership
         self.adaptation = Adaptation(site, arguments, lambda: membership.members)
-        self.outer = Outer(site, arguments.fragments, offload, self.adaptation.flattened)
+        self.outer = Outer(site, arguments.fragments, offload, self.adaptation.matrices)
+        self.lengthening = Lengthening(site, self.adaptation.gain)
         self.averaging = Averaging(site, self.outer.anchors, self.outer.momenta)
         self.parts: list[Fragment | Averaging] = [*self.outer.fragments, self.averaging]
         self._averaged = 0
@@ -165,6 +166,7 @@ class Turns:
             frozen=site.frozen,
             wanted=averaging.wanted(),
             calm=(site.weights.calm if is_new else calm).tolist(),
+            trust=self.lengthening.trust.tolist(),
             missed=self.rates.missed,
         )
 
@@ -181,6 +183,7 @@ class Turns:
         site.others.accept()
         site.edited.zero_()[saved.edited] = True
         site.frozen, site.weights.calm = saved.frozen, site.weights.calm.new_tensor(saved.calm)
+        self.lengthening.trust = self.lengthening.trust.new_tensor(saved.trust)
         averaging.changed[list(saved.weights)] = True
         averaging.want(saved.wanted)
         averaging.choose()
@@ -235,13 +238,13 @@ class Turns:
             bands = shares.pop() if replicas.rank() < len(shares) else []
             first = sum(map(size_of, shares))
         share = values[first:][: size_of(bands)].clone()
-        if isinstance(part, Fragment):
-            self._prepare(parcel, part, bands, share, first)
-        bands = [band for band in bands if band.size]
-        norm, is_training = Reading(share.norm()), parcel.due is not None
         step = self.timetable.outer_steps + sum(
             isinstance(e.part, Fragment) for e in self.parcels()
         )
+        if isinstance(part, Fragment):
+            self._prepare(parcel, part, bands, share, first, step)
+        bands = [band for band in bands if band.size]
+        norm, is_training = Reading(share.norm()), parcel.due is not None
         line, average, rates = self.membership.line, self.average, self.rates.note(is_training)
 
         def exchange(let_the_next_begin: Callable[[], None]) -> list[list[float]]:
@@ -259,16 +262,21 @@ class Turns:
         self.under_way.append(Posted(parcel, line.begin(exchange), share, first, self.rates.own()))
 
     def _prepare(
-        self, parcel: Parcel, part: Fragment, bands: list[Band], share: Tensor, first: int
+        self,
+        parcel: Parcel,
+        part: Fragment,
+        bands: list[Band],
+        share: Tensor,
+        first: int,
+        step: int,
     ) -> None:
         site = self.site
         size = sum(band.size * site.tensor(band.number).itemsize for band in bands)
         self.plain_bytes += parcel.steps * size * 2 * (1 - 1 / max(self.membership.members, 1))
         # `synchronize` only averages, and so does an outer step for part of a very long change.
         is_stepped = parcel.due is not None and parcel.steps <= MOST_PERIODS * self.arguments.every
-        if is_stepped and self.adaptation.kinds:
-            momentum = part.fetched(part.momentum[first:][: len(share)])
-            lengthen(site, bands, share, momentum, self.adaptation.gain)
+        if is_stepped:
+            self.lengthening.apply(part, bands, share, first, self.arguments.shortfall_after(step))
 
     def merge_all(self) -> None:
         while self.under_way:
@@ -301,6 +309,7 @@ class Turns:
         share = share_of(efforts, own.every)
         step = Step(own.outer_lr, own.momentum_after(self.timetable.outer_steps), share)
         self.skips.append(Reading(part.merge(mean, sent, None if are_all_here else step)))
+        self.lengthening.recover(part)
         self.timetable.outer_steps += 1
 
     def unread_skips(self) -> int:
