@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from gradwire.torch import DiLoCo
 from gradwire.torch._private_torch import local
+from gradwire.torch._sites.arguments import checked
 from gradwire.torch._sites.bands import Band, cut
 from gradwire.torch._sites.flatten import Layout, flattened
 from ranks import DEVICE
@@ -22,7 +23,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 on_ranks = pytest.mark.ranks
 ON_THREE_SITES = {"lr": 0.01 / 3**0.5, "betas": (0.81, 0.999 ** (1 / 3))}
 USERS = {"lr": 0.01, "betas": (0.9, 0.999)}
-FIRST_STEP = 0.8 * (1 + 0.7 / 20)
+FIRST_STEP = 0.8 * (1 + 0.7 / 40)
 
 
 def with_spectrum(rows, columns, seed=0):
@@ -117,14 +118,15 @@ def outer_step_of(make, **settings):
 
 
 @on_ranks
-@pytest.mark.parametrize(("adapts", "gain"), [(True, 2 * 3**0.5), (False, 2)])
-def test_under_adam_matrices_and_convolutions_go_flat_and_further_but_not_tables(adapts, gain):
+@pytest.mark.parametrize(("adapts", "gain", "table"), [(True, 2 * 3**0.5, 1.5**0.5), (False, 2, 1)])
+def test_under_adam_matrices_and_convolutions_go_flat_and_further_than_tables(adapts, gain, table):
     for name, (change, step) in outer_step_of(torch.optim.AdamW, adapt_optimizer=adapts).items():
         if name in ("linear.weight", "convolution.weight"):
             _, flat = with_spectrum(len(change), change[0].numel())
             assert_error(step.flatten(1), FIRST_STEP * gain * flat, below=0.05)
         else:
-            assert_error(step, FIRST_STEP * change, below=1e-10)
+            factor = table if name == "table.weight" else 1
+            assert_error(step, FIRST_STEP * factor * change, below=1e-10)
 
 
 @on_ranks
@@ -135,7 +137,7 @@ def test_under_muon_a_change_goes_flat_and_less_far():
 
 
 @on_ranks
-@pytest.mark.parametrize(("share", "further"), [(1e-3, (1 - 0.7 / 20) / 0.3), (5e-3, 2), (0.02, 1)])
+@pytest.mark.parametrize(("share", "further"), [(1e-3, (1 - 0.7 / 40) / 0.3), (5e-3, 2), (0.02, 1)])
 def test_a_slight_change_does_not_wait_for_the_momentum_to_rise(share, further):
     model = nn.Linear(96, 64, bias=False, device=DEVICE)
     model.weight.data.copy_(before := torch.eye(64, 96, device=DEVICE))
@@ -150,12 +152,22 @@ def test_a_slight_change_does_not_wait_for_the_momentum_to_rise(share, further):
 @on_ranks
 def test_another_optimizer_or_a_named_outer_setting_gets_the_plain_step():
     for make, settings, momentum in [
-        (torch.optim.SGD, {}, 0.7 / 20),
+        (torch.optim.SGD, {}, 0.7 / 40),
         (torch.optim.AdamW, {"outer_lr": 0.8}, 0.8 / 20),
         (torch.optim.AdamW, {"outer_momentum": 0.5}, 0.5),
     ]:
         for change, step in outer_step_of(make, **settings).values():
             assert_error(step, 0.8 * (1 + momentum) * change, below=1e-10)
+
+
+@pytest.mark.parametrize(
+    ("every", "rate", "periods"),
+    [(5, None, 40), (20, None, 40), (25, None, 32), (60, None, 20), (20, 1, 20)],
+)
+def test_the_momentum_rises_over_800_steps_but_20_to_40_periods(every, rate, periods):
+    own = checked(every, "rot3", 1, 0, rate, None, True)
+    assert own.momentum_after(periods - 2) < own.momentum_after(periods - 1)
+    assert own.momentum_after(periods - 1) == own.momentum_after(1000)
 
 
 @on_ranks
@@ -254,15 +266,17 @@ def test_a_model_that_converges_within_a_period_does_not_swing(rate, every, dela
 
 
 @on_ranks
-def test_it_resumes_bit_for_bit_while_it_holds_a_swing_back():
+@pytest.mark.parametrize("is_table", [False, True])
+def test_it_resumes_bit_for_bit_while_it_holds_a_swing_back(is_table):
     def started():
-        model = nn.Linear(128, 64, bias=False, device=DEVICE)
+        model = nn.Embedding(256, 128) if is_table else nn.Linear(128, 256, bias=False)
+        model.to(DEVICE)
         optimizer = torch.optim.Adam([nn.init.zeros_(model.weight)], 0.1)
         return model, optimizer, DiLoCo(model, optimizer, every=8)
 
     def trained(model, optimizer, sites, steps):
         while sites.step < steps:
-            model.weight.grad = model.weight.detach() - noise((64, 128), 0) / 10
+            model.weight.grad = model.weight.detach() - noise((256, 128), 0) / 10
             optimizer.step()
         return weights(model)
 
@@ -270,7 +284,7 @@ def test_it_resumes_bit_for_bit_while_it_holds_a_swing_back():
     for steps in range(32, 40):
         trained(model, optimizer, sites, steps)
         saves.append(through_a_file([optimizer.state_dict(), sites.state_dict()]))
-    assert sites._turns.lengthening.trust < 0.5
+    assert sites._turns.outer.trust.min() < 0.5
     expected = trained(model, optimizer, sites, 64)
     for inner, outer in saves:
         model, optimizer, sites = started()

@@ -36,6 +36,7 @@ class Saved(NamedTuple):
     wanted: list[int]
     calm: list[int]
     trust: list[float]
+    """That in each band of each fragment."""
     missed: int
     """The job's steps that the site's loop has not counted."""
 
@@ -100,8 +101,8 @@ def _check(saved: Saved, model: Model) -> None:
             f"it has {len(saved.weights)} trained parameters and buffers, "
             f"and the model has {model.buffers.stop}"
         )
-    if len(saved.trust) != len(saved.calm) or not all(0 <= each <= 1 for each in saved.trust):
-        raise ValueError("its trust is not a number from 0 to 1 for each trained parameter")
+    if not all(0 <= each <= 1 for each in saved.trust):
+        raise ValueError("its trust is not between 0 and 1")
     for number, each in saved.weights.items():
         _check_shape(each, model.tensors[number].shape)
     for each in saved.anchor, saved.momentum:
@@ -146,7 +147,7 @@ def _from_1(old: Mapping[str, Any], model: Model) -> dict[str, Any]:
         "frozen": [],
         "wanted": buffers,
         "calm": [2**32] * model.buffers.start,
-        "trust": [1.0] * model.buffers.start,
+        "trust": [],
         "missed": 0,
         "has_nan": True,
     }

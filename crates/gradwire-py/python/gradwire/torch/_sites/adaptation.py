@@ -22,9 +22,9 @@ from .site import Site
 
 RATE_POWERS = {"adam": 0.5, "muon": 0.25}
 """A site's rate is divided by this power of the number of sites."""
-GAINS = {"adam": 2.0, "muon": 0.7}
-"""How much further a matrix's flattened change goes, before a factor of the root of the number
-of sites. Flattening shortens Adam's changes much more than Muon's, which are nearly flat."""
+GAINS = {"adam": 2.0, "muon": 0.7, "table": math.sqrt(0.5)}
+"""How much further a change goes, before a factor of the root of the number of sites. Flattening
+shortens Adam's changes much more than Muon's, which are nearly flat. A table's is not flattened."""
 
 
 class Adaptation:
@@ -40,11 +40,9 @@ class Adaptation:
             for group in optimizer.param_groups:
                 known = {"muon", "adam"} if is_plain_adam(group) else {"muon"}
                 self.kinds |= {p: kinds[p] for p in group["params"] if kinds[p] in known}
-        self.matrices = {
-            number: self.kinds[p]
-            for number, p in enumerate(site.parameters)
-            if p in self.kinds and is_matrix(p) and not told.is_table(p)
-        }
+        wide = {n: p for n, p in enumerate(site.parameters) if p in self.kinds and is_matrix(p)}
+        self._tables = [number for number, p in wide.items() if told.is_table(p)]
+        self.matrices = {n: self.kinds[p] for n, p in wide.items() if not told.is_table(p)}
         """The kind of optimizer for each tensor whose change is flattened and scaled."""
         self._changed: list[tuple[dict[str, Any], str, Any, Any]] = []
         """During a step: each group and key, the user's value, and that which is in its place."""
@@ -54,8 +52,11 @@ class Adaptation:
     def sites(self) -> int:
         return max(self.members() // self.site.ranks_in_group, 1)
 
-    def gain(self, number: int) -> float:
-        return self._gain_under(self.matrices[number])
+    def gains(self) -> dict[int, float]:
+        """For each trained tensor whose change is not sent as it is."""
+        gains = {number: self._gain_under(kind) for number, kind in self.matrices.items()}
+        has_many = self.own.adapt_optimizer and self.sites > 2
+        return gains | dict.fromkeys(self._tables if has_many else [], self._gain_under("table"))
 
     def _gain_under(self, kind: str) -> float:
         return max(GAINS[kind] * math.sqrt(self.sites if self.own.adapt_optimizer else 1), 1)
@@ -121,11 +122,11 @@ class Adaptation:
             "codec": own.codec,
             "outer step": f"rate {own.outer_lr:.3g}, momentum {momentum:.3g}",
         }
-        if gains := Counter(map(self.gain, self.matrices)):
-            chosen["flattened and scaled"] = ", ".join(
-                f"{count} of {len(site.trained)} tensors by {gain:.3g}"
-                for gain, count in gains.items()
-            )
+        alike = Counter((number in self.matrices, gain) for number, gain in self.gains().items())
+        for (is_flattened, gain), count in alike.items():
+            name = "flattened and scaled" if is_flattened else "scaled"
+            text = f"{count} of {len(site.trained)} tensors by {gain:.3g}"
+            chosen[name] = f"{chosen[name]}, {text}" if name in chosen else text
         return chosen | self._described()
 
     def _described(self) -> dict[str, str]:

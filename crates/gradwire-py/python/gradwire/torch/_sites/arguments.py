@@ -8,7 +8,8 @@ from ..._gradwire import codec_name
 from ..._rendezvous.roll import MOST_SITES
 
 USUAL_FRAGMENTS, USUAL_TIMEOUT = 6, 60
-USUAL_RATE, USUAL_MOMENTUM, PLAIN_MOMENTUM, WARM_UP_PERIODS = 0.8, 0.7, 0.8, 20
+USUAL_RATE, USUAL_MOMENTUM, PLAIN_MOMENTUM = 0.8, 0.7, 0.8
+WARM_UP_STEPS, FEWEST_WARM_UP_PERIODS, MOST_WARM_UP_PERIODS = 800, 20, 40
 
 
 class Arguments(NamedTuple):
@@ -29,8 +30,11 @@ class Arguments(NamedTuple):
         the usual momentum rises from zero, and does not carry them on."""
         if self.outer_momentum is not None:
             return self.outer_momentum
-        final = PLAIN_MOMENTUM if self.is_plain else USUAL_MOMENTUM
-        return final * min((outer_steps // self.fragments + 1) / WARM_UP_PERIODS, 1)
+        final, periods = PLAIN_MOMENTUM, FEWEST_WARM_UP_PERIODS
+        if not self.is_plain:
+            final = USUAL_MOMENTUM
+            periods = min(max(WARM_UP_STEPS // self.every, periods), MOST_WARM_UP_PERIODS)
+        return final * min((outer_steps // self.fragments + 1) / periods, 1)
 
     def shortfall_after(self, outer_steps: int) -> float:
         """How many times further the usual momentum will carry a change than it does by then."""

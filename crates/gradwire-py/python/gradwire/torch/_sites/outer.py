@@ -15,6 +15,9 @@ MOST_TIMES_THE_USUAL = 4
 """A site's change is cut down to this many times the median site's."""
 MOST_PERIODS = 4
 """The periods' worth of one change that may enter the momentum."""
+RECOVERY = 0.1
+"""The trust that returns in a period. A swing turns against the momentum only in some periods, and
+would grow in the others if all trust returned at once."""
 
 
 class Effort(NamedTuple):
@@ -69,8 +72,13 @@ class Fragment:
     A tensor that the user has edited sits out: its change counts as zero, and its weights stay.
     """
 
-    def __init__(self, site: Site, bands: list[Band], anchor: Tensor, momentum: Tensor) -> None:
+    def __init__(
+        self, site: Site, bands: list[Band], anchor: Tensor, momentum: Tensor, trust: Tensor
+    ) -> None:
         self.site, self.bands, self.anchor, self.momentum = site, bands, anchor, momentum
+        self.trust = trust
+        """For each band, from 1 if its change is lengthened in full down to 0 if it is sent as it
+        is. Only the sender uses this, so sites need not agree on it."""
         self.start = int(anchor.storage_offset())
         """Where the fragment starts in the whole model's anchor."""
 
@@ -119,6 +127,7 @@ class Fragment:
         for kept, old, new in (self.anchor, anchor, moved), (self.momentum, momentum, gathered):
             # Unless the state is offloaded, `old` is `kept` and nothing is left to copy.
             kept.copy_(torch.where(is_skipped, old, new, out=old), non_blocking=True)
+        self.trust.add_(RECOVERY).clamp_(max=1)
         return is_skipped
 
 
@@ -145,8 +154,10 @@ class Outer:
         bands = [Band(i, 0, site.layouts[i].largest, i in flattened) for i in site.trained]
         parts = [[band.inside(shapes[band.number]) for band in part] for part in cut(bands, count)]
         sizes = [size_of(part) for part in parts]
-        each = zip(parts, self.anchor.split(sizes), self.momentum.split(sizes), strict=True)
-        self.fragments = [Fragment(site, *own) for own in each]
+        counts = [len(part) for part in parts]
+        self.trust = torch.ones(sum(counts), dtype=site.wide, device=site.device)
+        states = self.anchor.split(sizes), self.momentum.split(sizes), self.trust.split(counts)
+        self.fragments = [Fragment(site, *own) for own in zip(parts, *states, strict=True)]
         self.anchor_at_the_weights()
 
     def anchor_at_the_weights(self) -> None:

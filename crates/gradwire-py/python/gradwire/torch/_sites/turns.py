@@ -15,7 +15,7 @@ from .adaptation import Adaptation
 from .arguments import Arguments
 from .averaging import Averaging, numbers_in
 from .bands import Band, cut, size_of
-from .lengthen import Lengthening
+from .lengthen import lengthen
 from .line import Errand, gather_numbers
 from .membership import Membership
 from .outer import MOST_PERIODS, Effort, Fragment, Outer, Step, factor_of, share_of
@@ -80,7 +80,6 @@ class Turns:
         self.timetable, self.rates, self.membership = timetable, timetable.rates, membership
         self.adaptation = Adaptation(site, arguments, lambda: membership.members)
         self.outer = Outer(site, arguments.fragments, offload, self.adaptation.matrices)
-        self.lengthening = Lengthening(site, self.adaptation.gain)
         self.averaging = Averaging(site, self.outer.anchors, self.outer.momenta)
         self.parts: list[Fragment | Averaging] = [*self.outer.fragments, self.averaging]
         self._averaged = 0
@@ -166,7 +165,7 @@ class Turns:
             frozen=site.frozen,
             wanted=averaging.wanted(),
             calm=(site.weights.calm if is_new else calm).tolist(),
-            trust=self.lengthening.trust.tolist(),
+            trust=outer.trust.tolist(),
             missed=self.rates.missed,
         )
 
@@ -183,7 +182,9 @@ class Turns:
         site.others.accept()
         site.edited.zero_()[saved.edited] = True
         site.frozen, site.weights.calm = saved.frozen, site.weights.calm.new_tensor(saved.calm)
-        self.lengthening.trust = self.lengthening.trust.new_tensor(saved.trust)
+        # A state that was cut into other fragments starts with full trust.
+        fits = len(saved.trust) == len(outer.trust)
+        outer.trust.copy_(outer.trust.new_tensor(saved.trust if fits else 1))
         averaging.changed[list(saved.weights)] = True
         averaging.want(saved.wanted)
         averaging.choose()
@@ -276,7 +277,8 @@ class Turns:
         # `synchronize` only averages, and so does an outer step for part of a very long change.
         is_stepped = parcel.due is not None and parcel.steps <= MOST_PERIODS * self.arguments.every
         if is_stepped:
-            self.lengthening.apply(part, bands, share, first, self.arguments.shortfall_after(step))
+            shortfall = self.arguments.shortfall_after(step)
+            lengthen(part, bands, share, first, self.adaptation.gains(), shortfall)
 
     def merge_all(self) -> None:
         while self.under_way:
@@ -309,7 +311,6 @@ class Turns:
         share = share_of(efforts, own.every)
         step = Step(own.outer_lr, own.momentum_after(self.timetable.outer_steps), share)
         self.skips.append(Reading(part.merge(mean, sent, None if are_all_here else step)))
-        self.lengthening.recover(part)
         self.timetable.outer_steps += 1
 
     def unread_skips(self) -> int:
