@@ -4,7 +4,8 @@
         python scripts/links/delay.py 50 python scripts/links/sites_speed.py --gpu
 
 The packed change takes half a period to send. With --gpu, both sites train GPT-2 on GPU 0, with a
-batch that makes it so, and the yardstick is the same loop without DiLoCo.
+batch that makes it so, and the yardstick is the same loop without DiLoCo. The row for one site
+shows what the outer step's arithmetic costs, apart from the link.
 
 No CPU trains that fast, so there a sleep stands in for each step, and the model is as large as
 gives GPT-2's period at this rate. The link and the outer steps are real. Those cost a CPU far more
@@ -107,10 +108,9 @@ def main() -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
     trainer = Trainer(is_gpu, mbit)
-    schemes: dict[str, dict[str, Any] | None] = {
-        "no network": None if is_gpu else {"process_group": dist.new_subgroups(1)[0]},
-        "gloo": {},
-    }
+    alone = {"process_group": dist.new_subgroups(1)[0]}
+    schemes: dict[str, dict[str, Any] | None] = {"no network": None if is_gpu else alone}
+    schemes |= {"one site": alone, "gloo": {}} if is_gpu else {"gloo": {}}
     schemes |= {"gloo, offloaded": {"offload": True}} if options.offload else {}
     schemes |= {} if is_gpu else {"no overlap": {"delay": 0}}
     seconds = {name: trainer.measure(settings) for name, settings in schemes.items()}

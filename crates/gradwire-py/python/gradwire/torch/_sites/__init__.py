@@ -44,9 +44,8 @@ class DiLoCo:
     start from the first site's weights.
 
     Pass the optimizer as you tuned it for DDP over all sites. Under Adam and Muon, a site steps
-    with a lower rate and decay, and sends a longer change. Under Adam it also has other betas, and
-    evens out the singular values of each matrix's change (after IsoLoCo). `report()` shows the
-    settings.
+    with a lower rate and decay, and under Adam with other betas. It evens out the singular values
+    of each matrix's change (after IsoLoCo), and makes that longer. `report()` shows the settings.
 
     With a `rendezvous`, each site starts by itself and steps at its own pace, and the job goes on
     when sites come and go. Loop on `while sites.step < steps` then.
