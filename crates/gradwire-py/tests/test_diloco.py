@@ -133,6 +133,18 @@ def test_steps_go_on_while_the_other_site_has_not_answered():
 
 
 @on_ranks
+def test_sites_that_are_out_of_step_fail_and_do_not_decode_noise():
+    model, optimizer, sites = job(fragments=1, delay=0)
+    train(model, optimizer, range(8))
+    sites._timetable.outer_steps += dist.get_rank() == 1
+    with pytest.raises(RuntimeError, match="outer step failed") as error:
+        train(model, optimizer, range(8, 12))
+    # The first site to notice hangs up, which may be all that another sees.
+    dist.all_gather_object(texts := [None] * 3, str(error.value))
+    assert any("the sites are out of step" in text for text in texts)
+
+
+@on_ranks
 def test_synchronize_gives_the_mean_and_the_momentum_keeps_the_change():
     model, optimizer, sites = probe([(5,)], every=4, outer_lr=1, outer_momentum=0.5, **PLAIN)
     drift(model, optimizer, 3)

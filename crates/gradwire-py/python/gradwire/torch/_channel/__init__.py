@@ -134,13 +134,17 @@ class Channel:
         output: Tensor,
         in_background: bool,
         memory_order: int = 0,
+        is_agreed: bool = False,
     ) -> Future[Tensor] | None:
-        """A step of its own. `label` says whose residuals and warm-up to use."""
+        """A step of its own. `label` says whose residuals and warm-up to use. If the caller has
+        checked that the call `is_agreed` among the ranks, that saves their vote's round trips."""
         if not is_in_backward():
             self.end_pass()
-        plan = self.plan(call, lambda: call, self.group(), input)
-        # One rank cannot know whether another passed a new shape, so a call that may wait does.
-        poll = self._vote(plan, label, label, {label: input.shape}, not in_background, memory_order)
+        plan, poll = self.plan(call, lambda: call, self.group(), input), None
+        if not (is_agreed and plan.hosts):
+            # One rank cannot know whether another passed a new shape, so a call that may wait does.
+            shapes = {label: input.shape}
+            poll = self._vote(plan, label, label, shapes, not in_background, memory_order)
         future = self._send(plan, label, label, input, output, in_background, poll, True)
         if not is_capturing(input.device):
             self.progress.end_step(label, self._is_warming(label))

@@ -32,12 +32,13 @@ class Peers:
     def average(
         self, flat: Tensor, shapes: Sequence[tuple[int, ...]], codec: str, step: int
     ) -> Future[Tensor]:
-        """Starts to average tensors that lie back to back. `step` picks the random signs."""
+        """Starts to average tensors that lie back to back. `step` picks the random signs. The
+        caller has checked that all ranks pass the same shapes, codec and step."""
         entries = tuple(Entry(shape, key) for key, shape in enumerate(shapes))
         self.channel.progress.step = step
         policy = Policy(codec, exact_below=EXACT_BELOW)
         call = Call("all_reduce", flat.dtype, entries, policy=policy, any_device=True)
-        arrival = self.channel.call(call, "outer step", flat, flat, in_background=True)
+        arrival = self.channel.call(call, "outer step", flat, flat, True, is_agreed=True)
         assert arrival is not None
         return arrival
 

@@ -1,6 +1,7 @@
 """When each part of the model leaves for the other sites, and when their answer is merged."""
 
 import warnings
+import zlib
 from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
@@ -53,13 +54,15 @@ class Posted(NamedTuple):
 class Note(NamedTuple):
     """What a site tells the others ahead of each parcel."""
 
+    label: int
+    """A checksum of what the parcel holds, and of its turn."""
     is_training: bool
     effort: Effort
     rates: list[float]
 
     @staticmethod
     def read(numbers: list[float]) -> "Note":
-        return Note(bool(numbers[0]), Effort(*numbers[1:4]), numbers[4:])
+        return Note(int(numbers[0]), bool(numbers[1]), Effort(*numbers[2:5]), numbers[5:])
 
 
 class Turns:
@@ -247,15 +250,19 @@ class Turns:
         bands = [band for band in bands if band.size]
         norm, is_training = Reading(share.norm()), parcel.due is not None
         line, average, rates = self.membership.line, self.average, self.rates.note(is_training)
+        shapes = [band.shape for band in bands]
+        label = zlib.crc32(repr((step, codec, share.dtype, shapes)).encode())
 
         def exchange(let_the_next_begin: Callable[[], None]) -> list[list[float]]:
             own = Effort(parcel.steps, self.site.ranks, float(norm.value()))
-            notes = gather_numbers(line.groups[0], [is_training, *own, *rates])
+            notes = gather_numbers(line.groups[0], [label, is_training, *own, *rates])
+            if any(Note.read(each).label != label for each in notes):
+                raise RuntimeError("the sites are out of step: they send different parts")
             factor = factor_of(own, [Note.read(each).effort for each in notes])
             if isinstance(part, Fragment) and factor != 1:
                 share.mul_(factor)
             if bands:
-                arrival = average(share, [band.shape for band in bands], codec, step)
+                arrival = average(share, shapes, codec, step)
                 let_the_next_begin()
                 arrival.wait()
             return notes
