@@ -256,7 +256,7 @@ def test_traffic_hides_only_as_far_as_the_window_the_last_share_and_the_overlap_
     assert step("ddp", 2, overlap=1) == pytest.approx(2 + 4 - 1)
     assert step("ddp", 100, overlap=1) == pytest.approx(100 + 1)
     assert step("diloco", 2, overlap=1) == pytest.approx(2 + 0.01 / 4)
-    assert step("diloco", 2, overlap=0) == pytest.approx(2 + 0.01 / 4 + 0.25 / 30)
+    assert step("diloco", 2, overlap=0) == pytest.approx(2 + 0.01 / 4 + 0.25 / 20)
 
 
 def test_without_a_step_time_it_gives_the_one_where_the_advice_changes():
