@@ -1,14 +1,15 @@
 """Makes a site's change of each matrix longer before it is sent, unless that would overshoot."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._private_torch import norms
-from .bands import Band, size_of, views_of
+from .bands import Band, views_of
 from .flatten import flattened
-from .outer import Fragment
+from .site import Site
 
 BY_CHANCE, ALL_BACK = -0.2, -0.5
 """Cosines of a change with its momentum. From the first to the second, the trust falls to zero."""
@@ -16,11 +17,20 @@ SLIGHT = 0.01
 """A change of less than this share of its matrix leaves the gradients much as they were."""
 
 
+class Past(NamedTuple):
+    """A fragment's bands and the trust in each, and the outer state of this rank's share."""
+
+    bands: Sequence[Band]
+    trust: Tensor
+    momentum: Tensor
+    anchor: Tensor
+
+
 def lengthen(
-    part: Fragment,
+    site: Site,
     bands: Sequence[Band],
     share: Tensor,
-    first: int,
+    past: Past,
     gains: Mapping[int, float],
     shortfall: float,
 ) -> None:
@@ -29,13 +39,10 @@ def lengthen(
     All ranks of a site call this, each with the share of the fragment's change that it sends. The
     `shortfall` is the momentum's. After a resume, the same change gives the same result.
     """
-    site, rows = part.site, {band.number: row for row, band in enumerate(part.bands)}
-    if gains.keys().isdisjoint(rows):
-        return
-    own = slice(first, first + size_of(bands))
+    rows = {band.number: row for row, band in enumerate(past.bands)}
     changes, momenta, anchors = (
         {band: view for band, view in views_of(bands, flat) if band.number in gains}
-        for flat in (share, part.fetched(part.momentum[own]), part.fetched(part.anchor[own]))
+        for flat in (share, past.momentum, past.anchor)
     )
     whole = [band for band in changes if band.is_whole]
     evens = flattened([changes[b] for b in whole], [site.layouts[b.number] for b in whole])
@@ -50,11 +57,11 @@ def lengthen(
     (length, momentum, anchor), along = sums.T[:3].sqrt(), sums[:, 3]
 
     cosine = (along / length / momentum).nan_to_num(0, 0, 0)
-    part.trust.clamp_(max=((cosine - ALL_BACK) / (BY_CHANCE - ALL_BACK)).clamp(min=0))
+    past.trust.clamp_(max=((cosine - ALL_BACK) / (BY_CHANCE - ALL_BACK)).clamp(min=0))
     # A loop that masks or clamps a matrix takes back all of an outer step that goes against it.
     # If the next step were longer than what was taken back, the two would swing ever wider.
     is_free = site.weights.calm >= site.weights.habit
-    trust = part.trust * torch.stack([is_free[number] for number in rows])
+    trust = past.trust * torch.stack([is_free[number] for number in rows])
     # The momentum starts low because a new model soon outgrows its first changes. Slight ones, as
     # in a fine-tune, stay right for long, so they go as far as they will later.
     longer, kept = trust * (SLIGHT * anchor / length).nan_to_num(1).clamp(1, shortfall), 1 - trust

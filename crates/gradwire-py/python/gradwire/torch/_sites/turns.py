@@ -16,7 +16,7 @@ from .adaptation import Adaptation
 from .arguments import Arguments
 from .averaging import Averaging, numbers_in
 from .bands import Band, cut, size_of
-from .lengthen import lengthen
+from .lengthen import Past, lengthen
 from .line import Errand, gather_numbers
 from .membership import Membership
 from .outer import MOST_PERIODS, Effort, Fragment, Outer, Step, factor_of, share_of
@@ -283,9 +283,11 @@ class Turns:
         self.plain_bytes += parcel.steps * size * 2 * (1 - 1 / max(self.membership.members, 1))
         # `synchronize` only averages, and so does an outer step for part of a very long change.
         is_stepped = parcel.due is not None and parcel.steps <= MOST_PERIODS * self.arguments.every
-        if is_stepped:
-            shortfall = self.arguments.shortfall_after(step)
-            lengthen(part, bands, share, first, self.adaptation.gains(), shortfall)
+        gains, own = self.adaptation.gains(), slice(first, first + len(share))
+        if is_stepped and any(band.number in gains for band in part.bands):
+            momentum, anchor = part.fetched(part.momentum[own]), part.fetched(part.anchor[own])
+            past = Past(part.bands, part.trust, momentum, anchor)
+            lengthen(site, bands, share, past, gains, self.arguments.shortfall_after(step))
 
     def merge_all(self) -> None:
         while self.under_way:
