@@ -30,7 +30,7 @@ import torch.distributed as dist
 from sites_hosts import PORT, Log, Network, leave_the_machines_network
 from torch import nn
 
-SITES, EVERY, FRAGMENTS, STEP_SECONDS, TIMEOUT = 4, 30, 6, 0.2, 20
+SITES, EVERY, FRAGMENTS, STEP_SECONDS, TIMEOUT = 4, 20, 6, 0.2, 20
 MOST_AFTER_A_KILL, LEAST_SPEED = 5, 0.95
 
 

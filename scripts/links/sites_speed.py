@@ -16,7 +16,7 @@ import argparse
 import copy
 import os
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import gpt2
 import gradwire.torch
@@ -25,6 +25,13 @@ import torch.distributed as dist
 
 EVERY, WARM_PERIODS, TIMED_PERIODS, MOST_SLOWDOWN = 20, 2, 4, 0.1
 ROT3_BYTES_A_VALUE = 388 / 1024
+
+
+class Timing(NamedTuple):
+    """In seconds a step."""
+
+    step: float
+    waiting: float
 
 
 def slowest(seconds: float) -> float:
@@ -51,7 +58,7 @@ class Trainer:
         self.is_gpu, self.rows = is_gpu, 8
         # A step's time is not quite in proportion to its rows, so the estimate is repeated.
         for _ in range(3 if is_gpu else 0):
-            step = self.seconds_a_step(self.new_optimizer(), warm=3, timed=10)
+            step = self.timed(self.new_optimizer(), warm=3, steps=10, sites=None).step
             self.rows = max(1, round(self.rows * self.wanted_step / step))
 
     def new_optimizer(self) -> torch.optim.Optimizer:
@@ -73,14 +80,18 @@ class Trainer:
             torch.cuda.current_stream().synchronize()
         return time.perf_counter()
 
-    def seconds_a_step(self, optimizer: torch.optim.Optimizer, warm: int, timed: int) -> float:
+    def timed(self, optimizer: torch.optim.Optimizer, warm: int, steps: int, sites: Any) -> Timing:
+        def waited() -> float:
+            return float(sites.report()["waiting_seconds"]) if sites else 0
+
         # Sites that share a GPU must start together, or each would have it alone for a while.
         slowest(0.0)
-        began = self.train(optimizer, warm)
-        return slowest((self.train(optimizer, timed) - began) / timed)
+        began, before = self.train(optimizer, warm), waited()
+        seconds = self.train(optimizer, steps) - began
+        return Timing(slowest(seconds / steps), slowest((waited() - before) / steps))
 
-    def measure(self, settings: dict[str, Any] | None) -> float:
-        """The seconds of a step under DiLoCo with these settings, or with None without it."""
+    def measure(self, settings: dict[str, Any] | None) -> Timing:
+        """A step under DiLoCo with these settings, or with None without it."""
         # Equal weights need not cross the link at the start.
         if self.is_gpu:
             self.model.load_state_dict(self.first_weights)
@@ -88,13 +99,11 @@ class Trainer:
         if settings is not None:
             sites = gradwire.torch.DiLoCo(self.model, optimizer, EVERY, **settings)
         warm = 3 if sites is None else WARM_PERIODS * EVERY
-        seconds = self.seconds_a_step(optimizer, warm, TIMED_PERIODS * EVERY)
+        timing = self.timed(optimizer, warm, TIMED_PERIODS * EVERY, sites)
         if sites is not None:
-            if dist.get_rank() == 0:
-                print(sites.report(), flush=True)
             sites.synchronize()
             assert sites.skipped == 0
-        return seconds
+        return timing
 
 
 def main() -> None:
@@ -113,14 +122,15 @@ def main() -> None:
     schemes |= {"one site": alone, "gloo": {}} if is_gpu else {"gloo": {}}
     schemes |= {"gloo, offloaded": {"offload": True}} if options.offload else {}
     schemes |= {} if is_gpu else {"no overlap": {"delay": 0}}
-    seconds = {name: trainer.measure(settings) for name, settings in schemes.items()}
-    slowdowns = {name: own / seconds["no network"] - 1 for name, own in seconds.items()}
+    timings = {name: trainer.measure(settings) for name, settings in schemes.items()}
+    slowdowns = {name: own.step / timings["no network"].step - 1 for name, own in timings.items()}
     if dist.get_rank() == 0:
-        step = seconds["no network"] if is_gpu else trainer.wanted_step
+        step = timings["no network"].step if is_gpu else trainer.wanted_step
         share = trainer.seconds_to_send / (EVERY * step)
         print(f"{mbit} Mbit/s: the packed change takes {share:.0%} of a period's computing to send")
-        for name, own in seconds.items():
-            print(f"{name:16} {1e3 * own:7.1f} ms a step {slowdowns[name]:+7.1%}", flush=True)
+        for name, own in timings.items():
+            line = f"{name:16} {1e3 * own.step:7.1f} ms a step {slowdowns[name]:+7.1%}"
+            print(f"{line}, {1e3 * own.waiting:.1f} ms of it waiting", flush=True)
     dist.barrier()
     dist.destroy_process_group()
     assert all(slowdowns[name] < MOST_SLOWDOWN for name in schemes if name != "no overlap")

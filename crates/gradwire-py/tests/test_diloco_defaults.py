@@ -89,17 +89,20 @@ def test_a_cut_leaves_matrices_whole():
 
 
 class Mixed(nn.Module):
-    def __init__(self):
+    def __init__(self, heads):
         super().__init__()
         torch.manual_seed(0)
         self.table, self.convolution = nn.Embedding(90, 64), nn.Conv2d(16, 40, 3)
-        self.linear = nn.Linear(200, 70)
+        self.linear, self.small = nn.Linear(200, 70), nn.Linear(70, 10, bias=False)
+        self.heads = nn.ModuleList(nn.Linear(64, 90, bias=False) for _ in heads)
+        for head, is_tied in zip(self.heads, heads, strict=True):
+            head.weight = self.table.weight if is_tied else head.weight
         self.to(DEVICE)
 
 
-def outer_step_of(make, **settings):
+def outer_step_of(make, heads=(False,), **settings):
     """What one outer step makes of a step in which all sites change the weights alike."""
-    model = Mixed()
+    model = Mixed(heads)
     optimizer, before = make(model.parameters()), [p.detach().clone() for p in model.parameters()]
     changes = [
         next(with_spectrum(len(p), p[0].numel())).view_as(p) if p.dim() > 1 else noise(p.shape, 0)
@@ -118,15 +121,23 @@ def outer_step_of(make, **settings):
 
 
 @on_ranks
-@pytest.mark.parametrize(("adapts", "gain", "table"), [(True, 2 * 3**0.5, 1.5**0.5), (False, 2, 1)])
-def test_under_adam_matrices_and_convolutions_go_flat_and_further_than_tables(adapts, gain, table):
+@pytest.mark.parametrize("adapts", [True, False])
+def test_under_adam_matrices_go_flat_and_a_head_goes_less_far_than_the_rest(adapts):
+    gain, factors = 2 * 3**0.5 if adapts else 2, {"heads.0.weight": 1.5**0.5, "small.weight": 1}
     for name, (change, step) in outer_step_of(torch.optim.AdamW, adapt_optimizer=adapts).items():
         if name in ("linear.weight", "convolution.weight"):
             _, flat = with_spectrum(len(change), change[0].numel())
             assert_error(step.flatten(1), FIRST_STEP * gain * flat, below=0.05)
         else:
-            factor = table if name == "table.weight" else 1
+            factor = factors.get(name, gain) if adapts else 1
             assert_error(step, FIRST_STEP * factor * change, below=1e-10)
+
+
+@on_ranks
+@pytest.mark.parametrize("heads", [[], [True], [True, False, False]], ids=str)
+def test_an_embedding_that_may_be_the_head_goes_only_as_far_as_one(heads):
+    change, step = outer_step_of(torch.optim.AdamW, heads)["table.weight"]
+    assert_error(step, FIRST_STEP * 1.5**0.5 * change, below=1e-10)
 
 
 @on_ranks

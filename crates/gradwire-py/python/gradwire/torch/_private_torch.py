@@ -23,6 +23,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 norms = torch._foreach_norm
 copy_each = torch._foreach_copy_
+subtract_each = torch._foreach_sub_
 untraced = _disable_dynamo
 _UNNAMED = nullcontext()
 

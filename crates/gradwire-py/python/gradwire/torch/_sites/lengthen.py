@@ -1,4 +1,4 @@
-"""Makes a site's change of each matrix longer before it is sent, unless that would overshoot."""
+"""Makes a site's change of each tensor longer before it is sent, unless that would overshoot."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -40,21 +40,17 @@ def lengthen(
     `shortfall` is the momentum's. After a resume, the same change gives the same result.
     """
     rows = {band.number: row for row, band in enumerate(past.bands)}
-    changes, momenta, anchors = (
-        {band: view for band, view in views_of(bands, flat) if band.number in gains}
-        for flat in (share, past.momentum, past.anchor)
-    )
+    changes = {band: view for band, view in views_of(bands, share) if band.number in gains}
     whole = [band for band in changes if band.is_whole]
-    evens = flattened([changes[b] for b in whole], [site.layouts[b.number] for b in whole])
-    shaped = changes | {whole[place]: even for place, even in evens}
+    shaped = dict(views_of(bands, flat := share.clone()))
+    layouts = [site.layouts[band.number] for band in whole]
+    for place, even in flattened([changes[band] for band in whole], layouts):
+        shaped[whole[place]].copy_(even)
 
-    sums = share.new_zeros(len(rows), 4)
-    for band, each in shaped.items():
-        lengths = norms([each, momenta[band], anchors[band]], 2, dtype=share.dtype)
-        torch.stack([*lengths, (each * momenta[band]).sum()], out=sums[rows[band.number]])
-    sums[:, :3].square_()
-    site.total(sums)
-    (length, momentum, anchor), along = sums.T[:3].sqrt(), sums[:, 3]
+    # All four take one kernel. Products would take some for each band, and most bands are vectors.
+    flats = flat, past.momentum, past.anchor, flat + past.momentum
+    squares = site.total(_squares(flats, bands, past.bands))
+    (length, momentum, anchor), along = squares[:3].sqrt(), (squares[3] - squares[:2].sum(0)) / 2
 
     cosine = (along / length / momentum).nan_to_num(0, 0, 0)
     past.trust.clamp_(max=((cosine - ALL_BACK) / (BY_CHANCE - ALL_BACK)).clamp(min=0))
@@ -65,9 +61,19 @@ def lengthen(
     # The momentum starts low because a new model soon outgrows its first changes. Slight ones, as
     # in a fine-tune, stay right for long, so they go as far as they will later.
     longer, kept = trust * (SLIGHT * anchor / length).nan_to_num(1).clamp(1, shortfall), 1 - trust
+    factors = {gain: kept + gain * trust for gain in {*gains.values()}}
     for band, change in changes.items():
         row, gain = rows[band.number], gains[band.number]
         if band.is_whole:
             change.mul_(kept[row]).addcmul_(shaped[band], longer[row], value=gain)
         else:
-            change.mul_(kept[row] + gain * trust[row])
+            change.mul_(factors[gain][row])
+
+
+def _squares(flats: Sequence[Tensor], own: Sequence[Band], bands: Sequence[Band]) -> Tensor:
+    """The squared norms, with a row for each flat tensor of the `own` bands, and a column for each
+    of all `bands`."""
+    nothing = flats[0].new_zeros(1)
+    rows = [{b.number: view for b, view in views_of(own, flat) if b.size} for flat in flats]
+    found = norms([row.get(band.number, nothing) for row in rows for band in bands], 2)
+    return torch.stack(found).view(len(flats), -1).square()

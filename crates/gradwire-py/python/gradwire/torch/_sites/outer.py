@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._private_torch import subtract_each
 from .bands import Band, cut, size_of, views_of
 from .site import Site
 
@@ -92,41 +93,54 @@ class Fragment:
 
     def write(self, flat: Tensor) -> None:
         for band, old, new in self._beside(flat):
-            self.site.write(band.number, old.where(self.site.edited[band.number], new), band.rows)
+            is_edited = self.site.edited[band.number]
+            if old.dtype == new.dtype and not self.site.copies.keys:
+                torch.where(is_edited, old, new, out=old)
+            else:
+                self.site.write(band.number, old.where(is_edited, new), band.rows)
 
     def change(self, anchor: Tensor | None = None) -> Tensor:
         """The anchor less the weights."""
         change = (self.fetched(self.anchor) if anchor is None else anchor).clone()
-        for band, weights, view in self._beside(change):
+        beside = list(self._beside(change))
+        for _, weights, view in beside:
             # Weights of 16 bits began at the rounded anchor. To count that rounding as a change
             # would undo every outer step that is too small for their type.
             if weights.dtype != view.dtype:
                 view.copy_(view.to(weights.dtype))
-            view.sub_(weights).masked_fill_(self.site.edited[band.number], 0)
+        if beside:
+            subtract_each([view for _, _, view in beside], [weights for _, weights, _ in beside])
+        for band, _, view in beside:
+            view.masked_fill_(self.site.edited[band.number], 0)
         return change
 
     def merge(self, mean: Tensor, sent: Tensor, step: Step | None) -> Tensor:
         """Moves the anchor by the sites' mean change, of which `sent` was this site's part, and
-        tells whether that was skipped. Without `step` it only averages."""
+        tells whether that was skipped. Without `step` it only averages. It uses `mean` up."""
         is_skipped = self.site.anywhere(~_is_finite(mean))
+
+        # A branch on `is_skipped` would make the host wait for the GPU, and so for the link.
+        def unless_skipped(factor: float, otherwise: float) -> Tensor:
+            return mean.new_full((), factor).masked_fill_(is_skipped, otherwise)
+
+        mean.masked_fill_(is_skipped, 0)
         anchor, momentum = self.fetched(self.anchor), self.fetched(self.momentum)
         if step is None:
-            gathered = momentum + mean
-            weights = moved = anchor - mean
+            momentum += mean
+            self.write(anchor.sub_(mean))
         else:
-            stepped = mean * step.share if step.share < 1 else mean
-            gathered = (momentum + stepped).mul_(step.momentum)
-            # With `alpha`, some devices would round once and others twice.
-            moved = anchor - (gathered + stepped).mul_(step.rate)
-            if step.share < 1:
-                moved -= mean - stepped
             # The site keeps what it has learned while the change was under way.
-            weights = moved - self.change(anchor).sub_(sent)
-        # A branch on `is_skipped` would make the host wait for the GPU, and so for the link.
-        self.write(torch.where(is_skipped, anchor, weights))
-        for kept, old, new in (self.anchor, anchor, moved), (self.momentum, momentum, gathered):
-            # Unless the state is offloaded, `old` is `kept` and nothing is left to copy.
-            kept.copy_(torch.where(is_skipped, old, new, out=old), non_blocking=True)
+            learned = self.change(anchor).sub_(sent).masked_fill_(is_skipped, 0)
+            stepped = mean * step.share if step.share < 1 else mean
+            momentum.add_(stepped).mul_(unless_skipped(step.momentum, 1))
+            # With `alpha`, some devices would round once and others twice.
+            anchor -= (momentum + stepped).mul_(unless_skipped(step.rate, 0))
+            if step.share < 1:
+                anchor -= mean - stepped
+            self.write(torch.sub(anchor, learned, out=learned))
+        # Unless the state is offloaded, each is copied onto itself, which costs nothing.
+        self.anchor.copy_(anchor, non_blocking=True)
+        self.momentum.copy_(momentum, non_blocking=True)
         self.trust.add_(RECOVERY).clamp_(max=1)
         return is_skipped
 
