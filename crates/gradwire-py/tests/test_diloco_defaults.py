@@ -122,20 +122,21 @@ def outer_step_of(make, heads=(False,), **settings):
 
 @on_ranks
 @pytest.mark.parametrize("adapts", [True, False])
-def test_under_adam_matrices_go_flat_and_a_head_goes_less_far_than_the_rest(adapts):
-    gain, factors = 2 * 3**0.5 if adapts else 2, {"heads.0.weight": 1.5**0.5, "small.weight": 1}
+def test_under_adam_matrices_go_flat_and_embeddings_and_vectors_only_further(adapts):
+    gain = 2 * 3**0.5 if adapts else 2
+    factors = {"table.weight": gain, "small.weight": 1}
     for name, (change, step) in outer_step_of(torch.optim.AdamW, adapt_optimizer=adapts).items():
-        if name in ("linear.weight", "convolution.weight"):
+        if name in ("linear.weight", "convolution.weight", "heads.0.weight"):
             _, flat = with_spectrum(len(change), change[0].numel())
             assert_error(step.flatten(1), FIRST_STEP * gain * flat, below=0.05)
         else:
-            factor = factors.get(name, gain) if adapts else 1
+            factor = factors.get(name, 1.5 * 3**0.5) if adapts else 1
             assert_error(step, FIRST_STEP * factor * change, below=1e-10)
 
 
 @on_ranks
 @pytest.mark.parametrize("heads", [[], [True], [True, False, False]], ids=str)
-def test_an_embedding_that_may_be_the_head_goes_only_as_far_as_one(heads):
+def test_an_embedding_that_may_also_be_the_head_goes_less_far(heads):
     change, step = outer_step_of(torch.optim.AdamW, heads)["table.weight"]
     assert_error(step, FIRST_STEP * 1.5**0.5 * change, below=1e-10)
 

@@ -7,11 +7,11 @@ sites' noise has cancelled. `scripts/training/study.py` measures the result.
 
 import logging
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from .._families import is_plain_adam
@@ -22,10 +22,10 @@ from .site import Site
 
 RATE_POWERS = {"adam": 0.5, "muon": 0.25}
 """A site's rate is divided by this power of the number of sites."""
-GAINS = {"adam": 2.0, "muon": 0.7, "head": math.sqrt(0.5)}
+GAINS = {"adam": 2.0, "muon": 0.7, "vector": 1.5, "tied": math.sqrt(0.5)}
 """How much further a change goes, before a factor of the root of the number of sites. Flattening
-shortens Adam's changes much more than Muon's, which are nearly flat. A head learns worse if its
-change is flattened, and overshoots if it goes as far as the others."""
+shortens Adam's changes much more than Muon's, which are nearly flat. An embedding is not flattened,
+so one that also gives the logits would overshoot with Adam's gain."""
 
 
 class Adaptation:
@@ -45,12 +45,15 @@ class Adaptation:
         """The kind of gain for each tensor whose change is flattened and scaled."""
         self._scaled: dict[int, str] = {}
         """The same for those whose change is only scaled."""
-        heads = _heads_of(site.model)
-        for number, each in enumerate(site.parameters):
-            if each in self.kinds and (each.dim() < 2 or is_matrix(each)):
-                is_flattened = each.dim() > 1 and each not in heads and not told.is_table(each)
-                kind = "head" if each in heads else self.kinds[each]
-                (self.matrices if is_flattened else self._scaled)[number] = kind
+        # An embedding counts as tied unless just one other matrix has its shape. That is the head.
+        shapes = Counter(p.shape for p in site.model.parameters() if not told.is_table(p))
+        for number, p in ((n, p) for n, p in enumerate(site.parameters) if p in self.kinds):
+            if p.dim() < 2:
+                self._scaled[number] = "vector"
+            elif is_matrix(p) and told.is_table(p):
+                self._scaled[number] = self.kinds[p] if shapes[p.shape] == 1 else "tied"
+            elif is_matrix(p):
+                self.matrices[number] = self.kinds[p]
         self._changed: list[tuple[dict[str, Any], str, Any, Any]] = []
         """During a step: each group and key, the user's value, and that which is in its place."""
         self._shown_for = 1
@@ -71,7 +74,7 @@ class Adaptation:
         return math.pow(self.sites, -RATE_POWERS[kind])
 
     def _share_of_decay(self, kind: str) -> float:
-        """What makes a tensor decay as fast as under DDP, once the outer momentum has risen."""
+        """What makes a matrix decay as fast as under DDP, once the outer momentum has risen."""
         outer = USUAL_RATE / (1 - USUAL_MOMENTUM)
         return 1 / (self._share_of_rate(kind) * self._gain_under(kind) * outer)
 
@@ -148,15 +151,6 @@ class Adaptation:
                 parts.append("betas " + " and ".join(f"{float(b):.4g}" for b in changes["betas"]))
             texts[f"group {index}"] = ", ".join(parts)
         return texts
-
-
-def _heads_of(model: nn.Module) -> set[Tensor]:
-    """The matrices that may give a language model's logits. A head is the only other matrix of an
-    embedding's shape. Without one, the embedding itself may serve as the head."""
-    others, tables = defaultdict(list), []
-    for each in model.parameters():
-        (tables if told.is_table(each) else others[each.shape]).append(each)
-    return {alike[0] if len(alike := others[table.shape]) == 1 else table for table in tables}
 
 
 def _copy(setting: Any) -> Any:
