@@ -1,5 +1,6 @@
 """`gradwire probe`, from the point where the command hands over to Python."""
 
+import inspect
 import json
 import os
 import socket
@@ -15,6 +16,7 @@ from gradwire._probe import Settings, cluster, model, report, stopwatch, survey
 from gradwire._probe.__main__ import main
 from gradwire._probe.launcher import Seat, find_seat
 from gradwire._probe.model import Cost, Link, Survey
+from gradwire.torch import DiLoCo
 from ranks import DEVICE, PATIENCE, context
 
 DDP = ["ddp", "ddp-bf16", "ddp-gradwire"]
@@ -257,6 +259,10 @@ def test_traffic_hides_only_as_far_as_the_window_the_last_share_and_the_overlap_
     assert step("ddp", 100, overlap=1) == pytest.approx(100 + 1)
     assert step("diloco", 2, overlap=1) == pytest.approx(2 + 0.01 / 4)
     assert step("diloco", 2, overlap=0) == pytest.approx(2 + 0.01 / 4 + 0.25 / 20)
+
+
+def test_it_assumes_the_period_that_diloco_has_by_default():
+    assert inspect.signature(DiLoCo).parameters["every"].default == model.DILOCO_EVERY
 
 
 def test_without_a_step_time_it_gives_the_one_where_the_advice_changes():
