@@ -66,7 +66,7 @@ def seconds_a_step(way: str, batch: int | None, on_gpu: bool) -> tuple[int, floa
     mbit = int(os.environ.get("SHAPED_MBIT", 0))
     trainer = Way(way, batch, on_gpu and not 0 < mbit < 1000, on_gpu)
     is_slow = 0 < mbit < (2000 if on_gpu else 500) and way != "alone"
-    turns, in_a_row = (1, DILOCO_EVERY) if way == "diloco" else (3, 1) if is_slow else (7, 2)
+    turns, in_a_row = (5, DILOCO_EVERY) if way == "diloco" else (3, 1) if is_slow else (7, 2)
     # DDP rebuilds its buckets in its second step, and DiLoCo's first exchanges begin late.
     trainer.steps(max(in_a_row, 2))
     seconds = torch.tensor(statistics.median(trainer.steps(in_a_row) for _ in range(turns)))

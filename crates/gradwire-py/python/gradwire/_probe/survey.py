@@ -51,7 +51,7 @@ def measure(cluster: Cluster, parameters: int | None) -> Survey:
     costs |= sharded("fsdp2", cluster.mesh_of_all())
     site = None
     if between:
-        costs["diloco"] = cost(traffic.outer_step)
+        costs["diloco"] = cost(traffic.diloco_period, group=cluster.across, senders=min(counts))
         site = cost(_ddp_inside_host, group=cluster.inside) if inside else None
     kind = "cpu" if cluster.device.type == "cpu" else "gpu"
     memory = cluster.least_memory

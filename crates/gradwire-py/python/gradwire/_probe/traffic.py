@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..torch import DiLoCo, compress
 from ..torch._private_torch import local
-from .model import LAST_SHARE
+from .model import DILOCO_EVERY, LAST_SHARE
 
 Work = Callable[[], object]
 Group = dist.ProcessGroup | None
@@ -108,15 +108,18 @@ def sharded(gradients: torch.Tensor, mesh: DeviceMesh, compressed: bool = False)
     return step
 
 
-def outer_step(gradients: torch.Tensor) -> Work:
-    """What DiLoCo does once in each period, with its arithmetic, which is slow on a CPU."""
+def diloco_period(gradients: torch.Tensor, group: Group, senders: int) -> Work:
+    """All that DiLoCo does in a period, with its arithmetic, which is slow on a CPU. Each of a
+    site's `senders` has a group between the sites, and flattens and sends only its own share."""
+    if group is None:
+        return lambda: None
     # Weights that start alike on all ranks need not cross the link first.
-    model = Weights(torch.zeros_like(gradients).split(ROWS_OF_A_LAYER))
+    model = Weights(torch.zeros_like(gradients.chunk(senders)[0]).split(ROWS_OF_A_LAYER))
     # Adam's changes are flattened, which takes time. Without gradients its own step takes none.
     optimizer = torch.optim.Adam(model.parameters())
-    # It hooks into the optimizer, each of whose steps is now a whole outer step.
-    DiLoCo(model, optimizer, every=1, delay=0, adapt_optimizer=False)
-    return optimizer.step
+    # Without a delay, no exchange outlasts the timed steps. Each fragment would then add a wait.
+    DiLoCo(model, optimizer, process_group=group, fragments=1, delay=0, adapt_optimizer=False)
+    return lambda: [optimizer.step() for _ in range(DILOCO_EVERY)]
 
 
 def ring(values: torch.Tensor, group: Group) -> Work:
