@@ -8,8 +8,9 @@ of over twice the median, take beyond it, on the site that loses most. The slow 
 every other window, so that the machine's other load evens out.
 
 It fails unless a kill costs under 5 s, a partition at most the timeout, and a site at a third of
-the speed under 5%. --torchft measures torchft's DiLoCo instead, with the same period, fragments and
-timeout and its longest delay. That needs `pip install torchft opentelemetry-sdk==1.39.0`.
+the speed under 5%. --torchft measures torchft's DiLoCo instead, with the same period and timeout,
+its longest delay, and five fragments, since their number must divide its period. That needs
+`pip install torchft opentelemetry-sdk==1.39.0`.
 """
 
 import argparse
@@ -30,7 +31,7 @@ import torch.distributed as dist
 from sites_hosts import PORT, Log, Network, leave_the_machines_network
 from torch import nn
 
-SITES, EVERY, FRAGMENTS, STEP_SECONDS, TIMEOUT = 4, 20, 6, 0.2, 20
+SITES, EVERY, FRAGMENTS, STEP_SECONDS, TIMEOUT = 4, 20, 5, 0.2, 20
 MOST_AFTER_A_KILL, LEAST_SPEED = 5, 0.95
 
 
@@ -82,7 +83,7 @@ def sent() -> int:
 
 
 def train(log: Log, address: str, site: int, is_torchft: bool, slow_flag: Path) -> None:
-    model = nn.Sequential(*(nn.Linear(512, 336, bias=False) for _ in range(FRAGMENTS)))
+    model = nn.Sequential(*(nn.Linear(512, 400, bias=False) for _ in range(FRAGMENTS)))
     optimizer = torch.optim.SGD(model.parameters(), 1e-3)
     if is_torchft:
         sites = under_torchft(model, optimizer, address, site)
