@@ -47,7 +47,8 @@ def lengthen(
     for place, even in flattened([changes[band] for band in whole], layouts):
         shaped[whole[place]].copy_(even)
 
-    # All four take one kernel. Products would take some for each band, and most bands are vectors.
+    # The norm of their sum gives the dot product of a change and its momentum. Norms are cheaper,
+    # because those of all bands share their kernels.
     flats = flat, past.momentum, past.anchor, flat + past.momentum
     squares = site.total(_squares(flats, bands, past.bands))
     (length, momentum, anchor), along = squares[:3].sqrt(), (squares[3] - squares[:2].sum(0)) / 2
