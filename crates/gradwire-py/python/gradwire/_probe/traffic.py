@@ -117,7 +117,8 @@ def diloco_period(gradients: torch.Tensor, group: Group, senders: int) -> Work:
     model = Weights(torch.zeros_like(gradients.chunk(senders)[0]).split(ROWS_OF_A_LAYER))
     # Adam's changes are flattened, which takes time. Without gradients its own step takes none.
     optimizer = torch.optim.Adam(model.parameters())
-    # Without a delay, no exchange outlasts the timed steps. Each fragment would then add a wait.
+    # With no delay, the exchange ends within the timed steps. There is only one fragment, since
+    # each would wait for the link's latency.
     DiLoCo(model, optimizer, process_group=group, fragments=1, delay=0, adapt_optimizer=False)
     return lambda: [optimizer.step() for _ in range(DILOCO_EVERY)]
 

@@ -47,7 +47,9 @@ class Adaptation:
         """The same for those whose change is only scaled."""
         # An embedding counts as tied unless just one other matrix has its shape. That is the head.
         shapes = Counter(p.shape for p in site.model.parameters() if not told.is_table(p))
-        for number, p in ((n, p) for n, p in enumerate(site.parameters) if p in self.kinds):
+        for number, p in enumerate(site.parameters):
+            if p not in self.kinds:
+                continue
             if p.dim() < 2:
                 self._scaled[number] = "vector"
             elif is_matrix(p) and told.is_table(p):

@@ -94,6 +94,7 @@ class Fragment:
     def write(self, flat: Tensor) -> None:
         for band, old, new in self._beside(flat):
             is_edited = self.site.edited[band.number]
+            # With nothing to round and no copy to move along, one kernel does the work of two.
             if old.dtype == new.dtype and not self.site.copies.keys:
                 torch.where(is_edited, old, new, out=old)
             else:
