@@ -88,6 +88,11 @@ def addresses(tensors: Sequence[torch.Tensor]) -> list[int]:
     return [getattr(each, "_local_tensor", each).data_ptr() for each in tensors]
 
 
+def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Counts the writes to each tensor's `local` values, but for those through `.data`."""
+    return [getattr(each, "_local_tensor", each)._version for each in tensors]
+
+
 def persistent_buffers(model: torch.nn.Module) -> list[Callable[[], torch.Tensor]]:
     """For each buffer that a state_dict holds, a function that gives its present tensor."""
     getters: dict[int, Callable[[], torch.Tensor]] = {

@@ -283,7 +283,9 @@ class DiLoCo:
         elif self._meeting or self._turns.has_work(news.horizon):
             self._site.check_no_new_parameters()
             # A horizon holds only in the round in which it was heard.
-            self._together(lambda: self._turns.work(news.horizon * (timetable.round == round)))
+            self._together(
+                lambda: self._turns.work(news.horizon * (timetable.round == round)), is_fresh=True
+            )
 
     def _hand_in(self) -> None:
         """Calls one more turn of every part, without waiting for their steps."""
@@ -296,9 +298,11 @@ class DiLoCo:
         self._has_left = True
         self._membership.leave()
 
-    def _together(self, work: Callable[[], None], waits: bool = False) -> None:
+    def _together(
+        self, work: Callable[[], None], waits: bool = False, is_fresh: bool = False
+    ) -> None:
         """Does the work once the sites have met, and again if they are parted in the middle."""
-        with self._talking():
+        with self._talking(is_fresh):
             while not self._has_left:
                 try:
                     if self._advance_meeting(waits):
@@ -351,11 +355,16 @@ class DiLoCo:
             (turns.send if is_resumed else turns.take_back)(each)
 
     @contextlib.contextmanager
-    def _talking(self) -> Iterator[None]:
+    def _talking(self, is_fresh: bool = False) -> Iterator[None]:
         """What happens in here is no edit of the user's. If a collective fails, it leaves the model
-        with the last synchronised weights."""
+        with the last synchronised weights. `is_fresh` says that the weights were just measured."""
         # Tensors that are made in inference mode could not be changed in later steps.
-        with torch.inference_mode(False), torch.no_grad(), torch.cuda.device_of(self._site.edited):
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.cuda.device_of(self._site.edited),
+            self._site.weights.accepting(is_fresh),
+        ):
             try:
                 yield
             except (RuntimeError, ValueError) as error:
@@ -368,5 +377,3 @@ class DiLoCo:
                     f"DiLoCo's outer step failed at step {self.step}. The model now has the last "
                     f"synchronised weights, and state_dict() still works. The cause: {error}"
                 ) from error
-            finally:
-                self._site.weights.accept()

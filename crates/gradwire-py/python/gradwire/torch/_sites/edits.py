@@ -4,12 +4,13 @@ A write through `.data` leaves no trace but its values, so this compares each te
 of its values. All of it stays on the device, and the host waits for nothing.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Container, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from .._private_torch import addresses, local, norms
+from .._private_torch import addresses, local, norms, versions
 
 SAMPLES = 64
 ROUNDING = 1e-6
@@ -33,6 +34,7 @@ class Watch:
         self.stride = self.nothing
         """How far the last step moved each tensor's samples."""
         self.addresses: list[int] = []
+        self.sizes: dict[int, Tensor] = {}
         self.is_stepping = False
         self.most_growth: float | None = None
         """What makes all tensors together this many times as large is no edit."""
@@ -66,12 +68,23 @@ class Watch:
         self.accept()
         self.stride, self.calm = _sums(self.seen - before)[:, 1], self.calm + 1
 
-    def accept(self) -> None:
+    def accept(self, unchanged: Container[int] = ()) -> None:
         """Takes what has changed since the last call for no edit."""
-        self.seen, self.is_stepping = self._measure(), False
+        self.seen, self.is_stepping = self._measure(unchanged), False
         self.edited &= self.seen[:, 0].isfinite()
 
-    def _measure(self) -> Tensor:
+    @contextlib.contextmanager
+    def accepting(self, is_fresh: bool) -> Iterator[None]:
+        """Ends with `accept`. If the last measurement `is_fresh`, that reads only the tensors that
+        were written in here. An outer step writes one fragment, and a send writes nothing."""
+        own = [source() for source in self.sources] if is_fresh else []
+        before = versions(own)
+        try:
+            yield
+        finally:
+            self.accept({index for index, now in enumerate(versions(own)) if now == before[index]})
+
+    def _measure(self, unchanged: Container[int] = ()) -> Tensor:
         """A row for each tensor: the sum of its magnitudes, and its samples."""
         nothing, own = self.nothing, [source() for source in self.sources]
         if not own:
@@ -79,9 +92,11 @@ class Watch:
         if (now := addresses(own)) != self.addresses:
             tensors = [each if is_averaged(each) else nothing for each in map(local, own)]
             self.views = [t.as_strided([SAMPLES], [(t.numel() - 1) // SAMPLES]) for t in tensors]
-            self.addresses, self.tensors = now, tensors
+            self.addresses, self.tensors, unchanged = now, tensors, ()
             self.is_scattered = any(each.device != nothing.device for each in tensors)
-        sizes, views = [*norms(self.tensors, 1, dtype=nothing.dtype)], self.views
+        if read := {i: each for i, each in enumerate(self.tensors) if i not in unchanged}:
+            self.sizes.update(zip(read, norms([*read.values()], 1, nothing.dtype), strict=True))
+        sizes, views = [*self.sizes.values()], self.views
         if self.is_scattered:
             sizes, views = ([each.to(nothing.device) for each in side] for side in (sizes, views))
         return torch.cat([torch.stack(sizes)[:, None], torch.cat(views).view(-1, SAMPLES)], 1)

@@ -100,9 +100,15 @@ class Fragment:
             else:
                 self.site.write(band.number, old.where(is_edited, new), band.rows)
 
-    def change(self, anchor: Tensor | None = None) -> Tensor:
-        """The anchor less the weights."""
-        change = (self.fetched(self.anchor) if anchor is None else anchor).clone()
+    def change(self) -> Tensor:
+        """The anchor less the weights, or zero for a tensor that sits out."""
+        change = self._less_the_weights(self.fetched(self.anchor))
+        for band, view in views_of(self.bands, change):
+            view.masked_fill_(self.site.edited[band.number], 0)
+        return change
+
+    def _less_the_weights(self, anchor: Tensor) -> Tensor:
+        change = anchor.clone()
         beside = list(self._beside(change))
         for _, weights, view in beside:
             # Weights of 16 bits began at the rounded anchor. To count that rounding as a change
@@ -111,8 +117,6 @@ class Fragment:
                 view.copy_(view.to(weights.dtype))
         if beside:
             subtract_each([view for _, _, view in beside], [weights for _, weights, _ in beside])
-        for band, _, view in beside:
-            view.masked_fill_(self.site.edited[band.number], 0)
         return change
 
     def merge(self, mean: Tensor, sent: Tensor, step: Step | None) -> Tensor:
@@ -131,7 +135,7 @@ class Fragment:
             self.write(anchor.sub_(mean))
         else:
             # The site keeps what it has learned while the change was under way.
-            learned = self.change(anchor).sub_(sent).masked_fill_(is_skipped, 0)
+            learned = self._less_the_weights(anchor).sub_(sent).masked_fill_(is_skipped, 0)
             stepped = mean * step.share if step.share < 1 else mean
             momentum.add_(stepped).mul_(unless_skipped(step.momentum, 1))
             # With `alpha`, some devices would round once and others twice.
