@@ -54,8 +54,9 @@ class Told:
         self.group_sizes: WeakKeyDictionary[optim.Optimizer, list[int]] = WeakKeyDictionary()
         self.news = 0
         """Counts the changes of the above."""
-        self.tables: tuple[int, set[int]] = -1, set()
-        """The news at which the identities of the embeddings' tables were listed, and those."""
+        self.tables: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
+        """The embeddings, by the ids of their parameters."""
+        self.tables_as_of = -1
         self.scalers: WeakSet[torch.amp.GradScaler] = WeakSet()
         """The one that scaled the loss of the running or last backward pass, if any."""
 
@@ -93,10 +94,13 @@ class Told:
             yield from (*module.parameters(recurse=False), *module.buffers(recurse=False))
 
     def is_table(self, parameter: torch.Tensor) -> bool:
-        if self.tables[0] != self.news:
+        if self.tables_as_of != self.news:
             tables = [each for each in self.modules.values() if isinstance(each, TABLES)]
-            self.tables = self.news, {id(each) for table in tables for each in table.parameters()}
-        return id(parameter) in self.tables[1]
+            self.tables = WeakValueDictionary({id(p): t for t in tables for p in t.parameters()})
+            self.tables_as_of = self.news
+        # A new tensor may get the id of a parameter that is gone, and on one rank only.
+        table = self.tables.get(id(parameter))
+        return table is not None and any(each is parameter for each in table.parameters())
 
     def ddps_of(self, parameter: torch.Tensor) -> list[DistributedDataParallel]:
         # One whose constructor has failed has no reducer.

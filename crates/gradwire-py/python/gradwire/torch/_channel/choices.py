@@ -34,8 +34,9 @@ class Choices:
         self.chosen_for: dict[str, None] = {}
         """The names of the optimizers that have decided a codec."""
         self.owners, self.owners_as_of = Owners([]), -1
-        self.lists: dict[str, dict[tuple[int, ...], int]] = {}
-        """For each label, a number for each list of parameters whose gradients came under it."""
+        self.lists: dict[str, dict[tuple[Tensor | None, ...], int]] = {}
+        """For each label, a number for each list of parameters whose gradients came under it. It
+        holds them, since a later model's parameters could get their ids."""
 
     def meet(self, model: nn.Module) -> None:
         self.names = {each: name for name, each in model.named_parameters()} | self.names
@@ -88,7 +89,7 @@ class Choices:
     def label_of_list(self, label: str, parameters: Sequence[Tensor | None]) -> str:
         """Tells apart the gradients of layers that have the same shapes."""
         numbers = self.lists.setdefault(label, {})
-        number = numbers.setdefault(tuple(map(id, parameters)), len(numbers))
+        number = numbers.setdefault(tuple(parameters), len(numbers))
         return f"{label} #{number}" if number else label
 
     def _kind(self, stepper: Stepper) -> str:
