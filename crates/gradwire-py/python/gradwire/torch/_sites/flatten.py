@@ -95,14 +95,21 @@ def _between_shards(stack: Tensor, splits: Sequence[tuple[dist.ProcessGroup, int
 
 def _whole(matrices: Tensor) -> Tensor:
     """Newton-Schulz steps find the nearest matrix whose singular values are all 1."""
-    if matrices.shape[1] > matrices.shape[2]:
-        return _whole(matrices.mT).mT
     tiny, (a, b, c) = torch.finfo(torch.float32).tiny, POLYNOMIAL
-    norms = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
-    unit: Tensor = matrices / norms.where(norms > math.sqrt(tiny), 1)
+    is_wide, norms = matrices.shape[1] <= matrices.shape[2], _norms(matrices)
+    unit = matrices / norms.where(norms > math.sqrt(tiny), 1)
     with torch.autocast(matrices.device.type, enabled=False):
         for _ in range(ITERATIONS):
-            gram = unit @ unit.mT
-            unit = torch.baddbmm(unit, gram.baddbmm(gram, gram, beta=b, alpha=c), unit, beta=a)
-    along, squared = ((unit * each).sum((1, 2), keepdim=True) for each in (matrices, unit))
-    return unit * (along / squared.clamp(min=tiny))
+            # The polynomial is of the smaller square. To transpose a tall matrix instead would
+            # double the time of `baddbmm`, which first copies it.
+            gram = unit @ unit.mT if is_wide else unit.mT @ unit
+            factor = gram.baddbmm(gram, gram, beta=b, alpha=c)
+            left, right = (factor, unit) if is_wide else (unit, factor)
+            unit = unit.baddbmm(left, right, beta=a)
+    along = (unit * matrices).sum((1, 2), keepdim=True)
+    return unit.mul_(along / _norms(unit).square().clamp(min=tiny))
+
+
+def _norms(matrices: Tensor) -> Tensor:
+    norms: Tensor = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
+    return norms

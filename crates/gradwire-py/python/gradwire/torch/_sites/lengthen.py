@@ -29,20 +29,20 @@ class Past(NamedTuple):
 def lengthen(
     site: Site,
     bands: Sequence[Band],
-    share: Tensor,
+    change: Tensor,
     past: Past,
     gains: Mapping[int, float],
     shortfall: float,
-) -> None:
-    """Flattens the whole bands in `share`, and multiplies each band by its tensor's gain.
+) -> Tensor:
+    """A copy of `change` with its whole bands flattened, and each band times its tensor's gain.
 
     All ranks of a site call this, each with the share of the fragment's change that it sends. The
     `shortfall` is the momentum's. After a resume, the same change gives the same result.
     """
     rows = {band.number: row for row, band in enumerate(past.bands)}
-    changes = {band: view for band, view in views_of(bands, share) if band.number in gains}
+    changes = {band: view for band, view in views_of(bands, change) if band.number in gains}
     whole = [band for band in changes if band.is_whole]
-    shaped = dict(views_of(bands, flat := share.clone()))
+    shaped = dict(views_of(bands, flat := change.clone()))
     layouts = [site.layouts[band.number] for band in whole]
     for place, even in flattened([changes[band] for band in whole], layouts):
         shaped[whole[place]].copy_(even)
@@ -61,14 +61,16 @@ def lengthen(
     trust = past.trust * torch.stack([is_free[number] for number in rows])
     # The momentum starts low because a new model soon outgrows its first changes. Slight ones, as
     # in a fine-tune, stay right for long, so they go as far as they will later.
-    longer, kept = trust * (SLIGHT * anchor / length).nan_to_num(1).clamp(1, shortfall), 1 - trust
-    factors = {gain: kept + gain * trust for gain in {*gains.values()}}
-    for band, change in changes.items():
+    reach, kept = trust * (SLIGHT * anchor / length).nan_to_num(1).clamp(1, shortfall), 1 - trust
+    longer = {gain: gain * reach for gain in {*gains.values()}}
+    scaled = {gain: kept + gain * trust for gain in longer}
+    for band, plain in changes.items():
         row, gain = rows[band.number], gains[band.number]
         if band.is_whole:
-            change.mul_(kept[row]).addcmul_(shaped[band], longer[row], value=gain)
+            shaped[band].mul_(longer[gain][row]).addcmul_(plain, kept[row])
         else:
-            change.mul_(factors[gain][row])
+            shaped[band].mul_(scaled[gain][row])
+    return flat
 
 
 def _squares(flats: Sequence[Tensor], own: Sequence[Band], bands: Sequence[Band]) -> Tensor:

@@ -241,12 +241,14 @@ class Turns:
             shares = cut(bands, self.membership.speakers)[: replicas.rank() + 1]
             bands = shares.pop() if replicas.rank() < len(shares) else []
             first = sum(map(size_of, shares))
-        share = values[first:][: size_of(bands)].clone()
+        share = values[first:][: size_of(bands)]
         step = self.timetable.outer_steps + sum(
             isinstance(e.part, Fragment) for e in self.parcels()
         )
         if isinstance(part, Fragment):
-            self._prepare(parcel, part, bands, share, first, step)
+            share = self._prepared(parcel, part, bands, share, first, step)
+        else:
+            share = share.clone()
         bands = [band for band in bands if band.size]
         norm, is_training = Reading(share.norm()), parcel.due is not None
         line, average, rates = self.membership.line, self.average, self.rates.note(is_training)
@@ -269,7 +271,7 @@ class Turns:
 
         self.under_way.append(Posted(parcel, line.begin(exchange), share, first, self.rates.own()))
 
-    def _prepare(
+    def _prepared(
         self,
         parcel: Parcel,
         part: Fragment,
@@ -277,7 +279,8 @@ class Turns:
         share: Tensor,
         first: int,
         step: int,
-    ) -> None:
+    ) -> Tensor:
+        """What is sent for a share of the change. It is a copy, since the merge needs both."""
         site = self.site
         size = sum(band.size * site.tensor(band.number).itemsize for band in bands)
         self.plain_bytes += parcel.steps * size * 2 * (1 - 1 / max(self.membership.members, 1))
@@ -287,7 +290,8 @@ class Turns:
         if is_stepped and any(band.number in gains for band in part.bands):
             momentum, anchor = part.fetched(part.momentum[own]), part.fetched(part.anchor[own])
             past = Past(part.bands, part.trust, momentum, anchor)
-            lengthen(site, bands, share, past, gains, self.arguments.shortfall_after(step))
+            return lengthen(site, bands, share, past, gains, self.arguments.shortfall_after(step))
+        return share.clone()
 
     def merge_all(self) -> None:
         while self.under_way:
