@@ -324,13 +324,20 @@ def test_a_change_that_is_not_finite_skips_the_outer_step_for_all():
 
 
 @on_ranks
-@pytest.mark.parametrize("is_read_at_once", [True, False])
-def test_a_site_whose_weights_and_moments_are_nan_recovers(is_read_at_once):
+@pytest.mark.parametrize("codec", ["exact", "rot3"])
+@pytest.mark.parametrize("rate", [1e17, 1e38])
+def test_changes_that_are_finite_but_huge_on_all_sites_are_skipped(codec, rate):
+    model, optimizer, sites = probe([(5000,)], every=2, **PLAIN | {"codec": codec})
+    optimizer.param_groups[0]["lr"] = rate / 3
+    with pytest.warns(RuntimeWarning, match="skipped an outer step on all sites"):
+        drift(model, optimizer, 2)
+    assert (sites.skipped, set(weights(model).tolist())) == (1, {0})
+
+
+@on_ranks
+def test_a_site_whose_weights_and_moments_are_nan_recovers():
     model, optimizer, sites = job(delay=2)
-    with (
-        mock.patch.object(Reading, "is_immediate", lambda _: is_read_at_once),
-        pytest.warns(RuntimeWarning, match="not finite"),
-    ):
+    with pytest.warns(RuntimeWarning, match="not finite"):
         train(model, optimizer, range(5))
         model(batch(5) * (math.nan if dist.get_rank() == 2 else 1)).backward()
         optimizer.step()

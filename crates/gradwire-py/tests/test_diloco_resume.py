@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from gradwire.torch import DiLoCo
 from gradwire.torch._channel import Channel
-from gradwire.torch._sites.reading import Reading
+from gradwire.torch._sites.turns import Turns
 from ranks import BACKEND, DEVICE, Ranks
 from released import pattern
 from sites import Net, batch, everything, job, through_a_file, train, weights
@@ -66,17 +66,15 @@ def test_it_resumes_bit_for_bit_at_every_step_of_a_period():
 
 
 @on_ranks
-def test_a_skip_that_the_host_has_not_read_is_saved_too():
+def test_a_skip_that_is_not_yet_reported_is_saved_too():
     model, optimizer, sites = job(Net(normed=True), fragments=2, delay=0)
-    with (
-        mock.patch.object(Reading, "is_immediate", lambda _: False),
-        pytest.warns(RuntimeWarning, match="skipped"),
-    ):
+    with mock.patch.object(Turns, "_review"):
         train(model, optimizer, [0])
         model(batch(1) * (math.nan if dist.get_rank() == 1 else 1)).backward()
         optimizer.step()
-        again = resumed(saved_from(model, optimizer, sites), fragments=2, delay=0)
-        assert again[2].skipped == 1
+    again = resumed(saved_from(model, optimizer, sites), fragments=2, delay=0)
+    assert again[2].skipped == 1
+    with pytest.warns(RuntimeWarning, match="skipped"):
         assert torch.equal(finish(*again), finish(model, optimizer, sites))
 
 

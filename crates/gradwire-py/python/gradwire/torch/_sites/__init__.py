@@ -147,7 +147,7 @@ class DiLoCo:
     @property
     def skipped(self) -> int:
         """The outer steps of fragments that were skipped, since a change was not finite."""
-        return self._timetable.skipped + self._turns.unread_skips()
+        return self._timetable.skipped + self._turns.unreported
 
     @property
     def bytes_sent(self) -> int:

@@ -67,7 +67,7 @@ class Watch:
     def after_step(self) -> None:
         before = self.seen
         self.accept()
-        self.stride, self.calm = _sums(self.seen - before)[:, 1], self.calm + 1
+        self.stride, self.calm = (self.seen - before)[:, 1:].norm(1, 1), self.calm + 1
 
     def accept(self, unchanged: Container[int] = ()) -> None:
         """Takes what has changed since the last call for no edit."""

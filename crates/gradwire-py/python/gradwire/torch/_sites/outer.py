@@ -14,6 +14,8 @@ from .site import Site
 
 MOST_TIMES_THE_USUAL = 4
 """A site's change is cut down to this many times the median site's."""
+LONGEST_CHANGE = 1e15
+"""A longer one could overflow in a codec or in the outer step."""
 MOST_PERIODS = 4
 """The periods' worth of one change that may enter the momentum."""
 RECOVERY = 0.1
@@ -27,6 +29,7 @@ class Effort(NamedTuple):
     steps: float
     ranks: float
     norm: float
+    """NaN for a change that is not finite. It is infinite if only the sum of squares overflows."""
 
     @property
     def work(self) -> float:
@@ -45,6 +48,14 @@ def factor_of(own: Effort, everyone: Sequence[Effort]) -> float:
     ]
     limit = MOST_TIMES_THE_USUAL * statistics.median_low(usual) if usual else math.inf
     return factor * limit / own.norm if own.norm > limit else factor
+
+
+def is_broken(everyone: Sequence[Effort]) -> bool:
+    """Whether the sites' mean change may not be finite."""
+    return any(
+        math.isnan(each.norm) or each.norm * factor_of(each, everyone) > LONGEST_CHANGE
+        for each in everyone
+    )
 
 
 class Step(NamedTuple):
@@ -119,27 +130,20 @@ class Fragment:
             subtract_each([view for _, _, view in beside], [weights for _, weights, _ in beside])
         return change
 
-    def merge(self, mean: Tensor, sent: Tensor, step: Step | None) -> Tensor:
-        """Moves the anchor by the sites' mean change, of which `sent` was this site's part, and
-        tells whether that was skipped. Without `step` it only averages. It uses `mean` up."""
-        is_skipped = self.site.anywhere(~_is_finite(mean))
-
-        # A branch on `is_skipped` would make the host wait for the GPU, and so for the link.
-        def unless_skipped(factor: float, otherwise: float) -> Tensor:
-            return mean.new_full((), factor).masked_fill_(is_skipped, otherwise)
-
-        mean.masked_fill_(is_skipped, 0)
+    def merge(self, mean: Tensor, sent: Tensor, step: Step | None) -> None:
+        """Moves the anchor by the sites' mean change, of which `sent` was this site's part.
+        Without `step` it only averages."""
         anchor, momentum = self.fetched(self.anchor), self.fetched(self.momentum)
         if step is None:
             momentum += mean
             self.write(anchor.sub_(mean))
         else:
             # The site keeps what it has learned while the change was under way.
-            learned = self._less_the_weights(anchor).sub_(sent).masked_fill_(is_skipped, 0)
+            learned = self._less_the_weights(anchor).sub_(sent)
             stepped = mean * step.share if step.share < 1 else mean
-            momentum.add_(stepped).mul_(unless_skipped(step.momentum, 1))
+            momentum.add_(stepped).mul_(step.momentum)
             # With `alpha`, some devices would round once and others twice.
-            anchor -= (momentum + stepped).mul_(unless_skipped(step.rate, 0))
+            anchor -= (momentum + stepped).mul_(step.rate)
             if step.share < 1:
                 anchor -= mean - stepped
             self.write(torch.sub(anchor, learned, out=learned))
@@ -147,12 +151,9 @@ class Fragment:
         self.anchor.copy_(anchor, non_blocking=True)
         self.momentum.copy_(momentum, non_blocking=True)
         self.trust.add_(RECOVERY).clamp_(max=1)
-        return is_skipped
 
-
-def _is_finite(values: Tensor) -> Tensor:
-    """Reads them once, where `isfinite` makes four passes. A NaN becomes both extremes."""
-    return (torch.stack(values.aminmax()) if len(values) else values).isfinite().all()
+    def restore_the_weights(self) -> None:
+        self.write(self.fetched(self.anchor))
 
 
 class Outer:
@@ -185,7 +186,7 @@ class Outer:
 
     def restore_the_weights(self) -> None:
         for fragment in self.fragments:
-            fragment.write(fragment.fetched(fragment.anchor))
+            fragment.restore_the_weights()
 
     def wait_for_copies(self) -> None:
         """The GPU copies an offloaded state in its own time, so the host waits before using it."""

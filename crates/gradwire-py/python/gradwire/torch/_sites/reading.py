@@ -13,9 +13,6 @@ class Reading:
         if tensor.is_cuda:
             self.arrival = torch.cuda.current_stream(tensor.device).record_event()
 
-    def is_immediate(self) -> bool:
-        return self.arrival is None
-
     def value(self) -> Tensor:
         if self.arrival is not None:
             self.arrival.synchronize()

@@ -1,5 +1,6 @@
 """When each part of the model leaves for the other sites, and when their answer is merged."""
 
+import math
 import warnings
 import zlib
 from collections import deque
@@ -19,7 +20,7 @@ from .bands import Band, cut, size_of
 from .lengthen import Past, lengthen
 from .line import Errand, gather_numbers
 from .membership import Membership
-from .outer import MOST_PERIODS, Effort, Fragment, Outer, Step, factor_of, share_of
+from .outer import MOST_PERIODS, Effort, Fragment, Outer, Step, factor_of, is_broken, share_of
 from .reading import Reading
 from .report import Disagreement, Waiting
 from .site import Site
@@ -89,7 +90,8 @@ class Turns:
         self.under_way: deque[Posted] = deque()
         self.loaded: list[Parcel] = []
         """What was under way in a saved state."""
-        self.skips: list[Reading] = []
+        self.unreported = 0
+        """The skipped outer steps that this site has yet to report and recover from."""
         self.waiting, self.disagreement = Waiting(site.device), Disagreement()
         self.plain_bytes = 0.0
         """What an exact all-reduce in every step would have sent in the place of the parcels."""
@@ -107,8 +109,7 @@ class Turns:
         # Sites at their own pace wait only when the part's next turn has come.
         while self._is_due() and self._merge_oldest(self.membership.keeps_time or not delay):
             pass
-        if all(each.is_immediate() for each in self.skips):
-            self._review()
+        self._review()
 
     def average_all(self) -> None:
         parts = self.parts
@@ -158,7 +159,7 @@ class Turns:
             self.timetable.step,
             self.timetable.outer_steps,
             self.timetable.skipped,
-            self.unread_skips(),
+            self.unreported,
             rank,
             torch.cat([weights[i].flatten() for i in site.trained]) if is_new else outer.anchor,
             outer.momentum,
@@ -193,7 +194,7 @@ class Turns:
         averaging.choose()
         self.timetable.resume(saved.step, saved.missed)
         self.timetable.outer_steps, self.timetable.skipped = saved.outer_steps, saved.skipped
-        self.skips = [Reading(torch.tensor(saved.unreported, device="cpu"))]
+        self.unreported = saved.unreported
         self.loaded = [
             Parcel(part, sent.to(site.device, site.wide), due, self.arguments.every)
             for start, due, sent in saved.unmerged
@@ -257,6 +258,8 @@ class Turns:
 
         def exchange(let_the_next_begin: Callable[[], None]) -> list[list[float]]:
             own = Effort(parcel.steps, self.site.ranks, float(norm.value()))
+            if own.norm == math.inf and not share.isfinite().all():
+                own = own._replace(norm=math.nan)
             notes = gather_numbers(line.groups[0], [label, is_training, *own, *rates])
             if any(Note.read(each).label != label for each in notes):
                 raise RuntimeError("the sites are out of step: they send different parts")
@@ -323,15 +326,18 @@ class Turns:
         # Sites agree on the count of outer steps, but not on the step once one of them has stopped.
         share = share_of(efforts, own.every)
         step = Step(own.outer_lr, own.momentum_after(self.timetable.outer_steps), share)
-        self.skips.append(Reading(part.merge(mean, sent, None if are_all_here else step)))
+        # The notes tell this, so all sites agree on it, and no host waits for its GPU. Each rank
+        # has those for its own share.
+        if self.membership.most(is_broken([Note.read(each).effort for each in errand.result]))[0]:
+            part.restore_the_weights()
+            self.unreported += 1
+        else:
+            part.merge(mean, sent, None if are_all_here else step)
         self.timetable.outer_steps += 1
-
-    def unread_skips(self) -> int:
-        return sum(int(each.value()) for each in self.skips)
 
     def _review(self) -> None:
         """Reports skipped outer steps, and heals this site if it was their cause."""
-        skips, self.skips = self.unread_skips(), []
+        skips, self.unreported = self.unreported, 0
         if not skips:
             return
         self.timetable.skipped += skips
