@@ -146,7 +146,7 @@ class DiLoCo:
 
     @property
     def skipped(self) -> int:
-        """The outer steps of fragments that were skipped, since a change was not finite."""
+        """The outer steps of fragments that were skipped, since a change was not finite or huge."""
         return self._timetable.skipped + self._turns.unreported
 
     @property

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .bands import Band
+from .edits import are_finite
 from .reading import Reading
 from .site import Site
 
@@ -58,7 +59,7 @@ class Averaging:
         site = self.site
         site.others.look()
         self.choose()
-        is_finite = torch.cat([site.weights.seen, site.others.seen])[:, 0].isfinite()
+        is_finite = are_finite(torch.cat([site.weights.seen, site.others.seen]))
         flags = site.edited.to(site.wide).where(is_finite, -math.inf)
         self.changed |= site.edited
         site.edited &= ~self.is_wanted

@@ -58,7 +58,7 @@ class Watch:
             differs &= ~(now[:, 0].sum() > self.most_growth * before) | (before == 0)
         is_small = moved[:, 1] <= 2 * self.stride + noise[:, 1]
         edited = self.edited | differs & ((self.calm >= self.habit) | ~is_small)
-        return edited & _are_finite(now), self.calm * ~differs, now
+        return edited & are_finite(now), self.calm * ~differs, now
 
     def before_step(self) -> None:
         self.look()
@@ -72,7 +72,7 @@ class Watch:
     def accept(self, unchanged: Container[int] = ()) -> None:
         """Takes what has changed since the last call for no edit."""
         self.seen, self.is_stepping = self._measure(unchanged), False
-        self.edited &= _are_finite(self.seen)
+        self.edited &= are_finite(self.seen)
 
     @contextlib.contextmanager
     def accepting(self, is_fresh: bool) -> Iterator[None]:
@@ -108,7 +108,7 @@ def is_averaged(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel() > 0
 
 
-def _are_finite(rows: Tensor) -> Tensor:
+def are_finite(rows: Tensor) -> Tensor:
     """A sum of magnitudes is never negative, so one kernel does for the four of `isfinite`."""
     return rows[:, 0] < math.inf
 

@@ -103,6 +103,7 @@ class Turns:
         """Does what is due after this step, and the turns up to the step `horizon`."""
         delay = self.arguments.delay
         self.site.mark_frozen()
+        # A state that was loaded may hold a skip to recover from.
         self._review()
         while self._is_called(horizon):
             self._start(self.timetable.take_turn(), self.timetable.step + delay)
@@ -352,7 +353,7 @@ class Turns:
                     part.write(part.fetched(part.anchor) - sent.nan_to_num(0, 0, 0))
         warnings.warn(
             f"DiLoCo skipped an outer step on all sites by step {self.timetable.step}, since a "
-            f"site's weights were not finite ({self.timetable.skipped} skipped so far)",
+            f"site's weights were not finite or huge ({self.timetable.skipped} skipped so far)",
             RuntimeWarning,
             stacklevel=1,
         )
